@@ -1,0 +1,1 @@
+"""An independent reference model of PyTorch's sharding."""

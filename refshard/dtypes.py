@@ -1,0 +1,72 @@
+"""Torch's dtypes as numpy dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from refshard.errors import InputError
+from refshard.text import quoted, suggestion
+
+Array: TypeAlias = NDArray[Any]
+IntArray: TypeAlias = NDArray[np.int64]
+DType: TypeAlias = np.dtype[Any]
+
+_NUMPY_NAMES = (
+    "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",
+    "float16", "float32", "float64", "complex64", "complex128",
+)  # fmt: skip
+_EXTENSION_NAMES = (
+    "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+)  # fmt: skip
+
+DTYPES: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY_NAMES} | {
+    name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENSION_NAMES
+}
+"""Keyed by torch's name, which is also numpy's."""
+
+_KNOWN = frozenset(DTYPES.values())
+# Torch's reading wins where numpy has another: `float` is 32 bits, and so is `int`.
+_ALIASES = {
+    "float": "float32", "double": "float64", "half": "float16", "short": "int16", "int": "int32", "long": "int64",
+    "cfloat": "complex64", "cdouble": "complex128", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32",
+    "fp64": "float64", "f16": "float16", "f32": "float32", "f64": "float64",
+}  # fmt: skip
+
+
+def as_dtype(dtype: object) -> DType:
+    """The numpy dtype for a name (`bfloat16`, `torch.float32`, `bf16`), a numpy dtype or a torch dtype."""
+    if isinstance(dtype, np.dtype) and dtype in _KNOWN:
+        return dtype
+    text = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else str(dtype)
+    name = text.strip().lower().rpartition(".")[2]
+    found = DTYPES.get(_ALIASES.get(name, name))
+    if found is None:
+        raise InputError(f"dtype {quoted(text)} is not one that torch shards. {suggestion(name, DTYPES)}")
+    return found
+
+
+def is_floating(dtype: DType) -> bool:
+    """Whether `dtype` is a real floating type. Numpy's `kind` does not say so for bfloat16 and fp8."""
+    return dtype.kind not in "biuc"
+
+
+def is_integral(dtype: DType) -> bool:
+    """Whether `dtype` is an integer or boolean type."""
+    return dtype.kind in "biu"
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype to sum in. A bfloat16 running sum stalls at 256, so narrow floats widen to float32."""
+    return DTYPES["float32"] if is_floating(dtype) and dtype.itemsize < 4 else dtype
+
+
+def as_bytes(array: Array) -> NDArray[np.uint8]:
+    """The raw bytes of each element, along a new last axis."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(*array.shape, array.dtype.itemsize)
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    """Bit-for-bit equality: NaNs equal themselves, and the two zeros differ."""
+    return first.dtype == second.dtype and first.shape == second.shape and first.tobytes() == second.tobytes()
