@@ -1,0 +1,30 @@
+"""How far this rank has got in each of its process groups."""
+
+import torch.distributed as dist
+
+from refshard.errors import UnavailableError
+
+
+def process_groups() -> dict[str, dist.ProcessGroup]:
+    """The groups that this rank belongs to, oldest first, by a name on which all members agree."""
+    return {name: group for group, name in list(_registry().pg_names.items())}
+
+
+def groups_begun() -> int:
+    """How many groups this rank has begun to create, those that it does not belong to included."""
+    return int(_registry().group_count)
+
+
+def operations_issued(group: dist.ProcessGroup) -> int:
+    """How many collectives, sends and receives this rank has issued on `group`."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # A backend that keeps no count, such as the fake one.
+        return 0
+
+
+def _registry() -> "dist.distributed_c10d._World":
+    try:
+        return dist.distributed_c10d._world
+    except AttributeError as error:
+        raise UnavailableError(f"This torch has no registry of process groups ({error}). Use torch 2.13.") from error

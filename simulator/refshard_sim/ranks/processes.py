@@ -1,0 +1,221 @@
+"""The parent's side of the fork server: starting ranks, reading their output and stacks, and stopping them."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from multiprocess.connection import Connection, Pipe
+from multiprocess.reduction import send_handle
+
+from refshard.errors import InputError, UnavailableError
+from refshard.text import quoted
+
+MAX_RANKS = 64
+
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    # Asking whether CUDA is there must not start it: a process that has started CUDA cannot be forked.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+# Packages that are safe to import before a fork. Once a rank has needed one of their modules, later ranks inherit it.
+_FORK_SAFE = frozenset({"refshard", "refshard_sim", "torch", "numpy", "sympy", "pytest", "_pytest", "hypothesis"})
+_START_SERVER = (
+    "import sys; sys.path[:] = sys.argv[4:]; from refshard_sim.ranks.forkserver import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])"
+)
+_STACK_SECONDS = 5.0
+# The main thread comes last, and ends with the server's first line unless it is too deep to print whole.
+_END_OF_DUMP = re.compile(rb'("<string>", line 1 in <module>|  \.\.\.)\n\Z')
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+def check_world_size(world_size: object) -> None:
+    """Refuse a number of ranks that cannot run."""
+    if isinstance(world_size, bool) or not isinstance(world_size, int) or not 1 <= world_size <= MAX_RANKS:
+        raise InputError(
+            f"Cannot run {quoted(world_size)} ranks: the number of local ranks is a whole number from 1 to "
+            f"{MAX_RANKS}. Try 4."
+        )
+
+
+@dataclass
+class RankProcess:
+    """A running rank. Its main thread is at the far end of `connection`; `side` is for its other threads."""
+
+    pid: int
+    connection: Connection
+    side: Connection
+    output_file: Path
+    stack_file: Path
+
+    def take_output(self) -> str:
+        """What the rank has printed since the last call. The rank must be idle."""
+        if not self.output_file.stat().st_size:
+            return ""
+        text = self.output_file.read_text(errors="replace")
+        os.truncate(self.output_file, 0)
+        return text
+
+    def dumped_frames(self) -> list[traceback.FrameSummary]:
+        """The main thread's stack, outermost first, as written on a fatal signal or by `dump_stacks`."""
+        main_thread = self.stack_file.read_text(errors="replace").rpartition("most recent call first")[2]
+        frames = [traceback.FrameSummary(file, int(line), name) for file, line, name in _FRAME.findall(main_thread)]
+        return list(itertools.takewhile(lambda frame: not _is_harness(frame.filename), frames))[::-1]
+
+    def dumped_stack(self) -> str:
+        """`dumped_frames` as text."""
+        frames = self.dumped_frames()
+        return "Stack (most recent call last):\n" + "".join(traceback.format_list(frames)) if frames else ""
+
+
+def _is_harness(file: str) -> bool:
+    return Path(file).parent == Path(__file__).parent and Path(file).name in ("worker.py", "forkserver.py")
+
+
+def dump_stacks(processes: Sequence[RankProcess]) -> None:
+    """Make ranks write their stacks. A signal handler in C does it, so a rank that holds the GIL answers too."""
+    for process in processes:
+        os.truncate(process.stack_file, 0)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGUSR1)
+    deadline = time.monotonic() + _STACK_SECONDS
+    for process in processes:
+        while time.monotonic() < deadline and not _END_OF_DUMP.search(process.stack_file.read_bytes()):
+            time.sleep(0.002)
+
+
+def describe_exit(code: int | None) -> str:
+    """How a process ended, from its exit code."""
+    if code is None:
+        return "the process was lost"
+    return f"killed by {signal.Signals(-code).name}" if code < 0 else f"the process exited with status {code}"
+
+
+class ForkServer:
+    """A handle on one fork server, which all pools of a process share."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._lock = threading.RLock()
+        self._serials = itertools.count()
+        self._wanted_modules: dict[str, None] = {}
+        self._directory = Path(tempfile.mkdtemp(prefix="refshard-"))
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - lives as long as the server
+        self._connection, far_end = Pipe()
+        arguments = [str(far_end.fileno()), str(self._owner), str(self._directory), *map(os.path.abspath, sys.path)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _START_SERVER, *arguments],
+            env=os.environ | _ENVIRONMENT,
+            pass_fds=[far_end.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        far_end.close()
+        atexit.register(self.close)
+
+    @property
+    def running(self) -> bool:
+        """Whether the server is alive, and this process's own."""
+        return self._owner == os.getpid() and not self._connection.closed and self._process.poll() is None
+
+    def scratch_path(self) -> Path:
+        """A fresh path, in a directory that goes when the server does."""
+        return self._directory / str(next(self._serials))
+
+    def expect_imports(self, modules: Iterable[str]) -> None:
+        """Note modules that ranks import, so that later ranks start with them."""
+        with self._lock:
+            self._wanted_modules.update({name: None for name in modules if name.partition(".")[0] in _FORK_SAFE})
+
+    def start_ranks(self, world_size: int, target: str, *arguments: object) -> list[RankProcess]:
+        """Fork ranks that call `module:function` with their two connections and `arguments`."""
+        with self._lock:
+            self._request("preload", list(self._wanted_modules))
+            self._wanted_modules.clear()
+            return [self._start_rank(rank, world_size, target, arguments) for rank in range(world_size)]
+
+    def _start_rank(self, rank: int, world_size: int, target: str, arguments: tuple[object, ...]) -> RankProcess:
+        files = self.scratch_path()
+        output_file, stack_file = files.with_suffix(".output"), files.with_suffix(".stack")
+        output_file.touch()
+        stack_file.touch()
+        environment = os.environ | _ENVIRONMENT
+        environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
+        (connection, far_connection), (side, far_side) = Pipe(), Pipe()
+        with far_connection, far_side:
+            pid = self._request("fork", target, arguments, environment, str(files), handles=(far_connection, far_side))
+        return RankProcess(pid, connection, side, output_file, stack_file)
+
+    def kill(self, processes: Sequence[RankProcess]) -> list[int | None]:
+        """End ranks, and return their exit codes. Their output and stacks can still be read."""
+        if not self.running:
+            return [None] * len(processes)
+        return list(self._request("stop", [process.pid for process in processes]))
+
+    def discard(self, processes: Sequence[RankProcess]) -> None:
+        """End ranks, and free what they held."""
+        self.kill(processes)
+        for process in processes:
+            process.connection.close()
+            process.side.close()
+            if self.running:
+                process.output_file.unlink()
+                process.stack_file.unlink()
+
+    def _request(self, method: str, *arguments: object, handles: Sequence[Connection] = ()) -> Any:
+        with self._lock:
+            try:
+                self._connection.send((method, arguments))
+                for handle in handles:
+                    send_handle(self._connection, handle.fileno(), self._process.pid)
+                return self._connection.recv()
+            except (EOFError, OSError) as error:
+                self._log.seek(0)
+                log = self._log.read()
+                self.close()
+                raise UnavailableError(f"The process that starts ranks has ended.\n{log}".rstrip()) from error
+            except BaseException:  # Interrupted between a request and its answer, so later answers would be askew.
+                self.close()
+                raise
+
+    def close(self) -> None:
+        """End the server and all of its ranks."""
+        if self._owner == os.getpid():
+            self._connection.close()
+            self._process.terminate()
+            self._process.wait()
+            self._log.close()
+            shutil.rmtree(self._directory, ignore_errors=True)
+
+
+_server: ForkServer | None = None
+_server_lock = threading.Lock()
+
+
+def fork_server() -> ForkServer:
+    """This process's fork server, started on first use. It imports torch in the background."""
+    global _server
+    with _server_lock:
+        if _server is None or not _server.running:
+            _server = ForkServer()
+        return _server

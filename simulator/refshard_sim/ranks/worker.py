@@ -1,0 +1,109 @@
+"""One rank of a pool: joins the group, then runs each call that it is sent."""
+
+import os
+import pickle
+import sys
+import threading
+import traceback
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from multiprocess.connection import Connection
+
+from refshard.errors import UnavailableError
+from refshard_sim.bridge import groups
+from refshard_sim.ranks.outcome import FailureKind, RankFailure
+from refshard_sim.ranks.progress import Progress, is_lost_connection
+from refshard_sim.ranks.reply import Reply
+from refshard_sim.ranks.shipping import pack_value, unpack_call
+
+# Each group keeps threads and sockets until the process ends, so a rank that has gathered this many is replaced.
+_MOST_GROUPS = 128
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._issued_before: dict[str, int] = {}
+        self._modules = set(sys.modules)
+        self._module_count = len(sys.modules)
+
+    def call(self, packed: bytes) -> Reply:
+        self._issued_before = _issued()
+        world = dist.group.WORLD
+        value = failure = None
+        try:
+            function, arguments = unpack_call(packed)
+            value = pack_value(function(*arguments))
+        except BaseException as error:
+            failure = _describe(error)
+        progress = self.progress()
+        reusable = dist.is_initialized() and world in (None, dist.group.WORLD) and len(progress.issued) < _MOST_GROUPS
+        return Reply(value, failure, progress, reusable, self._newly_imported())
+
+    def progress(self, position: int = 0) -> Progress:
+        issued = {name: count - self._issued_before.get(name, 0) for name, count in _issued().items()}
+        return Progress(issued, groups.groups_begun(), position)
+
+    def answer_probes(self, side: Connection) -> None:
+        """Say how far the main thread has got, whenever the pool asks."""
+        main_thread = threading.main_thread().ident
+        assert main_thread is not None
+        while side.recv_bytes():
+            stack = traceback.walk_stack(sys._current_frames()[main_thread])
+            position = hash(tuple((id(frame), frame.f_lasti) for frame, _ in stack))
+            side.send_bytes(pickle.dumps(self.progress(position)))
+
+    def _newly_imported(self) -> list[str]:
+        if len(sys.modules) == self._module_count:
+            return []
+        imported = [name for name in list(sys.modules) if name not in self._modules]
+        self._modules.update(imported)
+        self._module_count = len(sys.modules)
+        return imported
+
+
+def _issued() -> dict[str, int]:
+    return {name: groups.operations_issued(group) for name, group in groups.process_groups().items()}
+
+
+def _describe(error: BaseException) -> RankFailure:
+    kind: FailureKind = "stranded" if is_lost_connection(str(error)) else "error"
+    below_worker = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, below_worker))
+    return RankFailure(int(os.environ["RANK"]), kind, type(error).__name__, str(error), text)
+
+
+def serve(connection: Connection, side: Connection) -> None:
+    """Answer calls until killed."""
+    worker = _Worker()
+    threading.Thread(target=worker.answer_probes, args=(side,), daemon=True).start()
+    while True:
+        connection.send_bytes(pickle.dumps(worker.call(connection.recv_bytes())))
+
+
+def reseed() -> None:
+    """Give this rank random numbers of its own. Forks would share theirs, and hide a missing seed."""
+    torch.default_generator.seed()
+    np.random.seed()
+
+
+def join_group(store_file: str, device: str, backend: str) -> None:
+    """Join the default process group. A file is the meeting point, so nothing listens beyond loopback."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch.set_num_threads(1)
+    reseed()
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            raise UnavailableError(f"torch {torch.__version__} finds no CUDA device here. Use the device 'cpu'.")
+        # DeviceMesh picks its GPU from LOCAL_RANK.
+        os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group(backend, store=dist.FileStore(store_file, world_size), rank=rank, world_size=world_size)
+
+
+def roll_call(names: list[str]) -> None:
+    """Meet the other members of the named groups. This ends only if no stray collective is outstanding."""
+    for name, group in groups.process_groups().items():
+        if name in names:
+            dist.barrier(group)
