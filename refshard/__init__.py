@@ -1,1 +1,4 @@
-"""An independent reference model of PyTorch's sharding."""
+"""An independent reference model of PyTorch's sharding. It never imports torch."""
+
+from refshard.errors import InputError, RefshardError, UnavailableError, UnsupportedError
+from refshard.layout import Layout, Mesh, Partial, Placement, Replicate, Shard, StridedShard, parse_mesh, parse_shape

@@ -1,0 +1,52 @@
+"""The arguments that several commands share, and how they are read."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from refshard.layout import Mesh, parse_mesh
+from refshard.layout.notation import parse_integers
+
+# Lets `-3x4` reach the shape parser, which names the negative size, instead of failing as an unknown option.
+NEGATIVE_ARGUMENTS = {"ignore_unknown_options": True}
+
+ShapeArgument = Annotated[str, typer.Argument(metavar="SHAPE", help="The global shape: 13x6, or '()' for 0-d.")]
+MeshOption = Annotated[str, typer.Option("--mesh", metavar="MESH", help="4, 2x2 or dp=2,tp=2.")]
+RanksOption = Annotated[
+    str | None, typer.Option("--ranks", metavar="RANKS", help="The mesh's ranks in row-major order: 3,1,2,0.")
+]
+FlattenOption = Annotated[
+    list[str] | None,
+    typer.Option("--flatten", metavar="DIMS", help="Mesh dims that torch's _flatten() has joined: dp,tp. Repeatable."),
+]
+PlacementsOption = Annotated[
+    str, typer.Option("--placements", metavar="PLACEMENTS", help="One per mesh dim: R, S(d), SS(d,f) or P(op).")
+]
+RulesOption = Annotated[
+    list[str],
+    typer.Option(
+        "--placements",
+        metavar="[PATTERN=]PLACEMENTS",
+        help="Placements for the keys that match a glob, or for all others. Repeatable; the first match wins.",
+    ),
+]
+DtypeOption = Annotated[str, typer.Option("--dtype", metavar="DTYPE", help="A torch dtype, such as bfloat16.")]
+TorchOption = Annotated[str, typer.Option("--torch", metavar="VERSION", help="The torch release to model.")]
+DeviceOption = Annotated[str, typer.Option("--device", metavar="cpu|cuda", help="The mesh's device type.")]
+DevicesPerHostOption = Annotated[
+    int | None, typer.Option("--devices-per-host", metavar="N", help="For cost. Default: 1 on cpu, 8 on cuda.")
+]
+
+
+def read_mesh(text: str, ranks: str | None = None, flatten: Sequence[str] | None = None) -> Mesh:
+    """The mesh that `--mesh`, `--ranks` and `--flatten` describe."""
+    mesh = parse_mesh(text)
+    if ranks is not None:
+        flat = ranks.replace("[", " ").replace("]", " ")
+        mesh = Mesh(mesh.shape, mesh.names, ranks=parse_integers(flat, "ranks", "3,1,2,0"))
+    for listed in flatten or ():
+        dims = [dim.strip() for dim in listed.split(",")]
+        by_index = {str(index): index for index in range(mesh.ndim)}
+        mesh = mesh.flatten(*(dim if dim in (mesh.names or ()) else by_index.get(dim, dim) for dim in dims))
+    return mesh

@@ -1,0 +1,39 @@
+"""Finding entries. Each module of this package that defines `ENTRIES` is part of the ledger."""
+
+import importlib
+import pkgutil
+from functools import cache
+from pathlib import Path
+
+from refshard.defects.entry import Defect
+from refshard.errors import InputError
+from refshard.releases import Release, get_release
+from refshard.text import quoted, suggestion
+
+
+@cache
+def _entries() -> tuple[Defect, ...]:
+    names = sorted(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
+    modules = [importlib.import_module(f"refshard.defects.{name}") for name in names]
+    return tuple(entry for module in modules for entry in getattr(module, "ENTRIES", ()))
+
+
+def ledger(torch: str | Release | None = None) -> tuple[Defect, ...]:
+    """The entries that affect one torch release, or all of them."""
+    if torch is None:
+        return _entries()
+    name = get_release(torch).name
+    return tuple(entry for entry in _entries() if name in entry.releases)
+
+
+def get_defect(defect_id: str) -> Defect:
+    """The entry with this id."""
+    by_id = {entry.id: entry for entry in _entries()}
+    if defect_id not in by_id:
+        raise InputError(f"the ledger has no entry {quoted(defect_id)}. {suggestion(defect_id, by_id)}")
+    return by_id[defect_id]
+
+
+def matching(case: object, torch: str | Release) -> tuple[Defect, ...]:
+    """The entries for a release whose predicates hold for `case`."""
+    return tuple(entry for entry in ledger(torch) if isinstance(case, type(entry.pinned)) and entry.predicate(case))

@@ -1,0 +1,83 @@
+"""How two ways of splitting one tensor dim overlap. Reads, lower bounds and direct plans all derive from this."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from refshard.dtypes import Array, IntArray
+from refshard.layout.splits import Chain, cut_points, locate, piece_count, piece_lengths
+
+
+def run_starts(*sorted_keys: Array) -> IntArray:
+    """Where each run of equal rows begins, given the rows' columns."""
+    changes = np.zeros(len(sorted_keys[0]), bool)
+    changes[:1] = True
+    for key in sorted_keys:
+        changes[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(changes)
+
+
+def expand_ranges(starts: IntArray, counts: IntArray) -> tuple[IntArray, IntArray]:
+    """Every value of every range, and beside it the number of its range."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) + (starts - (np.cumsum(counts) - counts))[owners]
+
+
+def sum_by(keys: IntArray, values: IntArray, length: int) -> IntArray:
+    """Exact integer totals per key; `bincount` would round through floats."""
+    totals = np.zeros(length, np.int64)
+    np.add.at(totals, keys, values)
+    return totals
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    """The pairs of a source and a target piece that share indices, sorted by target and then source."""
+
+    target: IntArray
+    source: IntArray
+    length: IntArray
+
+
+class Segments:
+    """The stretches of a dim over which neither the source piece nor the target piece changes.
+
+    There are about as many as both chains have runs together, however many ranks each piece meets. They are
+    sorted by target piece, then by global index.
+    """
+
+    def __init__(self, length: int, source: Chain, target: Chain) -> None:
+        self.source_lengths = piece_lengths(length, source)
+        self.target_count = piece_count(target)
+        cuts = np.sort(np.concatenate([cut_points(length, source), cut_points(length, target)]))
+        source_piece, source_local = locate(length, source, cuts)
+        target_piece, target_local = locate(length, target, cuts)
+        kept = run_starts(source_piece, target_piece)
+        lengths = np.diff(cuts[kept], append=length)
+        order = np.argsort(target_piece[kept], kind="stable")
+        kept = kept[order]
+        self.start: IntArray = cuts[kept]
+        self.length: IntArray = lengths[order]
+        self.source: IntArray = source_piece[kept]
+        self.source_local: IntArray = source_local[kept]
+        self.target: IntArray = target_piece[kept]
+        self.target_local: IntArray = target_local[kept]
+        self.bounds: IntArray = np.searchsorted(self.target, np.arange(self.target_count + 1))
+        """Target piece `p` is made of segments `bounds[p]` to `bounds[p + 1]`."""
+
+    @cached_property
+    def overlaps(self) -> Overlaps:
+        order = np.lexsort((self.source, self.target))
+        target, source = self.target[order], self.source[order]
+        first = run_starts(target, source)
+        return Overlaps(target[first], source[first], np.add.reduceat(self.length[order], first))
+
+    def shared_length(self, source: IntArray, target: IntArray) -> IntArray:
+        """How many indices each given pair of pieces has in common."""
+        pairs, width = self.overlaps, len(self.source_lengths)
+        if not len(pairs.length):
+            return np.zeros(np.broadcast(source, target).shape, np.int64)
+        keys, wanted = pairs.target * width + pairs.source, target * width + source
+        found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return np.where(keys[found] == wanted, pairs.length[found], 0)

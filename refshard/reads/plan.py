@@ -1,0 +1,140 @@
+"""Every rank's reads between two layouts, kept factored by tensor dim."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from refshard.defects import Defect, ReadsCase, matching
+from refshard.drawable import Drawable
+from refshard.dtypes import Array, IntArray, as_dtype
+from refshard.errors import InputError, UnsupportedError
+from refshard.layout.integers import check_byte_count
+from refshard.layout.layout import Layout
+from refshard.layout.overlap import LayoutOverlap, box_slices, check_same_shape
+from refshard.layout.segments import sum_by
+from refshard.reads.chunks import ReadItems
+from refshard.releases import DEFAULT_RELEASE, Release, get_release
+from refshard.text import format_shape
+
+
+class ReadPlan(Drawable):
+    """What each rank of `wanted` reads from a checkpoint of `saved`.
+
+    The checkpoint holds one chunk per distinct shard, written by its lowest rank, and listed in rank order. Totals
+    come from the per-dim overlaps, so they cost little even when the reads number ranks squared.
+    """
+
+    def __init__(self, saved: Layout, wanted: Layout, dtype: object, release: Release) -> None:
+        self.saved, self.wanted, self.dtype, self.release = saved, wanted, as_dtype(dtype), release
+        check_byte_count(saved.numel * self.dtype.itemsize)
+        self._overlap = LayoutOverlap(saved, wanted)
+
+    @cached_property
+    def defects(self) -> tuple[Defect, ...]:
+        """The ledger entries that make torch's own save or load wrong here."""
+        return matching(ReadsCase(self.saved, self.wanted, self.dtype.name), self.release)
+
+    @cached_property
+    def writers(self) -> IntArray:
+        """The rank that wrote each saved chunk. Like torch, this keeps one chunk per offset, even an empty one."""
+        members = np.flatnonzero(self.saved.mesh.on_mesh)
+        return members[np.sort(np.unique(self.saved.offsets[members], axis=0, return_index=True)[1])]
+
+    @cached_property
+    def _writer_of_cell(self) -> IntArray:
+        return self._overlap.holders.min(axis=1)
+
+    def _per_rank(self, per_piece: Sequence[IntArray]) -> IntArray:
+        totals = self.wanted.mesh.on_mesh.astype(np.int64)
+        for values, pieces in zip(per_piece, self.wanted.pieces.T):
+            totals *= values[pieces]
+        return totals
+
+    @cached_property
+    def counts(self) -> IntArray:
+        """How many reads each rank makes."""
+        return self._per_rank([np.diff(dim.bounds) for dim in self._overlap.dims])
+
+    @cached_property
+    def bytes_needed(self) -> IntArray:
+        """The size of each rank's wanted shard."""
+        return self.wanted.local_numels * self.dtype.itemsize
+
+    @cached_property
+    def bytes_read(self) -> IntArray:
+        """What each rank takes from storage, where a saved chunk can only be read whole, as in torch's files."""
+        touched = [
+            sum_by(dim.overlaps.target, dim.source_lengths[dim.overlaps.source], dim.target_count)
+            for dim in self._overlap.dims
+        ]
+        return self._per_rank(touched) * self.dtype.itemsize
+
+    @cached_property
+    def readers(self) -> IntArray:
+        """For each rank of the saved world, how many ranks read the chunk that it wrote."""
+        readers = np.zeros(self.saved.mesh.world_size, np.int64)
+        readers[self._writer_of_cell] = self._overlap.count_takers()
+        return readers
+
+    def for_rank(self, rank: int, fqn: str = "") -> ReadItems:
+        """One rank's reads, in torch's order. A strided shard takes one read per run."""
+        blocks = self._overlap.blocks(rank)
+        writers = self._writer_of_cell[blocks.cells]
+        chunks = np.searchsorted(self.writers, writers)
+        saved_at = self.saved.offsets[writers]
+        order = np.arange(len(chunks))
+        if self.saved.ndim:
+            sweep = int(np.argmax(self.saved.shape))
+            order = np.lexsort((chunks, saved_at[:, sweep] + self.saved.local_shapes[writers, sweep]))
+        wanted_at = self.wanted.offsets[np.full(len(chunks), rank)]
+        return ReadItems(
+            fqn, np.zeros_like(chunks), wanted_at, blocks.target_offsets[order],
+            chunks[order], saved_at[order], blocks.source_offsets[order], blocks.lengths[order],
+        )  # fmt: skip
+
+    def apply(self, shards: Sequence[Array] | Mapping[int, Array]) -> list[Array]:
+        """Carry out the reads on saved shards, indexed by rank, and return the wanted shards likewise."""
+        chunks = [_checked_shard(shards, rank, self.saved) for rank in self.writers.tolist()]
+        loaded = []
+        for rank in range(self.wanted.mesh.world_size):
+            shard = np.zeros(self.wanted.local_shape(rank), chunks[0].dtype)
+            for read in self.for_rank(rank):
+                assert read.storage_index.index is not None
+                source = chunks[read.storage_index.index][box_slices(read.storage_offsets, read.lengths)]
+                shard[box_slices(read.dest_offsets, read.lengths)] = source
+            loaded.append(shard)
+        return loaded
+
+    def __repr__(self) -> str:
+        total = math.fsum(self.counts.tolist())
+        return (
+            f"<ReadPlan {self.saved} on {self.saved.mesh} to {self.wanted} on {self.wanted.mesh}: {total:,.0f} reads>"
+        )
+
+
+def _checked_shard(shards: Sequence[Array] | Mapping[int, Array], rank: int, layout: Layout) -> Array:
+    expected = layout.local_shape(rank)
+    present = rank in shards if isinstance(shards, Mapping) else rank < len(shards)
+    if not present or np.shape(shards[rank]) != expected:
+        found = f"has shape {format_shape(np.shape(shards[rank]))}" if present else "is missing"
+        raise InputError(f"rank {rank}'s saved shard {found}, but {layout} gives it {format_shape(expected)}.")
+    return np.asarray(shards[rank])
+
+
+def plan_reads(saved: Layout, wanted: Layout, *, dtype: object = "float32", torch: str = DEFAULT_RELEASE) -> ReadPlan:
+    """Plan a load of a tensor saved as `saved` into `wanted`. The two meshes may be unrelated.
+
+    >>> from refshard import Mesh
+    >>> plan = plan_reads(Layout((5,), Mesh(4), "S(0)"), Layout((5,), Mesh(2), "S(0)"))
+    >>> [(read.storage_offsets, read.dest_offsets, read.lengths) for read in plan.for_rank(1)]
+    [((1,), (0,), (1,)), ((0,), (1,), (1,))]
+    """
+    check_same_shape(saved, wanted)
+    for layout in (saved, wanted):
+        if layout.partials:
+            raise UnsupportedError(
+                f"{layout} is Partial, and a checkpoint holds values, not terms. Redistribute it to R or a shard first."
+            )
+    return ReadPlan(saved, wanted, dtype, get_release(torch))
