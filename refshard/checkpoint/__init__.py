@@ -1,0 +1,1 @@
+"""Distributed checkpoints: save and load plans, and the files on disk."""

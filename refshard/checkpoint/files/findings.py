@@ -1,0 +1,72 @@
+"""What can be wrong with a checkpoint, as data and as errors."""
+
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from refshard.errors import RefshardError
+from refshard.text import printable
+
+UNSUPPORTED = "unsupported"
+"""The one kind of finding that is no damage: the checkpoint uses a feature that we cannot read."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One defect, and as much of its place as is known."""
+
+    kind: str
+    cause: str
+    key: str | None = None
+    region: str | None = None
+    file: str | None = None
+
+    @property
+    def message(self) -> str:
+        """The place and the cause, safe to print."""
+        subject = f"{self.key or ''}{self.region or ''}"
+        place = " in ".join(part for part in (subject, self.file) if part)
+        return printable(f"{place}: {self.cause}" if place else self.cause)
+
+    def at(self, *, key: str | None = None, region: str | None = None, file: str | None = None) -> "Finding":
+        """This finding, with the parts of its place that it lacked."""
+        return replace(self, key=self.key or key, region=self.region or region, file=self.file or file)
+
+    def to_json(self) -> dict[str, str | None]:
+        return {"kind": self.kind, "message": self.message, "key": self.key, "region": self.region, "file": self.file}
+
+
+class CheckpointError(RefshardError):
+    """A checkpoint is damaged, or uses a feature that we cannot read. `finding` says which, and where."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return self.finding.message
+
+
+def problem(kind: str, cause: str) -> CheckpointError:
+    """An error from code that does not know the key or the file. Its callers add them."""
+    return CheckpointError(Finding(kind, cause))
+
+
+def format_region(offsets: Iterable[int], sizes: Iterable[int]) -> str:
+    """A box as an index: `[2:4, 0:7]`. A 0-d tensor has none."""
+    spans = ", ".join(f"{offset}:{offset + size}" for offset, size in zip(offsets, sizes))
+    return f"[{spans}]" if spans else ""
+
+
+class _BriefRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 3, 80, 80
+
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() <= 256 else f"<an integer of {x.bit_length()} bits>"
+
+
+def brief(value: object) -> str:
+    """A short form of a value from a file. Plain `repr` can take forever on one whose parts are shared."""
+    return printable(_BriefRepr().repr(value))

@@ -1,0 +1,185 @@
+"""`refshard ckpt`: what is in a checkpoint, whether it is whole, and new ones made from it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from refshard.cli import ckpt_text
+from refshard.cli.options import MeshOption, RulesOption, read_mesh
+from refshard.cli.output import JsonFlag, print_json, progress
+from refshard.errors import InputError
+from refshard.text import quoted
+
+if TYPE_CHECKING:
+    from refshard.checkpoint.files import Checkpoint
+
+command = typer.Typer(
+    help="Inspect, verify, compare, reshard and export checkpoints on disk, without torch.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+_WHERE = "A checkpoint's folder, its metadata file, or a .safetensors file."
+PathArgument = Annotated[str, typer.Argument(metavar="PATH", help=_WHERE)]
+SourceArgument = Annotated[str, typer.Argument(metavar="SRC", help=_WHERE)]
+KeysOption = Annotated[
+    list[str] | None,
+    typer.Option("--key", metavar="PATTERN", help="Only the keys that match a glob, such as 'model.*'. Repeatable."),
+]
+
+
+@contextmanager
+def _bar(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    with progress() as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _open(paths: Sequence[str], patterns: list[str] | None = None) -> list["Checkpoint"]:
+    from refshard.checkpoint.files import open_checkpoint
+
+    with _bar("Reading metadata"):
+        checkpoints = [open_checkpoint(path) for path in paths]
+    for pattern in patterns or ():
+        if not any(checkpoint.matching([pattern]) for checkpoint in checkpoints):
+            example = quoted(next(iter(checkpoints[0]), "model.weight"))
+            raise InputError(
+                f"--key {quoted(pattern)} matches no key. It is a glob over whole keys, such as {example}."
+            )
+    return [checkpoint.matching(patterns or ()) for checkpoint in checkpoints]
+
+
+def _tensor_bytes(checkpoint: "Checkpoint") -> int:
+    return sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+
+
+def _exit(*, found: bool, unchecked: bool) -> None:
+    raise typer.Exit(1 if found else 2 if unchecked else 0)
+
+
+@command.command()
+def inspect(path: PathArgument, keys: KeysOption = None, as_json: JsonFlag = False) -> None:
+    """List keys, shapes, dtypes, chunks and their sharding, and the files' balance. No tensor data is read."""
+    from refshard.checkpoint.files.summary import summarize
+
+    [checkpoint] = _open([path], keys)
+    with _bar("Inspecting"):
+        summary = summarize(checkpoint)
+    (print_json if as_json else ckpt_text.print_summary)(summary)
+
+
+@command.command()
+def verify(path: PathArgument, as_json: JsonFlag = False) -> None:
+    """Check for gaps, overlaps, missing or short files, wrong CRCs, and records that disagree with the metadata."""
+    from refshard.checkpoint.files import CheckpointError
+    from refshard.checkpoint.files import verify as verifier
+
+    try:
+        [checkpoint] = _open([path])
+    except CheckpointError as error:
+        result = verifier.Verification([error.finding], limits=["Nothing else was checked."])
+    else:
+        with _bar("Verifying", verifier.stored_bytes(checkpoint)) as advance:
+            result = verifier.verify(checkpoint, advance)
+    if as_json:
+        findings = [finding.to_json() for finding in result.findings]
+        print_json({"path": path, **vars(result), "findings": findings})
+    else:
+        ckpt_text.print_verification(path, result)
+    _exit(found=result.is_damaged, unchecked=bool(result.findings))
+
+
+@command.command()
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_WHERE)],
+    b: Annotated[str, typer.Argument(metavar="B", help="The reference, which --rtol is relative to.")],
+    rtol: Annotated[float | None, typer.Option("--rtol", help="Accept |a - b| <= atol + rtol * |b|.")] = None,
+    atol: Annotated[float | None, typer.Option("--atol", help="With neither, values must match bit for bit.")] = None,
+    keys: KeysOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare two checkpoints by global value, whatever their shardings and formats."""
+    from refshard.checkpoint.files import diff as differ
+    from refshard.checkpoint.files.comparing import Tolerance
+
+    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    first, second = _open([a, b], keys)
+    with _bar("Comparing", _tensor_bytes(second)) as advance:
+        result = differ.diff(first, second, tolerance, advance)
+    if as_json:
+        differences = [difference.to_json() for difference in result.differences]
+        print_json({"a": a, "b": b, "equal": not differences, **vars(result), "differences": differences})
+    else:
+        ckpt_text.print_comparison(result, exact=tolerance is None)
+    _exit(found=result.found_any, unchecked=bool(result.differences))
+
+
+@command.command("plan-load")
+def plan_load(
+    path: PathArgument,
+    mesh: MeshOption,
+    placements: RulesOption,
+    rank: Annotated[int | None, typer.Option("--rank", metavar="RANK", help="List this rank's reads too.")] = None,
+    keys: KeysOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what each rank reads when torch loads the checkpoint into these placements."""
+    from refshard.checkpoint.files import load_plan
+    from refshard.layout.patterns import PlacementRules
+
+    rules = PlacementRules(read_mesh(mesh), placements)
+    [checkpoint] = _open([path], keys)
+    with _bar("Planning", len(checkpoint.tensors)) as advance:
+        totals = dataclasses.asdict(load_plan.plan_load(checkpoint, rules, advance))
+        reads = None if rank is None else load_plan.reads_of_rank(checkpoint, rules, rank)
+    rows = zip(range(rules.mesh.world_size), *(column.tolist() for column in totals.values()))
+    ranks = [dict(zip(("rank", *totals), row)) for row in rows]
+    document = {
+        "path": path,
+        "mesh": str(rules.mesh),
+        **{name: sum(row[name] for row in ranks) for name in ("reads", "bytes_needed", "bytes_read", "record_bytes")},
+        "ranks": ranks,
+        "rank": rank,
+        "reads_of_rank": reads,
+        "notes": load_plan.caveats(checkpoint),
+    }
+    (print_json if as_json else ckpt_text.print_load_plan)(document)
+
+
+@command.command()
+def reshard(
+    source: SourceArgument,
+    target: Annotated[str, typer.Argument(metavar="DST", help="The folder to create. It must not exist.")],
+    mesh: MeshOption,
+    placements: RulesOption,
+    keys: KeysOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the checkpoint anew, sharded by these placements, for torch to load."""
+    from refshard.checkpoint.files import reshard as resharder
+    from refshard.layout.patterns import PlacementRules
+
+    rules = PlacementRules(read_mesh(mesh), placements)
+    [checkpoint] = _open([source], keys)
+    with _bar("Resharding", _tensor_bytes(checkpoint)) as advance:
+        document = {"path": target, **vars(resharder.reshard(checkpoint, target, rules, advance))}
+    (print_json if as_json else ckpt_text.print_resharded)(document)
+
+
+@command.command()
+def export(
+    source: SourceArgument,
+    target: Annotated[str, typer.Argument(metavar="OUT.safetensors", help="The file to create. It must not exist.")],
+    keys: KeysOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the whole tensors, under their flat keys, to one safetensors file."""
+    from refshard.checkpoint.files import export as exporter
+
+    [checkpoint] = _open([source], keys)
+    with _bar("Exporting", _tensor_bytes(checkpoint)) as advance:
+        document = {"path": target, **vars(exporter.export(checkpoint, target, advance))}
+    (print_json if as_json else ckpt_text.print_exported)(document)
