@@ -1,0 +1,230 @@
+"""Seeing every DTensor op, redistribute, `from_local`, `to_local` and collective of a process as it happens."""
+
+import functools
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+
+from refshard_sim.bridge.collective_calls import NAMESPACES, CollectiveCall, describe_call
+from refshard_sim.bridge.op_facts import OpFacts, facts_of
+from refshard_sim.bridge.private import private
+from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, Route, forget_forms, route_between, wrap_local
+
+Run = Callable[[], Any]
+# With `loss_parallel`, these two still mean what they say. Its backward ops are fused, and do not.
+_FAITHFUL_HANDLERS = ("_log_softmax", "nll_loss_forward", "nll_loss2d_forward")
+
+
+class Observer(Protocol):
+    """What is told of each event. Where it is given `run`, it calls that once and returns the result."""
+
+    def dtensor_op(self, facts: OpFacts, args: Any, kwargs: Any, run: Run, replaced: bool) -> Any: ...
+    def plain_op(self, facts: OpFacts, args: Any, kwargs: Any, result: Any) -> None: ...
+    def collective(self, call: CollectiveCall, args: Any, nested: bool) -> None: ...
+    def redistribute(self, source: DTensor, run: Run, via: torch.dtype | None) -> Any: ...
+    def from_local(self, local: torch.Tensor, run: Run, settled: bool) -> Any: ...
+    def to_local(self, source: DTensor, settled: bool) -> None: ...
+    def route(self, route: Route) -> None: ...
+    def note_autograd_node(self) -> None: ...
+
+
+class _ThreadState(threading.local):
+    nested = False
+    """Inside an event, whose inner workings are torch's business."""
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer, max_elements: int) -> None:
+        super().__init__()
+        self.observer = observer
+        self.state = _ThreadState()
+        self.enabled = True
+        self._max_elements = max_elements
+        self._handlers = DTensor._op_dispatcher._custom_op_handlers
+        self._stock_handlers = dict(self._handlers)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under watch, and the guard against it costs more than most ops.
+
+    @property
+    def is_watching(self) -> bool:
+        return self.enabled and not self.state.nested
+
+    def unwatched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, reporting only its collectives."""
+        self.state.nested = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.state.nested = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.enabled or not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        if types:
+            if any(issubclass(each, DTensor) for each in types):
+                return self._dtensor_op(op, args, kwargs) if self.is_watching else NotImplemented
+            if any(each is not ASYNC_TENSOR and is_traceable_wrapper_subclass_type(each) for each in types):
+                return NotImplemented
+        facts = facts_of(op)
+        if op.namespace in NAMESPACES and (call := describe_call(facts, facts.bind(args, kwargs))):
+            self.observer.collective(call, args, self.state.nested)
+        result = op(*args, **kwargs)
+        # Zeros are as good a value as any for uninitialised memory, and keep replicas equal.
+        if facts.is_uninitialised and _has_memory(result) and result.numel() <= self._max_elements:
+            result.zero_()
+        if not self.state.nested:
+            self.observer.plain_op(facts, args, kwargs, result)
+        return result
+
+    def _dtensor_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        def run() -> Any:
+            # Re-entered, the mode declines this op, which leaves it to DTensor, and sees the collectives within.
+            with self:
+                return self.unwatched(op, *args, **kwargs)
+
+        facts = facts_of(op)
+        replaced = self._handlers.get(op) is not self._stock_handlers.get(op) and facts.family not in _FAITHFUL_HANDLERS
+        return self.observer.dtensor_op(facts, args, kwargs, run, replaced)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.dtype in DTYPE_NAMES
+
+
+def wrap(target: str, wrapper: Callable[..., Any], static: bool = False) -> None:
+    """Replace the function that `private` finds with `wrapper`, which gets the original as its first argument."""
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    _replace(private(f"{module}:{owner}"), name, private(target), wrapper, static)
+
+
+def _replace(owner: Any, name: str, original: Any, wrapper: Callable[..., Any], static: bool = False) -> None:
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, staticmethod(replacement) if static else replacement)
+
+
+class Interception:
+    """Reports to `observer` for the rest of the process's life. Forks, such as data loaders, report nothing."""
+
+    def __init__(self, observer: Observer, max_elements: int) -> None:
+        self._observer = observer
+        self._mode = _Mode(observer, max_elements)
+        wrap("tensor._redistribute:Redistribute.forward", self._redistribute, static=True)
+        wrap("tensor._redistribute:Redistribute.backward", self._redistribute_backward, static=True)
+        wrap("tensor._api:_FromTorchTensor.forward", self._from_local, static=True)
+        wrap("tensor._api:DTensor.to_local", self._to_local)
+        wrap("tensor._api:redistribute_local_tensor", self._from_local_backward)
+        wrap("tensor._redistribute:redistribute_local_tensor", self._route)
+        wrap("tensor._dispatch:redistribute_local_tensor", self._route)
+        wrap("device_mesh:DeviceMesh._flatten", _flatten)
+        torch.compiler.set_stance("force_eager")
+        os.register_at_fork(after_in_child=lambda: setattr(self._mode, "enabled", False))
+        self._mode.__enter__()
+
+    def _redistribute(self, original: Any, ctx: Any, source: DTensor, *args: Any, **kwargs: Any) -> Any:
+        if not self._mode.is_watching:
+            return original(ctx, source, *args, **kwargs)
+        options = [each.get("op_dtype") if isinstance(each, dict) else each for each in args]
+        via = next((each for each in options if isinstance(each, torch.dtype)), None)
+        return self._observer.redistribute(
+            source, lambda: self._mode.unwatched(original, ctx, source, *args, **kwargs), via
+        )
+
+    def _redistribute_backward(self, original: Any, ctx: Any, gradient: DTensor) -> Any:
+        if not self._mode.is_watching or not isinstance(gradient, DTensor):
+            return original(ctx, gradient)
+        via = getattr(ctx, "bwd_op_dtype", getattr(ctx, "backward_dtype", None))
+        return self._observer.redistribute(gradient, lambda: self._mode.unwatched(original, ctx, gradient), via)
+
+    def _from_local_backward(self, original: Any, local: torch.Tensor, source: Any, target: Any, **kwargs: Any) -> Any:
+        if not self._mode.is_watching:
+            return self._route(original, local, source, target, **kwargs)
+
+        def run() -> tuple[DTensor, torch.Tensor]:
+            result = self._mode.unwatched(self._route, original, local, source, target, **kwargs)
+            return wrap_local(result, target), result
+
+        return self._observer.redistribute(wrap_local(local, source), run, None)[1]
+
+    def _route(self, original: Any, local: torch.Tensor, source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._mode.enabled and self._mode.state.nested:
+            self._observer.route(route_between(source, target, local.dtype))
+        return original(local, source, target, *args, **kwargs)
+
+    def _from_local(self, original: Any, ctx: Any, local: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self._mode.is_watching:
+            return original(ctx, local, *args, **kwargs)
+        # SequenceParallel wraps each rank's own fresh parameters, which a checkpoint may yet overwrite.
+        settled = all(frame.f_code.co_name != "_replicate_module_fn" for frame in itertools.islice(_callers(), 8))
+        return self._observer.from_local(
+            local, lambda: self._mode.unwatched(original, ctx, local, *args, **kwargs), settled
+        )
+
+    def _to_local(self, original: Any, source: DTensor, **kwargs: Any) -> Any:
+        if not self._mode.is_watching:
+            return original(source, **kwargs)
+        # Torch's own code, such as a checkpoint load, also takes local tensors in order to overwrite them.
+        self._observer.to_local(source, not sys._getframe(2).f_globals.get("__name__", "").startswith("torch."))
+        result = self._mode.unwatched(original, source, **kwargs)
+        self._observer.note_autograd_node()
+        return result
+
+
+def _callers() -> Iterator[Any]:
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        yield frame
+
+
+def _flatten(original: Any, *args: Any, **kwargs: Any) -> Any:
+    forget_forms()
+    return original(*args, **kwargs)
+
+
+def on_reading_values(note: Callable[[torch.Tensor], None]) -> None:
+    """Call `note` when a tensor's values pass into Python by one of the ways that dispatch no op."""
+
+    def read(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        note(tensor)
+        return original(tensor, *args, **kwargs)
+
+    for method in ("tolist", "numpy", "__repr__"):
+        _replace(torch.Tensor, method, getattr(torch.Tensor, method), read)
+
+
+def newest_autograd_node() -> int:
+    """The number of the autograd node that this thread made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_autograd_node() -> int | None:
+    """The number of the autograd node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def meet_through_file(path: str) -> None:
+    """Make `init_process_group`'s default rendezvous use a file, where torch's would listen on every interface."""
+    generations = itertools.count()
+
+    def rendezvous(url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        yield dist.FileStore(f"{path}.{next(generations)}", world_size), rank, world_size
+
+    private("rendezvous:_rendezvous_handlers")["env"] = rendezvous

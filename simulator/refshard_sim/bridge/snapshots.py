@@ -1,0 +1,244 @@
+"""A copy of one rank's part of a tensor, as plain data that another process can judge."""
+
+import contextlib
+import ctypes
+import itertools
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial
+
+from refshard.dtypes import DTYPES, Array
+from refshard.errors import RefshardError
+from refshard.layout import Layout, Mesh
+from refshard.text import format_shape
+from refshard_sim.bridge.convert import from_torch_mesh, layout_of, to_numpy, torch_dtype
+from refshard_sim.bridge.private import private
+
+DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+ASYNC_TENSOR = private("_functional_collectives:AsyncCollectiveTensor")
+_MOST_FORMS = 4096
+
+
+class Form(NamedTuple):
+    """What a rank takes a tensor to be. A plain tensor has no `ranks`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    placements: str = ""
+    mesh_shape: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()
+    names: tuple[str, ...] | None = None
+    flattened: tuple[tuple[int, ...], ...] = ()
+    norm: float | None = None
+    """For the partial result of a p-norm, p: its terms combine as a norm, not as a sum."""
+    gap: str | None = None
+    """Why the model cannot read this layout, in which case `placements` is torch's own text."""
+
+    def describe(self, in_full: bool = False) -> str:
+        """`13x6 S(0),R on dp=2,tp=2`; in full, with the dtype and the mesh's ranks in place of its names."""
+        tensor = f"{self.dtype} " * in_full + format_shape(self.shape)
+        if not self.ranks:
+            return f"{tensor} (plain)"
+        placements = self.placements.replace("P(sum)", f"P({self.norm:g}-norm)") if self.norm else self.placements
+        if in_full:
+            return f"{tensor} {placements} on {np.reshape(self.ranks, self.mesh_shape).tolist()}"
+        sizes = [f"{name}={size}" for name, size in zip(self.names or (), self.mesh_shape)]
+        return f"{tensor} {placements} on mesh {','.join(sizes) or format_shape(self.mesh_shape)}"
+
+    def __str__(self) -> str:
+        return self.describe()
+
+
+Route: TypeAlias = tuple[Form, Form]
+"""A redistribute's source and target."""
+
+
+class Snapshot(NamedTuple):
+    """A rank's local tensor: its real shape and dtype, and its bytes in row-major order unless there is a `gap`."""
+
+    form: Form
+    shape: tuple[int, ...]
+    dtype: str
+    data: bytes | bytearray = b""
+    gap: str | None = None
+
+
+@lru_cache(maxsize=_MOST_FORMS)
+def layout_for(form: Form) -> Layout:
+    """The model's layout for a DTensor's form."""
+    mesh = Mesh(form.mesh_shape, form.names, ranks=np.reshape(form.ranks, form.mesh_shape))
+    for dims in form.flattened:
+        mesh = mesh.flatten(*dims)
+    return Layout(form.shape, mesh, form.placements)
+
+
+def take_snapshot(tensor: torch.Tensor, gap: str | None = None) -> Snapshot:
+    """Copy a plain tensor, or a DTensor's shard. With a `gap`, the values are left out. This dispatches no op."""
+    local = _local_of(tensor)
+    if type(local) is ASYNC_TENSOR:
+        local = local.trigger_wait() if gap is None else local.elem
+    dtype, shape = _dtype_name(local.dtype), tuple(local.shape)
+    form = form_of(tensor._spec, tensor.dtype) if isinstance(tensor, DTensor) else Form(shape, dtype)
+    gap = gap or form.gap or _why_unreadable(local)
+    if gap is not None:
+        return Snapshot(form, shape, dtype, b"", gap)
+    if "P" in form.placements:
+        masked = _masked(local, tensor.placements)
+        if masked is None:
+            return Snapshot(form, shape, dtype, b"", "a masked Partial whose mask is gone")
+        local = masked
+    return Snapshot(form, shape, dtype, _raw_bytes(local))
+
+
+def _local_of(tensor: torch.Tensor) -> Any:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def _why_unreadable(local: torch.Tensor) -> str | None:
+    if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a tensor subclass, {type(local).__name__}"
+    if local.is_meta:
+        return "a meta tensor"
+    if local.layout != torch.strided or local.dtype not in DTYPE_NAMES:
+        return "a sparse or quantised tensor"
+    if local.numel() and not local.untyped_storage().nbytes():
+        return "storage that FSDP has freed"
+    return None
+
+
+def _raw_bytes(local: torch.Tensor) -> bytearray:
+    if not (local.is_cpu and local.is_contiguous()) or local.is_conj() or local.is_neg():
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
+    size = local.nbytes
+    return bytearray(_view_memory(local.data_ptr(), size, _READ_ONLY)) if size else bytearray()
+
+
+# Torch offers no view of a tensor's bytes for every dtype that doesn't dispatch several ops.
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
+
+
+def _masked(local: torch.Tensor, placements: Any) -> torch.Tensor | None:
+    """The term that a masked Partial really holds: rows that another rank looked up are garbage until zeroed."""
+    for placement in placements:
+        if hasattr(placement, "mask_buffer"):
+            mask = placement.mask_buffer.data
+            if mask is None or mask.shape != local.shape[: mask.ndim]:
+                return None
+            with torch._C._DisableTorchDispatch(), torch.no_grad():
+                local = local.masked_fill(mask.reshape(*mask.shape, *[1] * (local.ndim - mask.ndim)), 0)
+    return local
+
+
+# Each entry holds its mesh, so that no other mesh can take that id.
+_forms: dict[tuple[object, ...], tuple[Form, object]] = {}
+
+
+def form_of(spec: Any, dtype: torch.dtype) -> Form:
+    """The form of a `DTensorSpec`."""
+    order = getattr(spec, "shard_order", None), getattr(spec, "use_strided_shard_as_shard_order", None)
+    key = id(spec.mesh), tuple(spec.placements), spec.shape, dtype, order
+    if (found := _forms.get(key)) is None:
+        if len(_forms) >= _MOST_FORMS:
+            forget_forms()
+        with torch._C._DisableTorchDispatch():
+            found = _forms[key] = _read_form(spec, _dtype_name(dtype)), spec.mesh
+    return found[0]
+
+
+def forget_forms() -> None:
+    """Empty the cache of forms, as is needed when a mesh is flattened."""
+    _forms.clear()
+
+
+def _read_form(spec: Any, dtype: str) -> Form:
+    mesh = from_torch_mesh(spec.mesh)
+    form = Form(tuple(spec.shape), dtype, "", mesh.shape, tuple(mesh.members), mesh.names, _flattened(spec.mesh, mesh))
+    partials = [each for each in spec.placements if each.is_partial()]
+    norms = {getattr(each, "norm_type", None) for each in partials if each.reduce_op == "sum"}
+    plain = SimpleNamespace(
+        mesh=spec.mesh,
+        shape=spec.shape,
+        placements=[Partial(each.reduce_op) if _is_known_partial(each) else each for each in spec.placements],
+        shard_order=getattr(spec, "shard_order", None),
+        use_strided_shard_as_shard_order=getattr(spec, "use_strided_shard_as_shard_order", True),
+    )
+    with contextlib.suppress(RefshardError):
+        layout = layout_of(SimpleNamespace(_spec=plain))
+        layout.pending_reduction()
+        if norms <= {None} or (len(norms) == 1 and len({each.reduce_op for each in partials}) == 1):
+            return form._replace(placements=str(layout), norm=next(iter(norms), None))
+    return form._replace(placements=",".join(map(str, spec.placements)), gap="placements that the model lacks")
+
+
+def _is_known_partial(placement: Any) -> bool:
+    return type(placement).__name__.lstrip("_") in ("NormPartial", "MaskPartial")
+
+
+def _flattened(device_mesh: Any, mesh: Mesh) -> tuple[tuple[int, ...], ...]:
+    """The sets of mesh dims for which a flattened mesh exists, which lets torch merge collectives."""
+    root = getattr(device_mesh, "_root_mesh", None) or device_mesh
+    flat = [set(each.mesh.flatten().tolist()) for each in getattr(root, "_flatten_mapping", {}).values()]
+    if not flat or dist.get_rank() not in mesh.members:
+        return ()
+    subsets = (dims for size in range(2, mesh.ndim + 1) for dims in itertools.combinations(range(mesh.ndim), size))
+    return tuple(dims for dims in subsets if set(mesh.submesh(*dims, rank=dist.get_rank()).members) in flat)
+
+
+def route_between(source: Any, target: Any, dtype: torch.dtype) -> Route:
+    """The forms of two specs. A target may leave its shape unsaid."""
+    if target.tensor_meta is None:
+        target = type(target)(target.mesh, target.placements, tensor_meta=source.tensor_meta)
+    return form_of(source, dtype), form_of(target, dtype)
+
+
+def spec_like(tensor: DTensor, placements: Any, dtype: torch.dtype) -> Any:
+    """A DTensor's spec with other placements and another dtype."""
+    spec = tensor._spec
+    return type(spec)(spec.mesh, tuple(placements), tensor_meta=spec.tensor_meta._replace(dtype=dtype))
+
+
+def wrap_local(local: torch.Tensor, spec: Any) -> DTensor:
+    """A DTensor around `local`, made with no check, no autograd and no communication."""
+    return DTensor(local, spec, requires_grad=local.requires_grad)
+
+
+def is_pending(tensor: DTensor) -> bool:
+    """Whether a DTensor has a reduction over more than one rank still to come."""
+    return any(each.is_partial() and size > 1 for each, size in zip(tensor.placements, tensor.device_mesh.shape))
+
+
+def storage_of(tensor: torch.Tensor) -> object | None:
+    """The storage under a tensor or a DTensor's shard, which all true views share."""
+    local = _local_of(tensor)
+    local = local.elem if type(local) is ASYNC_TENSOR else local
+    return local.untyped_storage() if local.layout == torch.strided else None
+
+
+def view_as_torch(array: Array) -> torch.Tensor:
+    """A contiguous tensor on an array's memory, where possible. It must not be written to."""
+    array = np.require(array, requirements="CW")
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(torch_dtype(array.dtype))
+
+
+def view_as_numpy(tensor: torch.Tensor) -> Array:
+    """An array on a CPU tensor's memory, where possible."""
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"]))
+    return (
+        np.asarray(tensor.numpy(force=True)) if DTYPES[_dtype_name(tensor.dtype)].isbuiltin == 1 else to_numpy(tensor)
+    )
