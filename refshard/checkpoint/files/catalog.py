@@ -1,6 +1,7 @@
 """Gathering what a checkpoint's metadata files or headers declare, into arrays per key."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,11 @@ from refshard.dtypes import IntArray
 from refshard.text import format_shape
 
 NO_RECORD = -1
+
+
+def natural_order(name: str) -> str:
+    """A sort key that puts `step-2` before `step-10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 @dataclass(slots=True)
@@ -94,9 +100,12 @@ class Catalog:
     def records(self) -> tuple[list[str], IntArray]:
         """The files' names, and every record as (index of its file, start, length)."""
         records = np.concatenate([np.empty((0, 3), np.int64), *self._records])
-        numbers, records[:, 0] = np.unique(records[:, 0], return_inverse=True)
         texts = list(self.texts)
-        return [texts[number] for number in numbers.tolist()], records
+        numbers = sorted(np.unique(records[:, 0]).tolist(), key=lambda number: natural_order(texts[number]))
+        index_of = np.zeros(len(texts), np.int64)
+        index_of[numbers] = np.arange(len(numbers))
+        records[:, 0] = index_of[records[:, 0]]
+        return [texts[number] for number in numbers], records
 
     def chunks(self) -> Iterator[tuple[str, Chunks]]:
         """Each key's chunks, in the order of their declaration."""

@@ -7,8 +7,7 @@ from refshard.dtypes import DTYPES, DType
 # Numpy has no arithmetic for these, so they are structured dtypes that keep the stored bytes.
 _PACKED: dict[str, DType] = {
     "complex32": np.dtype([("real", "f2"), ("imag", "f2")]),
-    "bits16": np.dtype([("bits16", "u2")]),
-    **{name: np.dtype([(name, "u1")]) for name in ("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2")},
+    "float4_e2m1fn_x2": np.dtype([("pair", "u1")]),
 }
 
 ELEMENT_TYPES: dict[str, DType] = DTYPES | _PACKED

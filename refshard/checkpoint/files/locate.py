@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from refshard.checkpoint.files.catalog import Catalog
+from refshard.checkpoint.files.catalog import Catalog, natural_order
 from refshard.checkpoint.files.distcp import read_metadata
 from refshard.checkpoint.files.findings import CheckpointError, Finding
 from refshard.checkpoint.files.folder import Folder
@@ -53,13 +53,14 @@ def _read_folder(path: Path) -> tuple[Folder, str, Catalog]:
         return folder, DISTCP, read_metadata(folder, [".metadata"])
     if any(map(_RANK_METADATA.fullmatch, names)):
         return folder, DISTCP, _read_per_rank(folder, names)
-    if any(name.endswith(".distcp") for name in names):
+    is_safetensors = any(_marks_checkpoint(name) and ".safetensors" in name for name in names)
+    if not is_safetensors and any(name.endswith(".distcp") for name in names):
         cause = (
             "the folder has .distcp files but no metadata. It is written last, so the save may not have finished; "
             "it is also a hidden file, which `cp folder/*` leaves behind"
         )
         raise CheckpointError(Finding("missing-metadata", cause, file=".metadata"))
-    if not any(map(_marks_checkpoint, names)) and (inner := _checkpoints_under(path)):
+    if not is_safetensors and (inner := _checkpoints_under(path)):
         listed = "".join(f"\n  {str(found)!r}" for found in inner[:_MOST_LISTED])
         more = f"\n  and {len(inner) - _MOST_LISTED:,} more" if len(inner) > _MOST_LISTED else ""
         held = counted(len(inner), "checkpoint")
@@ -87,11 +88,6 @@ def _checkpoints_under(path: Path) -> list[Path]:
         is_deep = len(Path(parent).relative_to(path).parts) >= 3
         folders[:] = [] if is_checkpoint or is_deep else [name for name in folders if not name.startswith(".")]
     return sorted(found, key=lambda inner: natural_order(str(inner)))
-
-
-def natural_order(name: str) -> str:
-    """A sort key that puts `step-2` before `step-10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _numbered(pattern: re.Pattern[str], names: list[str]) -> dict[str, int]:
