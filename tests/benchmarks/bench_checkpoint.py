@@ -227,7 +227,7 @@ def bench_data(root):
 
 
 def bench_metadata(root):
-    for keys, ranks in ((1000, 1000), (62_500, 16)):
+    for keys, ranks in ((1000, 1000), (10, 100_000), (62_500, 16)):
         path, work = root / "metadata", f"open {keys:,} keys x {ranks:,} chunks"
         measure(write_metadata, path, keys, ranks)
         ours, theirs = measure(open_ours, path), measure(open_torch, path)

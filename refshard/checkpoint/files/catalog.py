@@ -1,7 +1,6 @@
 """Gathering what a checkpoint's metadata files or headers declare, into arrays per key."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,11 +13,6 @@ from refshard.dtypes import IntArray
 from refshard.text import format_shape
 
 NO_RECORD = -1
-
-
-def natural_order(name: str) -> str:
-    """A sort key that puts `step-2` before `step-10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 @dataclass(slots=True)
@@ -101,7 +95,8 @@ class Catalog:
         """The files' names, and every record as (index of its file, start, length)."""
         records = np.concatenate([np.empty((0, 3), np.int64), *self._records])
         texts = list(self.texts)
-        numbers = sorted(np.unique(records[:, 0]).tolist(), key=lambda number: natural_order(texts[number]))
+        numbers = np.flatnonzero(np.bincount(records[:, 0])).tolist()
+        numbers.sort(key=lambda number: (len(texts[number]), texts[number]))  # Shorter first puts rank 2 before 10.
         index_of = np.zeros(len(texts), np.int64)
         index_of[numbers] = np.arange(len(numbers))
         records[:, 0] = index_of[records[:, 0]]

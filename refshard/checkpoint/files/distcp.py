@@ -17,9 +17,8 @@ from refshard.checkpoint.files.metadata_pickle import (
     INDEX_CLASS,
     METADATA_MODULE,
     RECORD_CLASS,
-    ChunkRun,
-    MetadataUnpickler,
-    RecordRun,
+    Run,
+    unpickle_metadata,
 )
 from refshard.checkpoint.files.unpickle import Opaque, PickleError
 from refshard.dtypes import IntArray
@@ -62,19 +61,29 @@ def _fields(value: object, class_name: str, *names: str) -> list[Any]:
     return [value.state.get(name) for name in names]
 
 
-def _spanned(runs: list[range]) -> IntArray:
-    """All the numbers in `runs`, in order."""
-    return expand_ranges(*np.array([(run.start, len(run)) for run in runs], np.int64).reshape(-1, 2).T)[1]
+class _Table:
+    """Rows that the unpickler matched in runs, and then those added one at a time."""
+
+    def __init__(self, matched: IntArray) -> None:
+        self._matched, self._added = matched, array("q")
+
+    def add(self, *row: int) -> range:
+        number = len(self._matched) + len(self._added) // len(row)
+        self._added.extend(row)
+        return range(number, number + 1)
+
+    def take(self, runs: list[range]) -> IntArray:
+        rows = expand_ranges(*np.array([(run.start, len(run)) for run in runs], np.int64).reshape(-1, 2).T)[1]
+        return np.concatenate([self._matched, np.asarray(self._added).reshape(-1, self._matched.shape[1])])[rows]
 
 
 class _MetadataFile:
     def __init__(self, folder: Folder, name: str, catalog: Catalog) -> None:
         self._name, self._catalog = name, catalog
-        unpickler = MetadataUnpickler(folder.read(name, LARGEST_METADATA), catalog)
+        self._root, chunks, records = unpickle_metadata(folder.read(name, LARGEST_METADATA), catalog)
+        self._chunks, self._records = _Table(chunks), _Table(records)
         # Lists can be shared between keys, but a true chunk costs the file dozens of bytes for its record alone.
-        self._chunk_allowance = len(unpickler.data)
-        self._root = unpickler.load()
-        self._chunks, self._records = unpickler.chunks, unpickler.records
+        self._chunk_allowance = folder.size(name) // 8
 
     def add_to_catalog(self) -> None:
         names = "state_dict_metadata", "storage_data", "planner_data", "version"
@@ -105,22 +114,19 @@ class _MetadataFile:
                 keys.append(number)
                 counts.append(sum(map(len, own_runs)))
                 runs += own_runs
-        chunks = np.frombuffer(self._chunks, np.int64).reshape(-1, 2)[_spanned(runs)]
+        chunks = self._chunks.take(runs)
         return np.column_stack([np.repeat(np.asarray(keys), np.asarray(counts)), chunks])
 
     def _read_entry(self, key: str, entry: object) -> tuple[Declaration, list[range]]:
         if isinstance(entry, Opaque) and entry.name == f"{METADATA_MODULE}.BytesStorageMetadata":
-            return Declaration(None, (), 0, self._name), [self._new_chunk((), ())]
+            return Declaration(None, (), 0, self._name), [self._chunks.add(*map(self._catalog.tuple_number, ((), ())))]
         tensor_class = f"{METADATA_MODULE}.TensorStorageMetadata"
         properties, shape, chunks = _fields(entry, tensor_class, "properties", "size", "chunks")
         if not is_shape(shape):
             raise ValueError(f"{brief(shape)} is not a shape of at most 32 dims and 2**56 elements")
         if not isinstance(chunks, list):
             raise ValueError("it has no list of chunks")
-        runs = [
-            chunk.rows if type(chunk) is ChunkRun else self._new_chunk(*_fields(chunk, CHUNK_CLASS, "offsets", "sizes"))
-            for chunk in chunks
-        ]
+        runs = list(map(self._rows_of_chunk, chunks))
         self._chunk_allowance -= sum(map(len, runs))
         if self._chunk_allowance < 0:
             raise ValueError("it lists more chunks than the file could describe")
@@ -130,16 +136,17 @@ class _MetadataFile:
             declared.problem = Finding(UNSUPPORTED, f"we cannot read the dtype {brief(dtype)}", key, file=self._name)
         return declared, runs
 
-    def _new_chunk(self, offsets: object, sizes: object) -> range:
-        self._chunks.extend((self._catalog.tuple_number(offsets), self._catalog.tuple_number(sizes)))
-        return range(len(self._chunks) // 2 - 1, len(self._chunks) // 2)
+    def _rows_of_chunk(self, chunk: object) -> range:
+        if type(chunk) is Run and chunk.kind == CHUNK_CLASS:
+            return chunk.rows
+        return self._chunks.add(*map(self._catalog.tuple_number, _fields(chunk, CHUNK_CLASS, "offsets", "sizes")))
 
     def _read_storage(self, storage: dict[Any, Any]) -> IntArray:
         """Rows of (key, offsets, file, start, length)."""
         catalog, runs = self._catalog, []
         number = catalog.record_count
         for index, record in storage.items():
-            if type(index) is RecordRun:
+            if type(index) is Run and index.kind == INDEX_CLASS:
                 runs.append(index.rows)
                 number += len(index.rows)
                 continue
@@ -154,10 +161,9 @@ class _MetadataFile:
                 cause = f"it was written through the stream transform {brief(transforms[0])}, which we cannot undo"
                 catalog.unreadable[number] = Finding(UNSUPPORTED, cause)
             place = catalog.text_number(key), catalog.tuple_number(() if offsets is None else offsets)
-            self._records.extend((*place, catalog.text_number(file), start, length))
-            runs.append(range(len(self._records) // 5 - 1, len(self._records) // 5))
+            runs.append(self._records.add(*place, catalog.text_number(file), start, length))
             number += 1
-        return np.frombuffer(self._records, np.int64).reshape(-1, 5)[_spanned(runs)]
+        return self._records.take(runs)
 
     def _join(self, chunks: IntArray, records: IntArray) -> IntArray:
         """Each chunk's record, found by key and offsets. As in torch, the last of two equal entries wins."""

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from refshard.checkpoint.files.catalog import Catalog, natural_order
+from refshard.checkpoint.files.catalog import Catalog
 from refshard.checkpoint.files.distcp import read_metadata
 from refshard.checkpoint.files.findings import CheckpointError, Finding
 from refshard.checkpoint.files.folder import Folder
@@ -88,6 +88,11 @@ def _checkpoints_under(path: Path) -> list[Path]:
         is_deep = len(Path(parent).relative_to(path).parts) >= 3
         folders[:] = [] if is_checkpoint or is_deep else [name for name in folders if not name.startswith(".")]
     return sorted(found, key=lambda inner: natural_order(str(inner)))
+
+
+def natural_order(name: str) -> str:
+    """A sort key that puts `step-2` before `step-10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _numbered(pattern: re.Pattern[str], names: list[str]) -> dict[str, int]:

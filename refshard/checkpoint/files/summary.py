@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from refshard.checkpoint.files.catalog import natural_order
 from refshard.checkpoint.files.checkpoint import Checkpoint
 from refshard.checkpoint.files.entries import StoredTensor, StoredValue
 from refshard.checkpoint.files.findings import CheckpointError, brief
+from refshard.checkpoint.files.locate import natural_order
 from refshard.checkpoint.files.verify import layout_findings
 
 _LARGEST_SHOWN_VALUE = 2**16

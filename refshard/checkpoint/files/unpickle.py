@@ -6,7 +6,7 @@ functions that it is given, and takes time and memory in proportion to its input
 """
 
 import struct
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from refshard.errors import RefshardError
@@ -69,23 +69,32 @@ class Unpickler:
         if self.data[:1] != b"\x80":
             raise PickleError("it is not a binary pickle" if self.data else "it is empty")
         try:
-            self.run(len(self.data))
-            if self.data[self.position : self.position + 1] != b".":
-                raise PickleError("the pickle is cut short")
-            return self.stack.pop()
+            return self._run()
         except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise PickleError(f"the pickle is malformed near byte {self.position}: {str(error)[:200]}") from None
 
-    def run(self, end: int) -> None:
-        """Execute opcodes up to byte `end`, or to a STOP."""
-        data, opcodes, from_bytes = self.data, _OPCODES, int.from_bytes
-        while (start := self.position) < end and (code := data[start]) != 0x2E:
-            if code not in opcodes:
+    def _run(self) -> Any:
+        data, end = self.data, len(self.data)
+        while (start := self.position) < end:
+            code = data[start]
+            # MEMOIZE and BINGET are half of all opcodes, so they skip the table.
+            if code == 0x94:
+                self.memo[self.memo_size] = self.stack[-1]
+                self.memo_size += 1
+                self.position = start + 1
+            elif code == 0x68 and start + 2 < end:
+                self.position = start + 2
+                self.recall(data[start + 1])
+            elif code in _OPCODES:
+                width, action = _OPCODES[code]
+                self.position = stop = start + 1 + width
+                if stop < end:
+                    action(self, int.from_bytes(data[start + 1 : stop], "little") if width else 0)
+            elif code == 0x2E:  # STOP
+                return self.stack.pop()
+            else:
                 raise ValueError(f"opcode {code:#04x} is not one of protocols 2 to 5 that we read")
-            width, action = opcodes[code]
-            self.position = stop = start + 1 + width
-            if stop < end or not width:
-                action(self, from_bytes(data[start + 1 : stop], "little") if width else 0)
+        raise PickleError("the pickle is cut short")
 
     def recall(self, index: int) -> None:
         """Push a memoised value."""
@@ -106,14 +115,11 @@ class Unpickler:
     def _line(self) -> str:
         return self._take(self.data.index(b"\n", self.position) + 1 - self.position)[:-1].decode()
 
-    def _memoize(self, _: int) -> None:
-        self.memo[self.memo_size] = self.stack[-1]
-        self.memo_size += 1
-
     def _put(self, index: int) -> None:
         if index != self.memo_size:
             raise ValueError(f"memo entry {index} is out of turn")
-        self._memoize(index)
+        self.memo[index] = self.stack[-1]
+        self.memo_size += 1
 
     def _mark(self, _: int) -> None:
         self._outer_stacks.append(self.stack)
@@ -146,7 +152,7 @@ class Unpickler:
         elif keywords is not None:
             self.stack.append(Opaque(target.name, (args, keywords)))
         elif target.name in self._allowed:
-            self._copy_allowance -= len(args) + sum(len(arg) for arg in args if isinstance(arg, Sized))
+            self._copy_allowance -= len(args) + sum([len(arg) for arg in args if hasattr(arg, "__len__")])
             if self._copy_allowance < 0:
                 raise ValueError("it expands to many times its own size")
             self.stack.append(self._allowed[target.name](*args))
@@ -195,7 +201,6 @@ _ACTIONS: dict[bytes, tuple[int, Callable[[Unpickler, int], object]]] = {
     b"(": (0, Unpickler._mark),
     b"0": (0, lambda self, _: self.stack.pop() if self.stack else self._marked()),  # POP
     b"1": (0, lambda self, _: self._marked()),  # POP_MARK
-    b"\x94": (0, Unpickler._memoize),
     b"q": (1, Unpickler._put),
     b"r": (4, Unpickler._put),
     b"h": (1, lambda self, index: self.recall(index)),

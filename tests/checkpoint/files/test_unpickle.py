@@ -108,7 +108,7 @@ def test_the_shortcut_changes_nothing(name, monkeypatch):
 
 
 def test_the_shortcut_is_taken():
-    root = metadata_pickle.MetadataUnpickler((BASIC / ".metadata").read_bytes(), Catalog()).load()
+    root = metadata_pickle.unpickle_metadata((BASIC / ".metadata").read_bytes(), Catalog()).root
     assert len(root.state["state_dict_metadata"]["w.col"].state["chunks"]) == 1 and len(root.state["storage_data"]) < 8
 
 
