@@ -180,6 +180,10 @@ class Mesh:
         ranks = None if self._is_row_major else self.ranks.tobytes()
         return self.shape, self.names, ranks, self.world_size, self.flattened
 
+    def same_grid(self, other: "Mesh") -> bool:
+        """Torch's equality of meshes, which does not see flattening or the size of the world."""
+        return self is other or self._key[:3] == other._key[:3]
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Mesh) and self._key == other._key)
 

@@ -1,0 +1,81 @@
+"""The hardware under a mesh, and torch's price for one move on it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refshard.errors import InputError
+from refshard.layout.integers import as_int
+from refshard.layout.mesh import Mesh
+from refshard.layout.placements import Partial, Placement, Replicate, Shard
+from refshard.text import quoted, suggestion
+
+GIB = 2**30
+LAUNCH_MICROSECONDS = 6.6
+ALL_TO_ALL_PENALTY = 1.0
+_DEFAULT_DEVICES_PER_HOST = {"cpu": 1, "cuda": 8}
+
+
+class Link(NamedTuple):
+    """One mesh dim as torch's cost model sees it."""
+
+    ranks: int
+    latency: float
+    """Microseconds per hop."""
+    bandwidth: float
+    """GiB per second."""
+
+    def ring_cost(self, gib: float, passes: int = 1) -> float:
+        """Microseconds for `passes` trips of `gib` round the ring."""
+        hops = passes * (self.ranks - 1)
+        # The order of operations is torch's, because its search breaks ties on the last bit.
+        return LAUNCH_MICROSECONDS + hops * self.latency + gib * hops / self.ranks / self.bandwidth * 1e6
+
+    def move_cost(self, before: Placement, after: Placement, gib: float) -> tuple[float, float]:
+        """The cost of one move on a shard of `gib`, and the shard's size after it."""
+        if isinstance(before, Replicate):
+            return 0.0, gib / self.ranks if isinstance(after, Shard) else gib
+        if isinstance(after, Partial):
+            return math.inf, gib
+        if isinstance(before, Partial):
+            return (
+                (self.ring_cost(gib), gib / self.ranks) if isinstance(after, Shard) else (self.ring_cost(gib, 2), gib)
+            )
+        if isinstance(after, Shard):
+            return self.ring_cost(gib) + ALL_TO_ALL_PENALTY, gib
+        return self.ring_cost(gib * self.ranks), gib * self.ranks
+
+
+@dataclass(frozen=True, init=False)
+class Topology:
+    """A mesh's device type, which decides torch's collectives, and its host size, which decides their price.
+
+    Torch counts one CPU device per host. On CUDA it asks the host; the default here is 8.
+    """
+
+    device_type: str
+    devices_per_host: int
+
+    def __init__(self, device_type: str = "cpu", devices_per_host: int | None = None) -> None:
+        name = str(device_type).strip().lower()
+        if name not in _DEFAULT_DEVICES_PER_HOST:
+            raise InputError(
+                f"{quoted(device_type)} is not a device type. {suggestion(name, _DEFAULT_DEVICES_PER_HOST)}"
+            )
+        count = _DEFAULT_DEVICES_PER_HOST[name] if devices_per_host is None else devices_per_host
+        if as_int(count, "devices_per_host") < 1:
+            raise InputError(f"devices_per_host is {count}, but a host has 1 device or more. Try 8.")
+        object.__setattr__(self, "device_type", name)
+        object.__setattr__(self, "devices_per_host", int(count))
+
+    def links(self, mesh: Mesh) -> list[Link]:
+        """Each mesh dim's link. It is slow once the dim, with all later ones, no longer fits in a host."""
+        return [
+            Link(size, 0.6, 87.7)
+            if math.prod(mesh.shape[dim:]) <= self.devices_per_host
+            else Link(size, 2.7, 87.7 * 0.22)
+            for dim, size in enumerate(mesh.shape)
+        ]
+
+
+CPU = Topology()
