@@ -16,6 +16,9 @@ MeshOption = Annotated[str, typer.Option("--mesh", metavar="MESH", help="4, 2x2 
 RanksOption = Annotated[
     str | None, typer.Option("--ranks", metavar="RANKS", help="The mesh's ranks in row-major order: 3,1,2,0.")
 ]
+ToRanksOption = Annotated[
+    str | None, typer.Option("--to-ranks", metavar="RANKS", help="The ranks of --to-mesh in row-major order.")
+]
 FlattenOption = Annotated[
     list[str] | None,
     typer.Option("--flatten", metavar="DIMS", help="Mesh dims that torch's _flatten() has joined: dp,tp. Repeatable."),
@@ -37,6 +40,7 @@ DeviceOption = Annotated[str, typer.Option("--device", metavar="cpu|cuda", help=
 DevicesPerHostOption = Annotated[
     int | None, typer.Option("--devices-per-host", metavar="N", help="For cost. Default: 1 on cpu, 8 on cuda.")
 ]
+RankOption = Annotated[int | None, typer.Option("--rank", metavar="RANK", help="Show this rank alone, in full.")]
 
 
 def read_mesh(text: str, ranks: str | None = None, flatten: Sequence[str] | None = None) -> Mesh:
@@ -50,3 +54,8 @@ def read_mesh(text: str, ranks: str | None = None, flatten: Sequence[str] | None
         by_index = {str(index): index for index in range(mesh.ndim)}
         mesh = mesh.flatten(*(dim if dim in (mesh.names or ()) else by_index.get(dim, dim) for dim in dims))
     return mesh
+
+
+def read_index(text: str, what: str) -> tuple[int, ...]:
+    """The index that `--element` or `--local` gives."""
+    return parse_integers(text, what, "4,2")

@@ -1,0 +1,99 @@
+"""`refshard layout`: who holds what?"""
+
+import itertools
+
+import numpy as np
+
+from refshard.cli import options
+from refshard.cli.output import JsonFlag, print_json
+from refshard.cli.rank_report import defects_json, mesh_json, print_rank_table, say, warn_of_defects
+from refshard.defects import Defect, LayoutCase, matching
+from refshard.dtypes import DType, as_dtype
+from refshard.layout import Layout
+from refshard.layout.integers import check_byte_count
+from refshard.layout.segments import Segments
+from refshard.releases import DEFAULT_RELEASE, get_release
+from refshard.render.wording import describe_layout, format_holding, format_index
+from refshard.text import format_bytes, format_shape
+
+CONTEXT_SETTINGS = options.NEGATIVE_ARGUMENTS
+_MOST_RUNS_IN_JSON = 5_000_000
+
+
+def command(
+    shape: options.ShapeArgument,
+    mesh: options.MeshOption,
+    placements: options.PlacementsOption,
+    ranks: options.RanksOption = None,
+    flatten: options.FlattenOption = None,
+    dtype: options.DtypeOption = "float32",
+    torch: options.TorchOption = DEFAULT_RELEASE,
+    rank: options.RankOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show which elements each rank holds.
+
+    Example: refshard layout 13x6 --mesh dp=2,tp=2 --placements 'SS(0,2),S(0)'
+    """
+    layout = Layout(shape, options.read_mesh(mesh, ranks, flatten), placements)
+    element_type, release = as_dtype(dtype), get_release(torch).name
+    check_byte_count(int(layout.local_numels.max()) * element_type.itemsize)
+    defects = matching(LayoutCase(layout, element_type.name), release)
+    if rank is not None:
+        layout.mesh.coordinate(rank)
+    if as_json:
+        print_json(_document(layout, element_type, release, defects))
+        return
+    say(describe_layout(layout, element_type))
+    print()
+    _print_shards(layout, element_type, rank)
+    warn_of_defects(defects, release)
+
+
+def _print_shards(layout: Layout, dtype: DType, only: int | None) -> None:
+    def row(rank: int) -> list[object]:
+        coordinate = layout.mesh.coordinate(rank)
+        if coordinate is None:
+            return ["off the mesh", "0", "", "0 B", "nothing"]
+        return [
+            format_index(coordinate),
+            format_shape(layout.local_shape(rank)),
+            format_index(layout.offsets[rank].tolist()),
+            format_bytes(int(layout.local_numels[rank]) * dtype.itemsize),
+            format_holding(layout, rank),
+        ]
+
+    ranks = np.flatnonzero(layout.mesh.on_mesh) if only is None else np.array([only])
+    headers = ["coordinate", "shape", "offset", "size", "holds"]
+    print_rank_table(headers, row, ranks, notable=[layout.local_numels], right=["size"])
+
+
+def _runs_json(layout: Layout) -> list[object] | None:
+    """For each rank and tensor dim, the `[start, stop]` of each run. Ranks with one piece share one list."""
+    tables = [Segments(length, (), chain) for length, chain in zip(layout.shape, layout.splits)]
+    listed = sum(int(np.diff(table.bounds)[pieces].sum()) for table, pieces in zip(tables, layout.pieces.T))
+    if listed > _MOST_RUNS_IN_JSON:
+        return None
+    columns = []
+    for table, pieces in zip(tables, layout.pieces.T):
+        runs, bounds = np.stack([table.start, table.start + table.length], axis=1).tolist(), table.bounds.tolist()
+        by_piece = [runs[start:stop] for start, stop in itertools.pairwise(bounds)]
+        columns.append([by_piece[piece] for piece in pieces.tolist()])
+    return [runs if held else None for held, *runs in zip(layout.mesh.on_mesh.tolist(), *columns)]
+
+
+def _document(layout: Layout, dtype: DType, release: str, defects: tuple[Defect, ...]) -> dict[str, object]:
+    return {
+        "torch": release,
+        "shape": layout.shape,
+        "dtype": dtype.name,
+        "mesh": mesh_json(layout.mesh),
+        "placements": str(layout),
+        "shard_order": layout.shard_order,
+        "local_shapes": layout.local_shapes,
+        "offsets": layout.offsets,
+        "bytes": layout.local_numels * dtype.itemsize,
+        "is_box": layout.is_box,
+        "runs": _runs_json(layout),
+        "defects": defects_json(defects),
+    }

@@ -1,0 +1,195 @@
+"""`refshard redistribute`: what is sent, and at what cost?"""
+
+import math
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from refshard.cli import options
+from refshard.cli.output import JsonFlag, print_json, print_table
+from refshard.cli.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say, warn_of_defects
+from refshard.errors import InputError, UnsupportedError
+from refshard.layout import Layout
+from refshard.redistribute import RedistributePlan, Step, Topology, plan_redistribute, redistribute_cost
+from refshard.redistribute.refusals import check_public_target
+from refshard.redistribute.traffic import step_traffic
+from refshard.releases import DEFAULT_RELEASE
+from refshard.render.wording import describe_tensor
+from refshard.text import format_bytes
+
+CONTEXT_SETTINGS = options.NEGATIVE_ARGUMENTS
+
+
+def command(
+    shape: options.ShapeArgument,
+    mesh: options.MeshOption,
+    src: Annotated[str, typer.Option("--from", metavar="PLACEMENTS", help="The placements before: 'S(0),R'.")],
+    dst: Annotated[str, typer.Option("--to", metavar="PLACEMENTS", help="The placements after.")],
+    to_mesh: Annotated[
+        str | None, typer.Option("--to-mesh", metavar="MESH", help="Another mesh to end on. Needs --planner direct.")
+    ] = None,
+    ranks: options.RanksOption = None,
+    to_ranks: options.ToRanksOption = None,
+    flatten: options.FlattenOption = None,
+    dtype: options.DtypeOption = "float32",
+    device: options.DeviceOption = "cpu",
+    devices_per_host: options.DevicesPerHostOption = None,
+    planner: Annotated[
+        str,
+        typer.Option(
+            "--planner",
+            metavar="torch|graph|direct",
+            help="Torch's own choice, its graph search, or our direct exchange.",
+        ),
+    ] = "torch",
+    torch: options.TorchOption = DEFAULT_RELEASE,
+    rank: options.RankOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the steps of a redistribute, the bytes that they move and torch's price for them.
+
+    Example: refshard redistribute 13x6 --mesh 4 --from 'S(0)' --to 'S(1)'
+    """
+    before = Layout(shape, options.read_mesh(mesh, ranks, flatten), src)
+    same_mesh = to_mesh is None and to_ranks is None
+    after = Layout(shape, before.mesh if same_mesh else options.read_mesh(to_mesh or mesh, to_ranks), dst)
+    if after.mesh != before.mesh and planner in ("torch", "graph"):
+        raise InputError("torch redistributes within one mesh. Add --planner direct, or drop --to-mesh and --to-ranks.")
+    topology = Topology(device, devices_per_host)
+    plan = plan_redistribute(before, after, dtype=dtype, topology=topology, planner=planner, torch=torch)
+    if rank is not None and not 0 <= rank < len(plan.bytes_sent):
+        raise InputError(f"rank {rank} is outside the world. Use 0 to {len(plan.bytes_sent) - 1}.")
+    if as_json:
+        print_json(_document(plan))
+        return
+    _print_steps(plan)
+    print()
+    _print_traffic(plan, rank)
+    print()
+    for line in _remarks(plan):
+        say(line, indent="  ")
+    warn_of_defects(plan.defects, plan.release.name)
+
+
+def _cost(plan: RedistributePlan) -> float:
+    return redistribute_cost(
+        plan.src,
+        plan.dst,
+        dtype=plan.dtype,
+        topology=plan.topology,
+        torch=plan.release.name,
+        min_cost=plan.planner == "graph",
+    )
+
+
+def _public_refusal(plan: RedistributePlan) -> str | None:
+    if plan.src.mesh != plan.dst.mesh:
+        return "DTensor.redistribute refuses to change meshes."
+    try:
+        check_public_target(plan.src, plan.dst)
+    except UnsupportedError:
+        return "DTensor.redistribute refuses to make a new Partial. Only torch's ops take these steps, internally."
+    return None
+
+
+def _print_steps(plan: RedistributePlan) -> None:
+    meshes = plan.src.mesh if plan.src.mesh == plan.dst.mesh else f"{plan.src.mesh} to mesh {plan.dst.mesh}"
+    say(
+        f"{describe_tensor(plan.src.shape, plan.dtype)} from {plan.src} to {plan.dst} on mesh {meshes} "
+        f"({plan.topology.device_type}, {plan.algorithm} planner)"
+    )
+    print()
+    if not plan.steps:
+        print("No steps: every rank already holds what it should.")
+        return
+    rows = [
+        [
+            number,
+            step.action,
+            ",".join(map(step.src.mesh.dim_name, step.mesh_dims)),
+            step.src,
+            step.dst,
+            format_bytes(exact_total(step_traffic(step).received)),
+        ]
+        for number, step in enumerate(plan.steps, 1)
+    ]
+    print_table(["step", "action", "mesh dim", "from", "to", "moved"], rows, right=["step", "moved"])
+
+
+def _print_traffic(plan: RedistributePlan, only: int | None) -> None:
+    columns = {
+        "sent": plan.bytes_sent,
+        "received": plan.bytes_received,
+        "padding": plan.padding_bytes,
+        "lower bound": plan.lower_bound,
+        "peak buffer": plan.peak_buffer,
+    }
+    members = np.union1d(plan.src.mesh.ranks, plan.dst.mesh.ranks)
+    print_rank_table(
+        list(columns),
+        lambda rank: [format_bytes(int(column[rank])) for column in columns.values()],
+        members if only is None else np.array([only]),
+        notable=[plan.bytes_received, plan.padding_bytes, plan.lower_bound],
+        right=list(columns),
+        total=[*(format_bytes(exact_total(column)) for column in list(columns.values())[:-1]), ""],
+    )
+
+
+def _remarks(plan: RedistributePlan) -> list[str]:
+    moved, least, cost = exact_total(plan.bytes_received), exact_total(plan.lower_bound), _cost(plan)
+    mover = "Torch" if plan.follows_torch else "This plan"
+    if moved == least:
+        remarks = [f"{mover} moves {format_bytes(moved)}, which is the lower bound."]
+    else:
+        ratio = f", {moved / least:.2f} times" if least else " against"
+        remarks = [f"{mover} moves {format_bytes(moved)}{ratio} the lower bound of {format_bytes(least)}."]
+    remarks.append(f"Torch's cost estimate: {'infinite' if math.isinf(cost) else f'{cost:,.3f} µs'}.")
+    if plan.planner != "direct" and not plan.follows_torch:
+        remarks.append("Note: torch's own steps would be wrong here, so these are right ones in their place.")
+    if refusal := _public_refusal(plan):
+        remarks.append(f"Note: {refusal}")
+    if plan.backend_limit:
+        remarks.append(f"Note: {plan.backend_limit}, so real torch fails on this device.")
+    return remarks
+
+
+def _step_json(step: Step) -> dict[str, object]:
+    traffic = step_traffic(step)
+    return {
+        "action": step.action,
+        "collective": str(step.collective),
+        "mesh_dims": step.mesh_dims,
+        "src": str(step.src),
+        "dst": str(step.dst),
+        "dtype": step.dtype.name,
+        "bytes_sent": traffic.sent,
+        "bytes_received": traffic.received,
+        "padding_bytes": traffic.padding,
+    }
+
+
+def _document(plan: RedistributePlan) -> dict[str, object]:
+    cost = _cost(plan)
+    return {
+        "torch": plan.release.name,
+        "shape": plan.src.shape,
+        "dtype": plan.dtype.name,
+        "src": {"mesh": mesh_json(plan.src.mesh), "placements": str(plan.src)},
+        "dst": {"mesh": mesh_json(plan.dst.mesh), "placements": str(plan.dst)},
+        "device": plan.topology.device_type,
+        "devices_per_host": plan.topology.devices_per_host,
+        "planner": plan.planner,
+        "algorithm": plan.algorithm,
+        "follows_torch": plan.follows_torch,
+        "steps": [_step_json(step) for step in plan.steps],
+        "bytes_sent": plan.bytes_sent,
+        "bytes_received": plan.bytes_received,
+        "padding_bytes": plan.padding_bytes,
+        "peak_buffer": plan.peak_buffer,
+        "lower_bound": plan.lower_bound,
+        "cost": None if math.isinf(cost) else cost,
+        "public_refusal": _public_refusal(plan),
+        "backend_limit": plan.backend_limit,
+        "defects": defects_json(plan.defects),
+    }
