@@ -32,6 +32,7 @@ class Observer(Protocol):
     def redistribute(self, source: DTensor, run: Run, via: torch.dtype | None) -> Any: ...
     def from_local(self, local: torch.Tensor, run: Run, settled: bool) -> Any: ...
     def to_local(self, source: DTensor, settled: bool) -> None: ...
+    def constructed(self, tensor: DTensor) -> None: ...
     def route(self, route: Route) -> None: ...
     def note_autograd_node(self) -> None: ...
 
@@ -128,6 +129,7 @@ class Interception:
         wrap("tensor._redistribute:Redistribute.forward", self._redistribute, static=True)
         wrap("tensor._redistribute:Redistribute.backward", self._redistribute_backward, static=True)
         wrap("tensor._api:_FromTorchTensor.forward", self._from_local, static=True)
+        wrap("tensor._api:DTensor.__init__", self._construct)
         wrap("tensor._api:DTensor.to_local", self._to_local)
         wrap("tensor._api:redistribute_local_tensor", self._from_local_backward)
         wrap("tensor._redistribute:redistribute_local_tensor", self._route)
@@ -136,6 +138,11 @@ class Interception:
         torch.compiler.set_stance("force_eager")
         os.register_at_fork(after_in_child=lambda: setattr(self._mode, "enabled", False))
         self._mode.__enter__()
+
+    def _construct(self, original: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> None:
+        original(tensor, *args, **kwargs)
+        if self._mode.is_watching:
+            self._observer.constructed(tensor)
 
     def _redistribute(self, original: Any, ctx: Any, source: DTensor, *args: Any, **kwargs: Any) -> Any:
         if not self._mode.is_watching:

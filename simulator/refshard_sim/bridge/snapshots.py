@@ -40,8 +40,8 @@ class Form(NamedTuple):
     """Why the model cannot read this layout, in which case `placements` is torch's own text."""
 
     def describe(self, in_full: bool = False) -> str:
-        """`13x6 S(0),R on dp=2,tp=2`; in full, with the dtype and the mesh's ranks in place of its names."""
-        tensor = f"{self.dtype} " * in_full + format_shape(self.shape)
+        """`[13x6] S(0),R on mesh dp=2,tp=2`; in full, with the dtype and the mesh's ranks in place of its names."""
+        tensor = f"{self.dtype if in_full else ''}[{'x'.join(map(str, self.shape))}]"
         if not self.ranks:
             return f"{tensor} (plain)"
         placements = self.placements.replace("P(sum)", f"P({self.norm:g}-norm)") if self.norm else self.placements

@@ -1,5 +1,6 @@
 """What came of running one function on every rank."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -25,6 +26,8 @@ class RankFailure:
     error_type: str
     message: str
     traceback: str
+    error_module: str = ""
+    """The module that defines `error_type`."""
 
     @property
     def summary(self) -> str:
@@ -61,7 +64,9 @@ def describe_failures(failures: Iterable[RankFailure]) -> str:
     """Each distinct failure once, with its ranks. Causes come before the ranks that they stranded."""
     ranks_by_text: dict[tuple[str, str], list[int]] = {}
     for failure in sorted(failures, key=lambda failure: failure.kind == "stranded"):
-        ranks_by_text.setdefault((failure.summary, failure.traceback), []).append(failure.rank)
+        # The summary gives the message, so the traceback's last line need not.
+        frames = re.sub(rf"(?m)^[\w.<>]+: {re.escape(failure.message)}\n\Z", "", failure.traceback)
+        ranks_by_text.setdefault((failure.summary, frames), []).append(failure.rank)
     return "\n\n".join(
         f"{name_ranks(ranks)} {summary}\n{traceback}".rstrip() for (summary, traceback), ranks in ranks_by_text.items()
     )

@@ -34,6 +34,8 @@ _ENVIRONMENT = {
     # Asking whether CUDA is there must not start it: a process that has started CUDA cannot be forked.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
+RANK_VARIABLES = frozenset({*_ENVIRONMENT, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
+"""The environment variables in which a rank differs from its parent."""
 # Packages that are safe to import before a fork. Once a rank has needed one of their modules, later ranks inherit it.
 _FORK_SAFE = frozenset({"refshard", "refshard_sim", "torch", "numpy", "sympy", "pytest", "_pytest", "hypothesis"})
 _START_SERVER = (
@@ -43,6 +45,11 @@ _START_SERVER = (
 _STACK_SECONDS = 5.0
 # The main thread comes last, and ends with the server's first line unless it is too deep to print whole.
 _END_OF_DUMP = re.compile(rb'("<string>", line 1 in <module>|  \.\.\.)\n\Z')
+# Our own frames, which a user's stack is better without: those that call their code, and those that it passes through.
+_CALLERS = tuple(
+    f"refshard_sim/{name}.py" for name in ("ranks/worker", "ranks/forkserver", "testing/body", "watch/launch")
+)
+_GO_BETWEENS = ("<frozen runpy>", "refshard_sim/bridge/interception.py", "refshard_sim/watch/recorder.py")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
@@ -77,16 +84,13 @@ class RankProcess:
         """The main thread's stack, outermost first, as written on a fatal signal or by `dump_stacks`."""
         main_thread = self.stack_file.read_text(errors="replace").rpartition("most recent call first")[2]
         frames = [traceback.FrameSummary(file, int(line), name) for file, line, name in _FRAME.findall(main_thread)]
-        return list(itertools.takewhile(lambda frame: not _is_harness(frame.filename), frames))[::-1]
+        called = itertools.takewhile(lambda frame: not frame.filename.endswith(_CALLERS), frames)
+        return [frame for frame in called if not frame.filename.endswith(_GO_BETWEENS)][::-1]
 
     def dumped_stack(self) -> str:
         """`dumped_frames` as text."""
         frames = self.dumped_frames()
         return "Stack (most recent call last):\n" + "".join(traceback.format_list(frames)) if frames else ""
-
-
-def _is_harness(file: str) -> bool:
-    return Path(file).parent == Path(__file__).parent and Path(file).name in ("worker.py", "forkserver.py")
 
 
 def dump_stacks(processes: Sequence[RankProcess]) -> None:

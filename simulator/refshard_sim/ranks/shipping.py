@@ -18,20 +18,28 @@ import dill
 
 from refshard.errors import InputError
 
+# What pytest and Hypothesis hang on a test. It is of no use to a rank, and seldom picklable.
+_RUNNER_ATTRIBUTES = ("pytestmark", "hypothesis", "_hypothesis")
+
 
 class _Pickler(dill.Pickler):
     """Notes the modules that a pickle needs."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, share_globals: bool) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL, recurse=True)
+        self._share_globals = share_globals
         self._modules: set[str] = set()
         self._attributes: set[str] = set()
 
     def reducer_override(self, value: object) -> object:
         if isinstance(value, types.FunctionType | type):
             self._modules.add(value.__module__)
-        elif isinstance(value, types.ModuleType):
+            if self._share_globals and isinstance(value, types.FunctionType) and not _has_a_name(value):
+                return _reduce_function(value)
+        elif isinstance(value, types.ModuleType) and _is_importable(value):
             self._modules.add(value.__name__)
+            # dill would send a copy of the contents of any module that is not installed.
+            return importlib.import_module, (value.__name__,)
         elif isinstance(value, types.CodeType):
             self._attributes.update(value.co_names)
         return NotImplemented
@@ -44,13 +52,50 @@ class _Pickler(dill.Pickler):
         return {name: getattr(sys.modules[name], "__file__", None) for name in names}
 
 
-def pack_call(function: Callable[..., object], arguments: tuple[object, ...]) -> bytes:
-    """The call as bytes, with the import path and the working directory that it expects."""
+def _is_importable(module: types.ModuleType) -> bool:
+    return module.__name__ != "__main__" and sys.modules.get(module.__name__) is module
+
+
+def _has_a_name(function: types.FunctionType) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+def _reduce_function(function: types.FunctionType) -> object:
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    if module is None or vars(module) is not function.__globals__ or not _is_importable(module):
+        return NotImplemented
+    attributes = {name: value for name, value in vars(function).items() if not name.startswith(_RUNNER_ATTRIBUTES)}
+    attributes |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    # The cells are filled in a second step, since they may lead back to the function.
+    return _make_function, (module, function.__code__), (cells, attributes), None, None, _fill_function
+
+
+def _make_function(module: types.ModuleType, code: types.CodeType) -> types.FunctionType:
+    return types.FunctionType(code, vars(module), closure=tuple(types.CellType() for _ in code.co_freevars))
+
+
+def _fill_function(function: types.FunctionType, state: tuple[list[object], dict[str, object]]) -> None:
+    for cell, value in zip(function.__closure__ or (), state[0]):
+        cell.cell_contents = value
+    for name, value in state[1].items():
+        setattr(function, name, value)
+
+
+def pack_call(function: Callable[..., object], arguments: tuple[object, ...], share_globals: bool = False) -> bytes:
+    """The call as bytes, with the import path and the working directory that it expects.
+
+    A function that is sent by value takes copies of the globals that it uses. With `share_globals` it uses those of
+    its module, as imported at the other end.
+    """
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, share_globals)
     try:
         pickler.dump((function, arguments))
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise InputError(
             f"Cannot send {getattr(function, '__name__', 'the function')} to the ranks: {error}. A function, its "
             "arguments and what it closes over must be picklable. Create that object inside the function."
@@ -63,18 +108,22 @@ def unpack_call(packed: bytes) -> tuple[Callable[..., object], tuple[object, ...
     sys.path[:], directory, module_files, call = pickle.loads(packed)
     os.chdir(directory)
     for name, file in module_files.items():
-        import_from(name, file)
+        _import_from(name, file)
     function, arguments = dill.loads(call)
     return function, arguments
 
 
-def import_from(name: str, file: str | None) -> types.ModuleType:
+def _import_from(name: str, file: str | None) -> types.ModuleType:
     """The module `name`, loaded from `file` if an ordinary import finds none, or finds another."""
+    if name not in sys.modules:
+        _import_parent(name)
     if name not in sys.modules and _is_on_path(name, file):
         return importlib.import_module(name)
     if file is None or _same_file(getattr(sys.modules.get(name), "__file__", None), file):
-        return sys.modules.setdefault(name, types.ModuleType(name))
-    import_parents(name)
+        if name not in sys.modules:
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__path__ = []
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -86,12 +135,10 @@ def import_from(name: str, file: str | None) -> types.ModuleType:
     return module
 
 
-def import_parents(name: str) -> None:
-    """Import the packages above module `name`, with empty stand-ins for those that are not on the path."""
-    parent = name.rpartition(".")[0]
-    if parent:
-        import_parents(parent)
-        import_from(parent, None)
+def _import_parent(name: str) -> None:
+    """Import the package above module `name`, or make an empty stand-in if it is not on the path."""
+    if parent := name.rpartition(".")[0]:
+        _import_from(parent, None)
 
 
 def _is_on_path(name: str, file: str | None) -> bool:

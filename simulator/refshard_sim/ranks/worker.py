@@ -20,10 +20,12 @@ from refshard_sim.ranks.shipping import pack_value, unpack_call
 
 # Each group keeps threads and sockets until the process ends, so a rank that has gathered this many is replaced.
 _MOST_GROUPS = 128
+_retired = threading.Event()
 
 
 class _Worker:
     def __init__(self) -> None:
+        self._rank = int(os.environ["RANK"])
         self._issued_before: dict[str, int] = {}
         self._modules = set(sys.modules)
         self._module_count = len(sys.modules)
@@ -36,10 +38,10 @@ class _Worker:
             function, arguments = unpack_call(packed)
             value = pack_value(function(*arguments))
         except BaseException as error:
-            failure = _describe(error)
+            failure = _describe(self._rank, error)
         progress = self.progress()
         reusable = dist.is_initialized() and world in (None, dist.group.WORLD) and len(progress.issued) < _MOST_GROUPS
-        return Reply(value, failure, progress, reusable, self._newly_imported())
+        return Reply(value, failure, progress, reusable and not _retired.is_set(), self._newly_imported())
 
     def progress(self, position: int = 0) -> Progress:
         issued = {name: count - self._issued_before.get(name, 0) for name, count in _issued().items()}
@@ -67,11 +69,12 @@ def _issued() -> dict[str, int]:
     return {name: groups.operations_issued(group) for name, group in groups.process_groups().items()}
 
 
-def _describe(error: BaseException) -> RankFailure:
+def _describe(rank: int, error: BaseException) -> RankFailure:
     kind: FailureKind = "stranded" if is_lost_connection(str(error)) else "error"
-    below_worker = error.__traceback__ and error.__traceback__.tb_next
-    text = "".join(traceback.format_exception(type(error), error, below_worker))
-    return RankFailure(int(os.environ["RANK"]), kind, type(error).__name__, str(error), text)
+    summary = traceback.TracebackException.from_exception(error)
+    shown = [not frame.f_globals.get("__tracebackhide__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    summary.stack[:] = [frame for frame, is_shown in zip(summary.stack[1:], shown[1:]) if is_shown]
+    return RankFailure(rank, kind, type(error).__name__, str(error), "".join(summary.format()), type(error).__module__)
 
 
 def serve(connection: Connection, side: Connection) -> None:
@@ -80,6 +83,11 @@ def serve(connection: Connection, side: Connection) -> None:
     threading.Thread(target=worker.answer_probes, args=(side,), daemon=True).start()
     while True:
         connection.send_bytes(pickle.dumps(worker.call(connection.recv_bytes())))
+
+
+def retire() -> None:
+    """Have the pool's ranks replaced after this call, which has left state that must not reach the next."""
+    _retired.set()
 
 
 def reseed() -> None:

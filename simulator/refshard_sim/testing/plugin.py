@@ -1,1 +1,39 @@
-"""The pytest plugin."""
+"""The pytest plugin. Every pytest run in an environment loads it, so it imports nothing but pytest."""
+
+from typing import Any
+
+import pytest
+
+MARK = "_refshard_ranks"
+"""The attribute that marks a test as run on ranks."""
+
+_DEFAULT_TIMEOUT = 60.0
+_configs: list[pytest.Config] = []
+
+
+def default_timeout() -> float:
+    """The time limit, in seconds, of a test that gives none."""
+    given = _configs and (_configs[-1].getoption("ranks_timeout") or _configs[-1].getini("ranks_timeout"))
+    return float(given or _DEFAULT_TIMEOUT)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    text = f"Seconds after which a test marked @ranks fails as hung. Default: {_DEFAULT_TIMEOUT:g}."
+    parser.getgroup("refshard").addoption("--ranks-timeout", type=float, metavar="SECONDS", help=text)
+    parser.addini("ranks_timeout", text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _configs.append(config)
+    config.add_cleanup(lambda: _configs.remove(config))
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """Fit Hypothesis to tests on ranks. A fresh fork would miss its deadline, and it could explain only our code."""
+    test: Any = getattr(item, "function", None)
+    if hasattr(test, "hypothesis") and hasattr(test.hypothesis.inner_test, MARK):
+        from hypothesis import Phase, settings
+
+        current = test._hypothesis_internal_use_settings
+        phases = [phase for phase in current.phases if phase is not Phase.explain]
+        test._hypothesis_internal_use_settings = settings(current, deadline=None, phases=phases)

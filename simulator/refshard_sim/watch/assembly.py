@@ -24,6 +24,10 @@ class Discrepancy(RefshardError):
         self.kind = kind
         self.ranks = tuple(sorted(ranks))
 
+    def restated(self, before: str = "", after: str = "") -> "Discrepancy":
+        """The same discrepancy, with text around its message."""
+        return Discrepancy(self.kind, f"{before}{self}{after}", list(self.ranks))
+
 
 @dataclass(frozen=True)
 class _Part:
@@ -100,7 +104,7 @@ class Sharded:
             return f" The shards fit only torch's other reading of these placements, {other_reading} left to right."
         if sorted(held.values()) == sorted(part.shape for part in self._parts.values()):
             return " Likely cause: ranks permuted, or uneven pieces dealt in another order. The short ones come last."
-        if not self.gap and all(_is_padded(self.shards[rank], self._parts[rank].shape) for rank in misfits):
+        if not self.gap and all(is_padded(self.shards[rank], self._parts[rank].shape) for rank in misfits):
             return " Likely cause: padding left in."
         return ""
 
@@ -164,7 +168,7 @@ class Sharded:
     def is_rounded(self) -> bool:
         """Whether the value depends on the order in which a Partial's terms are combined."""
         inexact = {"sum", "avg", "product"}.intersection(self.layout.partials.values())
-        return bool(inexact) and len(self.terms) > 1 and not is_integral(DTYPES[self.form.dtype])
+        return bool(inexact) and not self.gap and len(self.terms) > 1 and not is_integral(DTYPES[self.form.dtype])
 
     @cached_property
     def value(self) -> Array:
@@ -224,7 +228,8 @@ def minority(groups: Mapping[str, list[int]]) -> list[int]:
     return sorted(rank for ranks in groups.values() if ranks is not largest for rank in ranks)
 
 
-def _is_padded(shard: Array, wanted: tuple[int, ...]) -> bool:
+def is_padded(shard: Array, wanted: tuple[int, ...]) -> bool:
+    """Whether a shard is larger than wanted only by trailing zeros."""
     if shard.ndim != len(wanted) or any(held < length for held, length in zip(shard.shape, wanted)):
         return False
     return bool(np.count_nonzero(shard) == np.count_nonzero(shard[tuple(map(slice, wanted))]))

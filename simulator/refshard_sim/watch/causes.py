@@ -26,7 +26,8 @@ def likely_cause(tensor: Sharded, expected: Array) -> str:
     """A sentence that names the mistake that would give these shards, or nothing if none of the usual ones would."""
     with np.errstate(all="ignore"):
         evidence = _Evidence(tensor, widen(expected))
-        cause = evidence.miscounted() or evidence.unreduced() or evidence.permuted() or evidence.padded()
+        tests = evidence.overflowed, evidence.miscounted, evidence.unreduced, evidence.permuted, evidence.padded
+        cause = next(filter(None, (test() for test in tests)), None)
     return f" Likely cause: {cause}." if cause else ""
 
 
@@ -40,8 +41,13 @@ class _Evidence:
     def _close(self, first: Array, second: Array) -> bool:
         if first.shape != second.shape:
             return False
-        scale = np.abs(second).mean() if second.size else 0.0
+        scale = np.abs(second[np.isfinite(second)]).sum() / max(second.size, 1)
         return bool(np.allclose(first, second, rtol=self._tolerance, atol=self._tolerance * scale))
+
+    def overflowed(self) -> str | None:
+        if (np.isinf(self._actual) & np.isfinite(self._expected)).any():
+            return f"an overflow of {self._tensor.form.dtype} in one rank's term, or in a sum of some of them"
+        return None
 
     def miscounted(self) -> str | None:
         if not self._expected.any():
@@ -49,7 +55,9 @@ class _Evidence:
         for count in range(2, max(self._tensor.layout.mesh.size, 2) + 1):
             if self._close(self._actual, self._expected * count):
                 times = "twice" if count == 2 else f"{count} times"
-                return f"a partial counted {times}, as when every rank holds the whole value of a P(sum)"
+                if self._tensor.layout.partials:
+                    return f"a partial counted {times}, as when every rank holds the whole value of a P(sum)"
+                return f"a partial counted {times}, or a mean taken over one shard in place of the whole"
             if self._close(self._actual * count, self._expected):
                 return f"a sum divided by {count} once too often, as when P(avg) stands for P(sum)"
         terms = self._tensor.terms if self._tensor.layout.partials else []

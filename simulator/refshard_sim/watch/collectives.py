@@ -54,7 +54,7 @@ class Collectives:
         # For a channel, a rank and a site of that rank: the call elsewhere that it was first paired with.
         self._skews: dict[tuple[object, ...], Collective] = {}
         self.held: set[int] = set()
-        """The ranks that were refused leave."""
+        """The ranks that are in a mismatched collective, or were refused leave to issue one."""
 
     def admit(self, rank: int, record: Collective) -> bool:
         """Whether a rank may issue its call."""
@@ -71,7 +71,7 @@ class Collectives:
                 break
         meeting.arrivals[rank] = record
         if meeting.misfit:
-            self.held.add(rank)
+            self.held.update(meeting.arrivals)
         elif not meeting.absent:
             self._close(self._open.pop(key))
         return not meeting.misfit

@@ -31,7 +31,7 @@ def failure_findings(
         yield Finding(
             ending.kind,
             f"{operation.name if operation else 'the script'} {verb} on {name_ranks(ranks)}{only}: "
-            f"{ending.message.rstrip('.')}.{_note_empty_shard(operation, ranks[0]) if only else ''}{left}",
+            f"{ending.message}{'' if ending.message.endswith(('.', '!', '?')) else '.'}{_note_empty_shard(operation, ranks[0]) if only else ''}{left}",
             ending.site,
             tuple(ranks),
             ending.serial,

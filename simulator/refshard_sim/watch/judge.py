@@ -16,9 +16,10 @@ from refshard_sim.watch.computations import chooses_equally, computation_of, onl
 from refshard_sim.watch.known import known_defects
 from refshard_sim.watch.pairing import Parts
 from refshard_sim.watch.records import RANDOM, UNREAD, UNSETTLED, Alert, Operation
-from refshard_sim.watch.reference import Reference
+from refshard_sim.watch.reference import OpRaised, Reference
 from refshard_sim.watch.report import Finding, Report
 from refshard_sim.watch.rounding import beyond, unit_roundoff, widen
+from refshard_sim.watch.sites import fingerprint
 
 _ITEM = "aten._local_scalar_dense.default"
 _DIFFERENT_ARGUMENTS = "ranks passed different arguments"
@@ -35,6 +36,7 @@ class Judge:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._random_divergence: Operation | None = None
+        self._unpaired_stacks: set[int] = set()
         self.findings: dict[tuple[object, ...], Finding] = {}
         self.noticed_at: Counter[tuple[object, ...]] = Counter()
         """For each finding, the serial of the record that first showed it."""
@@ -47,17 +49,22 @@ class Judge:
                 raise _Unchecked(_DIFFERENT_ARGUMENTS)
             # FSDP's parameters, and lists of tensors, may lie on smaller meshes, each of which is checked.
             for anchor in {_meshes(each): rank for rank, each in reversed(parts.items())}.values():
-                self._check_around(anchor, parts)
+                with np.errstate(all="ignore"):
+                    self._check_around(anchor, parts)
         except _Unchecked as reason:
             self._report.unchecked[record.category, str(reason)] += 1
             return
         except Discrepancy as found:
             self._add(found.kind, str(found), record, found.ranks)
+        except Exception as error:  # One exotic op should not cost the user the rest of the run.
+            self._report.unchecked[record.category, f"refshard failed on {record.name}: {error!r}"] += 1
+            return
         self._report.checked[record.category] += 1
 
     def note_unpaired(self, rank: int, record: Operation) -> None:
         """Count an operation that other ranks of its mesh did not run."""
         self._report.unchecked[record.category, "not run by every rank of its mesh"] += 1
+        self._unpaired_stacks.add(fingerprint(record.site.frames))
         form = record.inputs[0].form
         if record.name == _ITEM and not form.gap and any(form.mesh_shape[dim] > 1 for dim in layout_for(form).partials):
             message = f"item() of {form} gives one rank's term of a pending reduction, not its value."
@@ -81,7 +88,12 @@ class Judge:
 
     def _check_around(self, anchor: int, parts: Parts) -> None:
         record = parts[anchor]
-        inputs = [self._input(anchor, parts, position) for position in range(len(record.inputs))]
+        try:
+            inputs = [self._input(anchor, parts, position) for position in range(len(record.inputs))]
+        except Discrepancy:
+            if self._are_different_tensors(parts):
+                raise _Unchecked("ranks passed different tensors") from None
+            raise
         outputs = {
             position: _assemble(anchor, parts, "outputs", position)
             for position, each in enumerate(record.outputs)
@@ -98,6 +110,16 @@ class Judge:
         elif record.outputs:
             _check_outputs(record, parts, inputs, outputs)
 
+    def _are_different_tensors(self, parts: Parts) -> bool:
+        """Whether ranks reached one line with different tensors, as when they deal parameters out among themselves.
+
+        One tensor may also be born on different lines, in the branches of an `if`. Those lines never pair.
+        """
+        for births in zip(*(each.births for each in parts.values())):
+            if len(set(births)) > 1 and not any(birth and birth.stack in self._unpaired_stacks for birth in births):
+                return True
+        return False
+
     def _input(self, anchor: int, parts: Parts, position: int) -> Sharded:
         record = parts[anchor]
         tensor = _assemble(anchor, parts, "inputs", position)
@@ -111,9 +133,7 @@ class Judge:
             # Freshly initialised parameters may differ until a checkpoint or a broadcast overwrites them.
             if record.gap == UNSETTLED or only_copies(record):
                 raise _Unchecked("replicas differ, in values that are only passed along") from None
-            raise _restated(
-                found, f"{_role(record, 'inputs', position)}: ", self._why_replicas_differ(record)
-            ) from None
+            raise found.restated(f"{_role(record, 'inputs', position)}: ", self._why_replicas_differ(record)) from None
         return tensor
 
     def _why_replicas_differ(self, record: Operation) -> str:
@@ -138,10 +158,6 @@ def _role(record: Operation, side: str, position: int) -> str:
     return f"{'input' if side == 'inputs' else 'result'}{number} of {record.name}"
 
 
-def _restated(found: Discrepancy, before: str, after: str = "") -> Discrepancy:
-    return Discrepancy(found.kind, f"{before}{found}{after}", list(found.ranks))
-
-
 def _assemble(anchor: int, parts: Parts, side: str, position: int) -> Sharded:
     record = parts[anchor]
     snapshots = {rank: getattr(each, side)[position] for rank, each in parts.items()}
@@ -161,7 +177,7 @@ def _assemble(anchor: int, parts: Parts, side: str, position: int) -> Sharded:
     try:
         return Sharded(snapshots, anchor)
     except Discrepancy as found:
-        raise _restated(found, f"{_role(record, side, position)}: ") from None
+        raise found.restated(f"{_role(record, side, position)}: ") from None
 
 
 def _diverges(tensor: Sharded) -> bool:
@@ -201,8 +217,8 @@ def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outpu
         raise _Unchecked("an op that the script registers")
     try:
         reference = Reference(computation, inputs)
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        raise _Unchecked(f"{record.name} raises {type(error).__name__} on whole inputs") from None
+    except OpRaised as error:
+        raise _Unchecked(f"{record.name} raises {error} on whole inputs") from None
     if len(reference.outputs) != len(record.outputs):
         message = f"{record.name} gives {len(record.outputs)} results, and {len(reference.outputs)} on whole inputs."
         raise Discrepancy("wrong-shape", message, list(parts))
@@ -233,12 +249,12 @@ def _check_output(
     try:
         output.check_replicas()
     except Discrepancy as found:
-        raise _restated(found, role, "" if expected is None else likely_cause(output, expected)) from None
+        raise found.restated(role, "" if expected is None else likely_cause(output, expected)) from None
     if reference is None or expected is None:
         return
     wrong = reference.wrong_elements(position, output)
     if wrong is not None and (inputs[0].gap or not chooses_equally(record, inputs[0].value, output.value, expected)):
-        raise _restated(wrong_value(output, expected, wrong), role)
+        raise wrong_value(output, expected, wrong).restated(role)
 
 
 def layouts_of(record: Operation) -> tuple[str, ...]:

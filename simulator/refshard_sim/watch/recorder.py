@@ -1,6 +1,7 @@
 """A rank's side of watching: turning what it intercepts into records."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,13 +16,15 @@ from refshard_sim.bridge.op_facts import OpFacts, leaves
 from refshard_sim.bridge.snapshots import Route, Snapshot, is_pending, storage_of, take_snapshot
 from refshard_sim.watch.aliasing import Aliases
 from refshard_sim.watch.outbox import Outbox
-from refshard_sim.watch.records import RANDOM, UNREAD, UNSETTLED, Alert, Collective, Operation, Slot
+from refshard_sim.watch.records import RANDOM, UNREAD, UNSETTLED, Alert, Birth, Collective, Operation, Slot
 from refshard_sim.watch.shares import Shares
-from refshard_sim.watch.sites import Frame, Site, stack_from
+from refshard_sim.watch.sites import Frame, Site, fingerprint, stack_from
 
 _SENDABLE = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _TIED_TO_MEMORY = ("as_strided", "set_", "resize_", "record_stream", "is_pinned", "_pin_memory", "sym_")
 _REMEMBERED_NODES = 2**14
+# Kept on the storage, which views share and which, unlike a tensor, is pickled without its attributes.
+_BIRTH = "_refshard_birth"
 
 
 class Recorder:
@@ -35,6 +38,7 @@ class Recorder:
         self._routes: list[Route] = []
         self._forward_stacks: list[tuple[int, tuple[Frame, ...]]] = [(-1, ())] * _REMEMBERED_NODES
         self._last_stack: tuple[Frame, ...] = ()
+        self._born: Counter[int] = Counter()
         self.last_failure: tuple[int, Operation] | None = None
         """The id of the last exception that an operation raised, and that operation."""
 
@@ -51,9 +55,10 @@ class Recorder:
         template = _Template()
         sendable = template.fill(args), {name: template.fill(value) for name, value in kwargs.items()}
         gap = template.gap or _gap_of(facts, arguments, replaced)
-        record = self._begin("op", facts.name, sendable, inputs, gap)
+        record = self._begin("op", facts.name, sendable, [tensor for _, tensor in tensors], gap, inputs)
         result = self._run(record, run)
         outputs = facts.outputs(arguments, result)
+        self._note_births(outputs)
         silent = None if gap == RANDOM else gap
         record = self._end(record, [self._output(each, silent) for each in outputs])
         if facts.is_view and record.routes:
@@ -87,9 +92,11 @@ class Recorder:
 
     def redistribute(self, source: DTensor, run: Run, via: torch.dtype | None) -> Any:
         self._note_read(source)
-        record = self._begin("redistribute", "redistribute", ((Slot(0),), {"via": via}), [self.snapshot(source)])
+        record = self._begin("redistribute", "redistribute", ((Slot(0),), {"via": via}), [source])
         result = self._run(record, run)
-        self._end(record, [self.snapshot(next(leaves(result)))])
+        target = next(leaves(result))
+        self._note_births([target])
+        self._end(record, [self.snapshot(target)])
         return result
 
     def from_local(self, local: torch.Tensor, run: Run, settled: bool) -> Any:
@@ -97,6 +104,7 @@ class Recorder:
             self._shares.note_handed_on(local)
         result = run()
         self._end(self._begin_alone("from_local", result, settled), [])
+        self._note_births([result])
         return result
 
     def to_local(self, source: DTensor, settled: bool) -> None:
@@ -106,14 +114,18 @@ class Recorder:
             self._shares.note_taken(source, _bare(record))
 
     def fsdp_gather(self, name: str, sharded: DTensor, gathered: torch.Tensor) -> None:
-        record = self._begin("fsdp_gather", f"FSDP's all-gather of {name}", ((Slot(0),), {}), [self.snapshot(sharded)])
+        record = self._begin("fsdp_gather", f"FSDP's all-gather of {name}", ((Slot(0),), {}), [sharded])
         self._end(record, [self.snapshot(gathered)], makes_node=False)
 
     def fsdp_reduce(self, name: str, before: Reduction, gradient: DTensor | None) -> None:
         inputs = [before.terms, *filter(None, [before.earlier])]
         arguments = tuple(map(Slot, range(len(inputs)))), {"via": before.via, "divisor": before.divisor}
-        record = self._begin("fsdp_reduce", f"FSDP's reduce-scatter of {name}", arguments, inputs, before.gap)
+        record = self._begin("fsdp_reduce", f"FSDP's reduce-scatter of {name}", arguments, [], before.gap, inputs)
         self._end(record, [] if gradient is None else [self.snapshot(gradient)], makes_node=False)
+
+    def constructed(self, tensor: DTensor) -> None:
+        self._site()
+        self._note_births([tensor])
 
     def route(self, route: Route) -> None:
         self._routes.append(route)
@@ -139,16 +151,30 @@ class Recorder:
         return Site(self._last_stack, forward if remembered == node else ())
 
     def _begin(
-        self, category: str, name: str, arguments: Any, inputs: list[Snapshot], gap: str | None = None
+        self,
+        category: str,
+        name: str,
+        arguments: Any,
+        tensors: list[torch.Tensor],
+        gap: str | None = None,
+        inputs: list[Snapshot] | None = None,
     ) -> Operation:
         self._routes = []
+        inputs = inputs or [self.snapshot(tensor) for tensor in tensors]
         members = tuple(sorted({rank for snapshot in inputs for rank in snapshot.form.ranks}))
-        return Operation(
-            self._outbox.next_serial(), category, name, self._site(), members, arguments, inputs, [], (), gap
-        )
+        births = tuple([getattr(storage_of(each), _BIRTH, None) for each in tensors if isinstance(each, DTensor)])
+        serial = self._outbox.next_serial()
+        return Operation(serial, category, name, self._site(), members, arguments, inputs, [], (), births, gap)
 
     def _begin_alone(self, category: str, tensor: DTensor, settled: bool) -> Operation:
-        return self._begin(category, category, ((), {}), [self.snapshot(tensor)], None if settled else UNSETTLED)
+        return self._begin(category, category, ((), {}), [tensor], None if settled else UNSETTLED)
+
+    def _note_births(self, values: list[Any]) -> None:
+        for storage in _storages(each for each in values if isinstance(each, DTensor)):
+            if not hasattr(storage, _BIRTH):
+                stack = fingerprint(self._last_stack)
+                self._born[stack] += 1
+                setattr(storage, _BIRTH, Birth(stack, self._born[stack]))
 
     def _run(self, record: Operation, run: Run) -> Any:
         try:

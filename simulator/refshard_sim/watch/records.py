@@ -11,6 +11,13 @@ UNREAD = "values that the op ignores"
 UNSETTLED = "values that may yet be overwritten"
 
 
+class Birth(NamedTuple):
+    """Tells one DTensor from another across ranks: a hash of the stack that made it, and how many that had made."""
+
+    stack: int
+    number: int
+
+
 class Slot(NamedTuple):
     """Stands for one of an operation's `inputs` among its arguments."""
 
@@ -32,6 +39,8 @@ class Operation(NamedTuple):
     """Snapshots, and results that are not tensors."""
     routes: tuple[Route, ...] = ()
     """The redistributes that it made."""
+    births: tuple[Birth | None, ...] = ()
+    """One for each input that is a DTensor."""
     gap: str | None = None
     """Why its values cannot be checked, where the rank knows."""
 

@@ -26,6 +26,10 @@ _MOST_JIGGLES = 32
 _JIGGLE_MARGIN = 4
 
 
+class OpRaised(Exception):
+    """A computation raised the named error on whole tensors."""
+
+
 @dataclass(frozen=True)
 class Computation:
     """A function from input tensors to a list of outputs, and what kind of arithmetic it does."""
@@ -41,7 +45,7 @@ class Computation:
 
 
 class Reference:
-    """The right outputs for these inputs. Constructing it raises whatever the computation raises."""
+    """The right outputs for these inputs. Constructing it may raise `OpRaised`."""
 
     def __init__(self, computation: Computation, inputs: Sequence[Sharded]) -> None:
         self._computation = computation
@@ -49,14 +53,18 @@ class Reference:
         self._values = [
             np.zeros(each.form.shape, DTYPES[each.form.dtype]) if each.gap else each.value for each in inputs
         ]
-        self._rounded = any(each.is_rounded and not each.gap for each in inputs)
+        self._rounded = any(each.is_rounded for each in inputs)
         self.outputs = self._run([value.astype(DTYPES[each.form.dtype], copy=False) for each, value in self._pairs()])
 
     def _pairs(self) -> "zip[tuple[Sharded, Array]]":
         return zip(self._inputs, self._values)
 
     def _run(self, arrays: list[Array]) -> list[Any]:
-        results = self._computation.run([view_as_torch(array) for array in arrays])
+        tensors = [view_as_torch(array) for array in arrays]
+        try:
+            results = self._computation.run(tensors)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            raise OpRaised(type(error).__name__) from error
         return [view_as_numpy(each) if isinstance(each, torch.Tensor) else each for each in results]
 
     def wrong_elements(self, position: int, output: Sharded) -> Array | None:
@@ -64,24 +72,23 @@ class Reference:
         actual, expected = output.value, self.outputs[position]
         if same_bits(actual, expected):
             return None
-        with np.errstate(all="ignore"):
-            if is_integral(expected.dtype):
-                wrong = self._wrong_integers(position, actual)
-            elif self._computation.moves_data and not (self._rounded or output.is_rounded):
-                wrong = unequal(actual, expected)
-            else:
-                wrong = self._wrong_floats(position, output)
+        if is_integral(expected.dtype):
+            wrong = self._wrong_integers(position, actual)
+        elif self._computation.moves_data and not (self._rounded or output.is_rounded):
+            wrong = unequal(actual, expected)
+        else:
+            wrong = self._wrong_floats(position, output)
         return wrong if wrong.any() else None
 
     def _wrong_integers(self, position: int, actual: Array) -> Array:
-        wrong = np.asarray(actual != self.outputs[position])
+        low = high = self.outputs[position]
         # A comparison or a cast can go either way when a Partial's value is on the edge.
         for sample in range(_MOST_JIGGLES if self._rounded else 0):
             jiggled = self._jiggled(sample, only_rounded=True)
-            if not wrong.any() or jiggled is None or jiggled[position].shape != actual.shape:
+            if jiggled is None or jiggled[position].shape != actual.shape:
                 break
-            wrong &= actual != jiggled[position]
-        return wrong
+            low, high = np.minimum(low, jiggled[position]), np.maximum(high, jiggled[position])
+        return np.asarray((actual < low) | (actual > high))
 
     def _wrong_floats(self, position: int, output: Sharded) -> Array:
         dtypes = [output.form.dtype, self._computation.via or "bool", *(each.form.dtype for each in self._inputs)]
@@ -147,7 +154,7 @@ class Reference:
             array = value if is_integral(value.dtype) else widen(value)
             if not is_integral(value.dtype) and not each.gap and (each.is_rounded or not only_rounded):
                 roundoff = max(unit_roundoff(each.form.dtype), unit_roundoff(self._computation.via or "bool"))
-                jiggle = widen(each.spread) * roundoff * random.uniform(-1, 1, value.shape)
+                jiggle = widen(each.spread) * roundoff * random.uniform(-1, 1, value.shape) * (1 + only_rounded)
                 array = np.asarray(array + np.nan_to_num(jiggle, posinf=0, neginf=0))
             arrays.append(array)
         return self._try(arrays)
@@ -156,5 +163,5 @@ class Reference:
         """The computation in another precision, if it has a kernel for that. If not, the allowance is smaller."""
         try:
             return self._run(arrays)
-        except RuntimeError:
+        except OpRaised:
             return None

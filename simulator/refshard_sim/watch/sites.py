@@ -4,6 +4,7 @@ import importlib.util
 import os
 import site
 import sysconfig
+import zlib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -52,6 +53,12 @@ def stack_from(frame: FrameType | None) -> tuple[Frame, ...]:
             frames.append((code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return tuple(frames)
+
+
+@cache
+def fingerprint(frames: tuple[Frame, ...]) -> int:
+    """A hash of a stack that is the same in every process."""
+    return zlib.crc32(ascii(frames).encode())
 
 
 @cache
