@@ -62,7 +62,7 @@ def _exit(*, found: bool, unchecked: bool) -> None:
 
 @command.command()
 def inspect(path: PathArgument, keys: KeysOption = None, as_json: JsonFlag = False) -> None:
-    """List keys, shapes, dtypes, chunks and their sharding, and the files' balance. No tensor data is read."""
+    """List the tensors, their sharding and the files. No tensor data is read."""
     from refshard.checkpoint.files.summary import summarize
 
     [checkpoint] = _open([path], keys)
@@ -73,7 +73,10 @@ def inspect(path: PathArgument, keys: KeysOption = None, as_json: JsonFlag = Fal
 
 @command.command()
 def verify(path: PathArgument, as_json: JsonFlag = False) -> None:
-    """Check for gaps, overlaps, missing or short files, wrong CRCs, and records that disagree with the metadata."""
+    """Check that a checkpoint is whole.
+
+    Finds gaps, overlaps, missing or short files, wrong CRCs, and records that disagree with the metadata.
+    """
     from refshard.checkpoint.files import CheckpointError
     from refshard.checkpoint.files import verify as verifier
 
@@ -101,7 +104,7 @@ def diff(
     keys: KeysOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare two checkpoints by global value, whatever their shardings and formats."""
+    """Compare two checkpoints by global value. Their shardings and formats may differ."""
     from refshard.checkpoint.files import diff as differ
     from refshard.checkpoint.files.comparing import Tolerance
 
@@ -126,7 +129,7 @@ def plan_load(
     keys: KeysOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what each rank reads when torch loads the checkpoint into these placements."""
+    """Show what each rank reads to load into these placements."""
     from refshard.checkpoint.files import load_plan
     from refshard.layout.patterns import PlacementRules
 
@@ -158,7 +161,7 @@ def reshard(
     keys: KeysOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the checkpoint anew, sharded by these placements, for torch to load."""
+    """Write a copy with these placements, for torch to load."""
     from refshard.checkpoint.files import reshard as resharder
     from refshard.layout.patterns import PlacementRules
 
@@ -176,7 +179,7 @@ def export(
     keys: KeysOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the whole tensors, under their flat keys, to one safetensors file."""
+    """Write the whole tensors to one safetensors file. They keep their flat keys."""
     from refshard.checkpoint.files import export as exporter
 
     [checkpoint] = _open([source], keys)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from refshard.cli.output import print_table
 from refshard.text import counted, format_bytes, format_shape, printable
 
 if TYPE_CHECKING:
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
     from refshard.checkpoint.files.verify import Verification
 
 _MOST_LINES = 20
-_MOST_ROWS = 2000
+_WIDEST_COLUMN = 100
 
 
 def _say(*lines: str) -> None:
@@ -30,11 +29,25 @@ def _print_findings(findings: Iterable[tuple[str, str]]) -> None:
             _say(f"  {kind}: and {len(messages) - _MOST_LINES:,} more, which --json lists")
 
 
-def _print_rows(headers: Sequence[str], rows: list[tuple[Any, ...]], right: Sequence[str], most: int) -> None:
-    if rows:
-        print()
-        print_table(headers, rows[:most], right=right)
-    if len(rows) > most:
+def _print_rows(
+    headers: Sequence[str], rows: list[tuple[Any, ...]], right: Sequence[str] = (), most: int | None = None
+) -> None:
+    """A table that never folds, because people search its long keys and paste them into patterns."""
+    from rich.cells import cell_len
+
+    if not rows:
+        return
+    lines = [[printable(str(cell)) for cell in row] for row in [headers, *rows[:most]]]
+    widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in zip(*lines)]
+    print()
+    for line in [lines[0], ["─" * width for width in widths], *lines[1:]]:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths)]
+        print(
+            "   ".join(
+                gap + cell if name in right else cell + gap for name, cell, gap in zip(headers, line, gaps)
+            ).rstrip()
+        )
+    if most is not None and len(rows) > most:
         _say(f"and {len(rows) - most:,} more, which --json lists")
 
 
@@ -60,8 +73,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         )
         for row in tensors
     ]
-    _print_rows(("key", "shape", "dtype", "bytes", "chunks", "sharding"), rows, ("bytes", "chunks"), _MOST_ROWS)
-    _print_rows(("key", "value"), [(row["key"], row["shown"]) for row in values], (), _MOST_ROWS)
+    _print_rows(("key", "shape", "dtype", "bytes", "chunks", "sharding"), rows, ("bytes", "chunks"))
+    _print_rows(("key", "value"), [(row["key"], row["shown"]) for row in values])
     largest_first = sorted(files, key=lambda row: -row["bytes"])
     rows = [(row["name"], row["records"], format_bytes(row["bytes"])) for row in largest_first]
     _print_rows(("file", "records", "bytes"), rows, ("records", "bytes"), _MOST_LINES)
@@ -112,7 +125,7 @@ def print_load_plan(plan: dict[str, Any]) -> None:
         (read["key"], read["file"], *("" if read[box] is None else list(read[box]) for box in boxes))
         for read in plan["reads_of_rank"] or ()
     ]
-    _print_rows((f"rank {plan['rank']} reads", "file", "chunk at", "from", "to", "lengths"), rows, (), _MOST_ROWS)
+    _print_rows((f"rank {plan['rank']} reads", "file", "chunk at", "from", "to", "lengths"), rows)
     _say(*plan["notes"])
 
 

@@ -192,7 +192,9 @@ def test_views_parameters_and_tensors_inside_plain_values(tmp_path):
     base = torch.randn(600, 700, dtype=torch.complex64)
     views = {"conj": base.conj(), "neg": torch._neg_view(base.real.clone()), "t": base.T, "p": torch.nn.Parameter(base)}
     inner = base[:2, 1:4].clone(), torch.Size([2, 3]), collections.OrderedDict(a=torch.arange(6)[1::2]), torch.bfloat16
-    source = saved_alone(tmp_path / "saved", {**views, "inner": inner})
+    parameters = torch.nn.Parameter(torch.tensor(2.0)), torch.nn.Parameter(torch.ones(10**5))
+    source = saved_alone(tmp_path / "saved", {**views, "inner": inner, "parameters": parameters, "lr": np.float64(0.1)})
+    assert [array.sum() for array in source["parameters"]] == [2, 10**5] and repr(source["lr"]) == "np.float64(0.1)"
     export(source, tmp_path / "out.safetensors")
     exported = load_file(tmp_path / "out.safetensors")
     assert exported.keys() == views.keys() and all(torch.equal(exported[key], views[key]) for key in views)
@@ -243,8 +245,8 @@ def test_features_that_we_cannot_read_are_named(tmp_path):
         assert raised.value.finding.kind == "unsupported"
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_large_metadata_reads_as_torch_reads_it(protocol, tmp_path):
+@pytest.mark.parametrize(("protocol", "shares_chunks"), [(2, False), (4, False), (5, False), (4, True)])
+def test_large_metadata_reads_as_torch_reads_it(protocol, shares_chunks, tmp_path):
     """Frames end inside entries, numbers take every width, and sizes and strings are shared or not, at random."""
     from torch.distributed.checkpoint import metadata as md
     from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -266,7 +268,8 @@ def test_large_metadata_reads_as_torch_reads_it(protocol, tmp_path):
             storage[index] = _StorageInfo(
                 maybe_shared(f"__{rng.randrange(9)}"), 2 ** rng.randrange(50), rng.randrange(999)
             )
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(md.Metadata(entries, None, storage), protocol))
+    extra = chunks[len(chunks) // 2] if shares_chunks else None
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(md.Metadata(entries, extra, storage), protocol))
 
     ours = open_checkpoint(tmp_path)
     assert list(ours) == list(entries)

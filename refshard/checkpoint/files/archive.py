@@ -37,6 +37,7 @@ class Archive:
 
     def __init__(self, window: Window) -> None:
         self.window = window
+        self._checked: set[str] = set()
         # All but a tensor's data lies near one end or the other, so two reads fetch it.
         self._tail_start = max(0, window.length - _EDGE_BYTES)
         self._tail = window.read(self._tail_start, window.length - self._tail_start)
@@ -62,19 +63,21 @@ class Archive:
         self.check_crc(name, zlib.crc32(data))
         return data
 
-    def check(self, name: str) -> None:
-        """Check a member of any size against its CRC."""
-        start, size, _ = self.members[name]
-        crc = 0
-        for offset in range(0, size, BLOCK_BYTES):
-            crc = zlib.crc32(self._read(start + offset, min(BLOCK_BYTES, size - offset)), crc)
-        self.check_crc(name, crc)
+    def check_the_rest(self) -> None:
+        """Check each member that has not been checked yet, of any size, against its CRC."""
+        for name, (start, size, _) in self.members.items():
+            if name not in self._checked:
+                crc = 0
+                for offset in range(0, size, BLOCK_BYTES):
+                    crc = zlib.crc32(self._read(start + offset, min(BLOCK_BYTES, size - offset)), crc)
+                self.check_crc(name, crc)
 
     def check_crc(self, name: str, crc: int) -> None:
         stored = self.members[name].crc
         if self.has_checksums and crc != stored:
             cause = f"the bytes have changed since they were saved: the CRC of {name} is {crc:08x}, not {stored:08x}"
             raise problem("crc", cause)
+        self._checked.add(name)
 
     def _read(self, start: int, count: int) -> bytes:
         if start + count <= len(self._head):

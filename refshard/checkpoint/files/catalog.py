@@ -66,12 +66,12 @@ class Catalog:
         return self.texts.setdefault(text, len(self.texts))
 
     def tuple_number(self, numbers: object) -> int:
-        if type(numbers) is not tuple or len(numbers) > MOST_DIMS:
+        if not isinstance(numbers, tuple | list) or len(numbers) > MOST_DIMS:
             raise ValueError(f"{brief(numbers)} is not an offset or a size of at most {MOST_DIMS} dims")
         for number in numbers:
             if type(number) is not int or abs(number) > MOST_ELEMENTS:
                 raise ValueError(f"{brief(numbers)} is not an offset or a size of at most 2**56")
-        return self.tuples.setdefault(numbers, len(self.tuples))
+        return self.tuples.setdefault(tuple(numbers), len(self.tuples))
 
     def declare(self, key: str, declared: Declaration) -> bool:
         """Record what `key` is. False if another file has said otherwise, which makes the key unreadable."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refshard.checkpoint.files.findings import brief
 from refshard.checkpoint.files.payload import Piece, box
 from refshard.checkpoint.files.unpickle import Opaque
 from refshard.dtypes import Array, as_bytes, is_integral, same_bits
@@ -114,10 +115,17 @@ def _paired_parts(a: Any, b: Any, tolerance: Tolerance | None) -> Iterable[tuple
         return [(a[key], b[key]) for key in a]
     if isinstance(a, dict):  # Opaque keys, such as an enum's members, are equal only to themselves.
         return [*zip(a, b), *zip(a.values(), b.values())] if len(a) == len(b) else None
+    if isinstance(a, set | frozenset) and a != b:
+        a, b = sorted(a, key=_content), sorted(b, key=_content)
     if isinstance(a, list | tuple):
         return zip(a, b) if len(a) == len(b) else None
-    if isinstance(a, np.ndarray | float | complex):
+    if isinstance(a, np.ndarray | np.generic | float | complex):
         a, b = np.asarray(a), np.asarray(b)
         alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         return () if alike and not compare_pieces(a, [((0,) * b.ndim, b)], tolerance).count else None
     return () if a == b else None
+
+
+def _content(member: object) -> str:
+    """An order for a set's members, in which opaque ones that are alike come at the same place."""
+    return brief((member.name, member.args, member.state) if isinstance(member, Opaque) else member)

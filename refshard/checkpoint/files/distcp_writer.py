@@ -1,4 +1,4 @@
-"""Writing torch's own checkpoint format, in the form that every release from 2.7 on loads."""
+"""Writing torch's own checkpoint format, as torch 2.13 writes it."""
 
 import functools
 import math

@@ -10,7 +10,7 @@ import numpy as np
 
 from refshard.checkpoint.files.catalog import Chunks, Declaration
 from refshard.checkpoint.files.element_types import ELEMENT_TYPES, is_shape
-from refshard.checkpoint.files.findings import CheckpointError, Finding, format_region, problem
+from refshard.checkpoint.files.findings import UNSUPPORTED, CheckpointError, Finding, format_region, problem
 from refshard.checkpoint.files.folder import Window
 from refshard.checkpoint.files.payload import Payload, Piece, View, open_tensor, read_value, row_major_strides
 from refshard.checkpoint.files.selection import Selection, select
@@ -21,6 +21,8 @@ from refshard.layout.boxes import Fault, tiling_faults
 from refshard.text import counted, format_bytes, format_shape, printable
 
 MOST_FAULTS = 10
+MOST_CUT_DIMS = 8
+"""The search for gaps takes memory that doubles with each dim that is cut."""
 
 Advance: TypeAlias = Callable[[int], object]
 """Told of each further count of bytes done."""
@@ -50,11 +52,14 @@ class Entry:
         lengths: IntArray = self.store.lengths[self.records]
         return lengths
 
-    def locate(self, finding: Finding, chunk: int, record: int | None = None) -> Finding:
-        """`finding`, placed at a chunk and its record's file."""
+    def place_of(self, chunk: int, record: int | None = None) -> tuple[str | None, str]:
+        """A chunk's region, and the file of its record."""
         file = self.store.name_of(int(self.records[chunk]) if record is None else record) or self.source
-        region = format_region(self.offsets[chunk].tolist(), self.sizes[chunk].tolist())
-        return finding.at(key=self.key, region=region or None, file=file)
+        return format_region(self.offsets[chunk].tolist(), self.sizes[chunk].tolist()) or None, file
+
+    def locate(self, finding: Finding, chunk: int, record: int | None = None) -> Finding:
+        region, file = self.place_of(chunk, record)
+        return finding.at(key=self.key, region=region, file=file)
 
     @contextmanager
     def open_record(self, chunk: int, record: int | None = None) -> Iterator[Window]:
@@ -170,22 +175,29 @@ class StoredTensor(Entry):
             return self._out_of_bounds
         if len(self.records) == 1 and tuple(self.sizes[0].tolist()) == self.shape:
             return []
+        if (self.sizes != self.shape).any(axis=0).sum() > MOST_CUT_DIMS:
+            cause = f"it is cut along more than {MOST_CUT_DIMS} dims, which is our limit"
+            return [Finding(UNSUPPORTED, cause, self.key, file=self.source)]
         faults = tiling_faults(selection.shape, *selection.clip(self.offsets, self.sizes), MOST_FAULTS + 1)
-        findings = [self._describe(fault, selection) for fault in faults[:MOST_FAULTS]]
-        more = "more regions than these are wrong"
-        return findings + [
-            Finding(self._describe(fault, selection).kind, more, self.key) for fault in faults[MOST_FAULTS:]
-        ]
+        findings = [self._describe(fault, selection) for fault in faults]
+        if len(findings) > MOST_FAULTS:
+            findings[-1] = Finding(findings[-1].kind, "more regions than these are wrong", self.key)
+        return findings
+
+    def is_unfit(self, chunks: IntArray) -> Array:
+        """For each of these chunks, whether `open_chunk` is sure to refuse it. Nothing is read."""
+        records = self.records[chunks]
+        too_small = self.store.lengths[records] < self.sizes[chunks].prod(axis=1) * self.dtype.itemsize
+        unfit: Array = too_small | self.store.will_not_open(records)
+        return unfit
 
     def _describe(self, fault: Fault, selection: Selection) -> Finding:
         offsets, sizes = selection.bounds(fault.offsets, fault.sizes)
         region = format_region(offsets, sizes) or None
         if fault.boxes:
-            first, second = (self.locate(Finding("", ""), chunk) for chunk in fault.boxes[:2])
-            cause = (
-                f"it is in both chunk {first.region or '[]'} here and chunk {second.region or '[]'} in {second.file}"
-            )
-            return Finding("overlap", cause, self.key, region, first.file)
+            (one, file), (other, other_file) = map(self.place_of, fault.boxes[:2])
+            cause = f"it is in both chunk {one or '[]'} here and chunk {other or '[]'} in {other_file}"
+            return Finding("overlap", cause, self.key, region, file)
         cause = "no chunk holds this region"
         if (record := self.unlisted.get(tuple(offsets))) is not None:
             cause += f", though the file has a record for it: {self.source} has lost the chunk"
@@ -212,9 +224,7 @@ class StoredTensor(Entry):
         if findings := self.layout_findings(selection):
             raise CheckpointError(findings[0])
         chunks = np.flatnonzero(selection.clip(self.offsets, self.sizes)[1].all(axis=1))
-        records = self.records[chunks]
-        too_small = self.store.lengths[records] < self.sizes[chunks].prod(axis=1) * self.dtype.itemsize
-        for chunk in chunks[too_small | self.store.will_not_open(records)].tolist():
+        for chunk in chunks[self.is_unfit(chunks)].tolist():
             with self.open_chunk(chunk):  # Opening it raises, with the precise cause.
                 pass
         return list(chunks.tolist())

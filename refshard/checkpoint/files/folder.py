@@ -18,8 +18,12 @@ class Window:
         self._file, self._start, self.length = file, start, length
 
     def read(self, offset: int, count: int) -> bytes:
-        self._seek(offset, count)
-        data = self._file.read(count)
+        self._check(offset, count)
+        try:
+            self._file.seek(self._start + offset)
+            data = self._file.read(count)
+        except OSError as error:
+            raise _unreadable(error) from error
         if len(data) < count:  # One system call moves at most 2 GiB.
             rest = bytearray(count - len(data))
             self.read_into(offset + len(data), memoryview(rest))
@@ -27,17 +31,30 @@ class Window:
         return data
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._seek(offset, len(buffer))
-        while len(buffer):
-            count = self._file.readinto(buffer)
-            if not count:
-                raise problem("short-file", "the file shrank while it was being read")
-            buffer = buffer[count:]
+        self._check(offset, len(buffer))
+        try:
+            self._file.seek(self._start + offset)
+            while len(buffer) and (count := self._file.readinto(buffer)):
+                buffer = buffer[count:]
+        except OSError as error:
+            raise _unreadable(error) from error
+        if len(buffer):
+            raise problem("short-file", "the file has shrunk since the checkpoint was opened")
 
-    def _seek(self, offset: int, count: int) -> None:
+    def _check(self, offset: int, count: int) -> None:
         if not 0 <= offset <= offset + count <= self.length:
             raise problem("bad-record", "the record points outside itself")
-        self._file.seek(self._start + offset)
+
+
+def _unreadable(error: OSError) -> CheckpointError:
+    return problem("unreadable-file", f"the file cannot be read: {error.strerror}")
+
+
+def _open(path: str) -> FileIO:
+    try:
+        return FileIO(path)
+    except OSError as error:
+        raise _unreadable(error) from error
 
 
 class Folder:
@@ -69,7 +86,7 @@ class Folder:
         try:
             if start + length > size:
                 raise problem("short-file", f"the file has {size:,} bytes, but this ends at byte {start + length:,}")
-            with FileIO(path) as file:
+            with _open(path) as file:
                 yield Window(file, start, length)
         except CheckpointError as error:
             raise CheckpointError(error.finding.at(file=name)) from None

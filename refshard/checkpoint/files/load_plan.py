@@ -7,12 +7,14 @@ import numpy as np
 
 from refshard.checkpoint.files.checkpoint import Checkpoint
 from refshard.checkpoint.files.entries import Advance, StoredTensor, StoredValue, no_progress
-from refshard.checkpoint.files.findings import CheckpointError, Finding
+from refshard.checkpoint.files.findings import CheckpointError
+from refshard.checkpoint.files.store import NOT_STORED
 from refshard.checkpoint.files.verify import layout_findings
 from refshard.dtypes import IntArray
 from refshard.errors import InputError, UnsupportedError
 from refshard.layout import Layout
 from refshard.layout.boxes import meeting_pairs
+from refshard.layout.integers import check_byte_count
 from refshard.layout.patterns import PlacementRules
 from refshard.layout.segments import sum_by
 from refshard.reads.chunks import read_items_between
@@ -54,6 +56,7 @@ def box_layouts(checkpoint: Checkpoint, rules: PlacementRules) -> dict[str, Layo
 def plan_load(checkpoint: Checkpoint, rules: PlacementRules, advance: Advance = no_progress) -> LoadTotals:
     """Every rank's totals, from the metadata alone. `advance` counts tensors."""
     _refuse_unplannable(checkpoint)
+    check_byte_count(sum(tensor.nbytes for tensor in checkpoint.tensors.values()))
     world, file_count = rules.mesh.world_size, len(checkpoint.files)
     totals = LoadTotals(*(np.zeros(world, np.int64) for _ in range(5)))
     members = np.flatnonzero(rules.mesh.on_mesh)
@@ -117,8 +120,7 @@ def _refuse_unplannable(checkpoint: Checkpoint) -> None:
         raise CheckpointError(finding)
     for entry in checkpoint.entries.values():
         if entry.records.min(initial=0) < 0:
-            finding = Finding("missing-record", "the metadata does not say where it is stored")
-            raise CheckpointError(entry.locate(finding, int(entry.records.argmin())))
+            raise CheckpointError(entry.locate(NOT_STORED, int(entry.records.argmin())))
 
 
 def _alike(checkpoint: Checkpoint, rules: PlacementRules) -> list[tuple[Layout, list[StoredTensor]]]:

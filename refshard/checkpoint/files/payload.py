@@ -110,6 +110,7 @@ class Payload:
         dtype = ELEMENT_TYPES[view.dtype]
         if archive and (order is None or size != view.bytes_needed):
             whole = view.over(archive.read(view.storage, size))
+            archive.check_the_rest()
             yield from ((at, whole[box(at, sizes)]) for at, sizes in blocks(view.shape, dtype.itemsize))
             return
         order = order or tuple(range(len(view.shape)))
@@ -127,6 +128,7 @@ class Payload:
                 yield at, view.resolved(block.view(dtype).reshape(stored_sizes).transpose(back))
         if archive:
             archive.check_crc(view.storage, crc)
+            archive.check_the_rest()
 
 
 def open_tensor(window: Window) -> Payload:

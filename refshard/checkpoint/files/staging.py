@@ -27,7 +27,7 @@ def staged(target: str | os.PathLike[str], source: Checkpoint, least_bytes: int)
         work = Path(folder, "unfinished")
         try:
             yield work
-            for path in [*(work.iterdir() if work.is_dir() else ()), work]:
+            for path in work.iterdir() if work.is_dir() else [work]:
                 _flush_to_disk(path)
             _check_target(final, source)
             work.rename(final)
@@ -52,15 +52,12 @@ def refusing_damage(source: Checkpoint) -> Iterator[None]:
 def _check_target(target: Path, source: Checkpoint) -> None:
     if os.path.lexists(target):
         raise InputError(f"{str(target)!r} exists, and is never overwritten. Choose another name, or remove it first.")
-    is_one_file = source.files == [Path(os.path.realpath(source.path)).name]
+    is_one_file = source.files == [Path(source.path).expanduser().resolve().name]
     if not is_one_file and Path(os.path.realpath(target)).is_relative_to(source.store.folder.path):
         raise InputError(f"{str(target)!r} is inside the source, which is never changed. Choose a path outside it.")
 
 
 def _flush_to_disk(path: Path) -> None:
     """Without this, a crash could leave the new name on data that never reached the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with path.open("rb+") as file:
+        os.fsync(file)

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from refshard.checkpoint.files.catalog import NO_RECORD, Catalog
-from refshard.checkpoint.files.findings import CheckpointError, problem
+from refshard.checkpoint.files.findings import CheckpointError, Finding, problem
 from refshard.checkpoint.files.folder import Folder, Window
 from refshard.dtypes import Array, IntArray
+
+NOT_STORED = Finding("missing-record", "the metadata does not say where it is stored")
 
 
 class Store:
@@ -30,7 +32,7 @@ class Store:
     @contextmanager
     def open(self, record: int) -> Iterator[Window]:
         if record == NO_RECORD:
-            raise problem("missing-record", "the metadata does not say where it is stored")
+            raise CheckpointError(NOT_STORED)
         name = self.names[self.files[record]]
         with self.folder.window(name, int(self.starts[record]), int(self.lengths[record])) as window:
             if record in self._unreadable:

@@ -2,12 +2,15 @@
 
 The standard unpickler is unsafe on a stranger's file even behind an allow-list: a few bytes make it allocate
 gigabytes for its memo, or overflow the C stack while it hashes a key. This one imports nothing, calls only the
-functions that it is given, and takes time and memory in proportion to its input.
+functions that it is given, and takes memory in proportion to its input.
 """
 
+import re
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from refshard.errors import RefshardError
 
@@ -15,6 +18,7 @@ AllowList: TypeAlias = Mapping[str, Callable[..., object]]
 
 MOST_KEY_PARTS = 1000
 _LONGEST_NAME = 1000
+_COPIED = (str, bytes, list, tuple)
 
 
 class PickleError(RefshardError):
@@ -152,7 +156,7 @@ class Unpickler:
         elif keywords is not None:
             self.stack.append(Opaque(target.name, (args, keywords)))
         elif target.name in self._allowed:
-            self._copy_allowance -= len(args) + sum([len(arg) for arg in args if hasattr(arg, "__len__")])
+            self._copy_allowance -= len(args) + sum([len(arg) for arg in args if isinstance(arg, _COPIED)])
             if self._copy_allowance < 0:
                 raise ValueError("it expands to many times its own size")
             self.stack.append(self._allowed[target.name](*args))
@@ -258,6 +262,15 @@ def _latin1(text: object, encoding: object) -> bytes:
     return bytes(_only(str, text), "latin1")
 
 
+def _numpy_scalar(dtype: object, data: object) -> object:
+    """A learning rate is often one of these. Any but a plain little-endian number stays opaque."""
+    match dtype:
+        case Opaque(name="numpy.dtype", args=(str(code), *_), state=(_, str(order), *_)) if order in ("<", "|"):
+            if re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code):
+                return np.frombuffer(_only(bytes, data), order + code, 1)[0]
+    return Opaque("numpy.generic", (dtype, data))
+
+
 PLAIN_CLASSES: AllowList = {
     "builtins.bytearray": lambda data=b"": bytearray(_only(bytes, data)),
     "builtins.bytes": lambda: b"",
@@ -265,6 +278,8 @@ PLAIN_CLASSES: AllowList = {
     "builtins.frozenset": lambda items=(): frozenset(map(checked_key, _only((list, tuple), items))),
     "builtins.set": lambda items=(): set(map(checked_key, _only((list, tuple), items))),
     "collections.OrderedDict": dict,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+    "numpy.core.multiarray.scalar": _numpy_scalar,
     "torch.Size": lambda lengths: _only(tuple, lengths),
     "_codecs.encode": _latin1,
 }

@@ -66,9 +66,10 @@ def refuse_damage(checkpoint: Checkpoint) -> list[str]:
     for entry in checkpoint.entries.values():
         if result.findings:
             break
-        is_left = checkpoint.store.will_not_open(entry.records) | ~entry.sizes.all(axis=1)
-        chunks = [0] if isinstance(entry, StoredValue) else np.flatnonzero(is_left).tolist()
-        _check_records(entry, chunks, result, no_progress)
+        chunks = np.arange(len(entry.records))
+        if isinstance(entry, StoredTensor):
+            chunks = chunks[entry.is_unfit(chunks) | ~entry.sizes.all(axis=1)]
+        _check_records(entry, chunks.tolist(), result, no_progress)
     if result.findings:
         raise CheckpointError(result.findings[0])
     return result.notes
@@ -96,8 +97,7 @@ def _check_archive(archive: Archive | None, result: Verification) -> None:
     if archive is None or not archive.has_checksums:
         result.records_without_crc += 1
     else:
-        for name in archive.members:
-            archive.check(name)
+        archive.check_the_rest()
 
 
 def _check_value(value: StoredValue, copy: int | None, result: Verification) -> None:

@@ -46,7 +46,7 @@ def exercise(path):
 
 
 def read_record(path):
-    """Read a file as one record, of a tensor and of a plain value."""
+    """Read a file as one record, of a plain value and of a tensor. Returns whether it is a tensor."""
     from refshard.checkpoint.files.comparing import same_value
     from refshard.checkpoint.files.findings import brief
     from refshard.checkpoint.files.folder import Folder
@@ -55,11 +55,12 @@ def read_record(path):
 
     with Folder(path.parent).window(path.name, 0, path.stat().st_size) as window:
         with contextlib.suppress(RefshardError):
-            payload = open_tensor(window)
-            assert sum(block.nbytes for _, block in payload.pieces()) <= window.length
-        with contextlib.suppress(RefshardError):
             brief(read_value(window))
             same_value(read_value(window), read_value(window))
+        with contextlib.suppress(RefshardError):
+            assert sum(block.nbytes for _, block in open_tensor(window).pieces()) <= window.length
+            return True
+    return False
 
 
 def zipped(pickled, storage=bytes(range(256))):
@@ -71,7 +72,7 @@ def zipped(pickled, storage=bytes(range(256))):
     return record.getvalue()
 
 
-def _records(*names):
+def sample_records(*names):
     from refshard.checkpoint.files import open_checkpoint
     from tests.checkpoint.files.samples import INTACT
 
@@ -91,7 +92,7 @@ def _target(name, root):
     if name == "safetensors":
         path = max(copy_of(INTACT / "dev-hf-distributed", root).iterdir())
         return path, bytes, lambda: exercise(path.parent), [file.read_bytes() for file in path.parent.iterdir()]
-    path, records = root / "record", list(_records("dev-odd", "dev-dtypes"))
+    path, records = root / "record", list(sample_records("dev-odd", "dev-dtypes"))
     if name == "record":
         return path, bytes, lambda: read_record(path), records
     pickles = [zipfile.ZipFile(io.BytesIO(record)).read("archive/data.pkl") for record in records]

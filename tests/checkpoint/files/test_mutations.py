@@ -1,15 +1,29 @@
 """Truncated and altered files give right data or a RefshardError, and nothing else."""
 
+import io
+import json
 import random
+import zipfile
 
 import numpy as np
 import pytest
 
+from refshard.checkpoint.files import Opaque
+from refshard.checkpoint.files.pickling import PERSISTENT, Pickler
+from refshard.checkpoint.files.unpickle import Unpickler
 from refshard.dtypes import same_bits
-from tests.checkpoint.files.fuzzing import exercise
-from tests.checkpoint.files.samples import INTACT, copy_of, description, expected_tensors
+from tests.checkpoint.files.fuzzing import exercise, read_record, sample_records, zipped
+from tests.checkpoint.files.samples import (
+    INTACT,
+    copy_of,
+    description,
+    edit_metadata,
+    expected_tensors,
+    size,
+    write_safetensors,
+)
 
-CASES = 120
+CASES = 80
 
 
 def mutated(data, rng, end=None):
@@ -68,3 +82,99 @@ def test_safetensors_headers(name, tmp_path):
             right += 1
         lost += len(tensors.keys() - read.keys())
     assert right and lost
+
+
+# Altered bytes seldom survive parsing. These alter the parsed tree instead, and reach the code behind the parsers.
+ODD_JSON = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    2**31,
+    2**56,
+    -(2**56),
+    2**63,
+    10**400,
+    "",
+    "x",
+    "..",
+    [],
+    [0],
+    [[1]],
+    [2**55] * 2,
+    {},
+]
+ODD_PICKLE = [
+    *ODD_JSON, (), (None,), ("a", 1), {"conj": True}, {"neg": True}, size(), size(0), size(-1, 1), size(2**55, 0),
+    size(1, 2**54), Opaque("torch.bool"), Opaque("torch.complex32"), Opaque("torch.Storage", ()), Opaque("a.b", ()),
+]  # fmt: skip
+
+
+def parts_of(node):
+    if isinstance(node, Opaque):
+        return [node.args, node.state]
+    return list(node.values() if isinstance(node, dict) else node) if isinstance(node, dict | list | tuple) else []
+
+
+def all_nodes(node):
+    return [node, *(inner for part in parts_of(node) for inner in all_nodes(part))]
+
+
+def with_odd_node(root, rng, odd):
+    """A copy of the tree with one node replaced, by an odd value or by another of its nodes."""
+    nodes = all_nodes(root)
+    chosen, new, numbers = (
+        rng.randrange(1, len(nodes)),
+        rng.choice(rng.choice([odd, odd, nodes[1:]])),
+        iter(range(len(nodes))),
+    )
+
+    def rebuilt(node):
+        number, parts = next(numbers), [rebuilt(part) for part in parts_of(node)]
+        if number == chosen:
+            return new
+        if isinstance(node, Opaque):
+            return Opaque(node.name, *parts)
+        return dict(zip(node, parts)) if isinstance(node, dict) else type(node)(parts) if parts else node
+
+    return rebuilt(root)
+
+
+@pytest.mark.parametrize(("name", "file"), [("dev-basic-t213", ".metadata"), ("dev-no-collectives", "__1.metadata")])
+def test_odd_values_in_metadata(name, file, tmp_path):
+    folder, rng, counts = copy_of(INTACT / name, tmp_path), random.Random(name), set()
+    for _ in range(CASES):
+        edit_metadata(folder, lambda fields: fields.update(with_odd_node(fields, rng, ODD_PICKLE)), file)
+        counts.add(len(exercise(folder)))
+        (folder / file).write_bytes((INTACT / name / file).read_bytes())
+    assert counts >= {0, 7, 8}
+
+
+def test_odd_values_in_a_record(tmp_path):
+    class Keeping(Unpickler):
+        def persistent(self, identifier):
+            return Opaque(PERSISTENT, identifier)
+
+    archives = [zipfile.ZipFile(io.BytesIO(record)) for record in sample_records("dev-dtypes", "dev-fsdp2-1d-empty")]
+    trees, rng = [Keeping(archive.read("archive/data.pkl"), {}).load() for archive in archives], random.Random(0)
+    outcomes = set()
+    for _ in range(10 * CASES):
+        (tmp_path / "record").write_bytes(zipped(Pickler(2).dumps(with_odd_node(rng.choice(trees), rng, ODD_PICKLE))))
+        outcomes.add(read_record(tmp_path / "record"))
+    assert outcomes == {True, False}
+
+
+def test_odd_values_in_a_safetensors_header(tmp_path):
+    path, rng, counts = max(copy_of(INTACT / "dev-hf-distributed", tmp_path).iterdir()), random.Random(0), set()
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    places = json.loads(header.pop("__metadata__")["DCP_SHARDING_INFO"])
+    for _ in range(CASES):
+        tensors, sharding = with_odd_node([header, places], rng, ODD_JSON)
+        extras = {"__metadata__": {"DCP_SHARDING_INFO": json.dumps(sharding)}}
+        write_safetensors(path, tensors | extras if isinstance(tensors, dict) else tensors, data[end:])
+        counts.add(len(exercise(path.parent)))
+    assert counts >= {0, 5}

@@ -47,7 +47,7 @@ def test_other_classes_are_opaque_and_never_imported_or_called(tmp_path):
 
 def test_opaque_values_compare_by_content():
     def loaded(*items):
-        return load(pickle.dumps({decimal.Decimal(1): collections.deque(items)}, 2))
+        return load(pickle.dumps({decimal.Decimal(1): [collections.deque(items), set(map(decimal.Decimal, items))]}, 2))
 
     assert same_value(loaded(1, 2), loaded(1, 2)) and not same_value(loaded(1, 2), loaded(1, 3))
     assert load(pickle.dumps(collections.OrderedDict(a=1), 2)) == {"a": 1}

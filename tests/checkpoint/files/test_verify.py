@@ -125,6 +125,22 @@ def test_links_out_and_pipes_are_not_opened(kind, tmp_path):
     assert {(finding.kind, finding.file) for finding in findings_of(path.parent)} == {(kind, path.name)}
 
 
+def test_a_file_that_goes_after_the_checkpoint_is_opened(tmp_path):
+    checkpoint = open_checkpoint(copy_of(BASIC, tmp_path))
+    assert verify(checkpoint).findings == []
+    (tmp_path / BASIC.name / "__0_0.distcp").unlink()
+    (tmp_path / BASIC.name / "__1_0.distcp").write_bytes(b"")
+    assert {finding.kind for finding in verify(checkpoint).findings} == {"unreadable-file", "short-file"}
+
+
+def test_a_tensor_cut_along_very_many_dims_is_refused_at_once(tmp_path):
+    def cut(fields):
+        tensor(fields).update(size=size(*[3] * 32), chunks=chunks_of(fields, "w.row")[:1])
+        chunks_of(fields, "w.row")[0].state.update(offsets=size(*[1] * 32), sizes=size(*[1] * 32))
+
+    assert "more than 8 dims" in findings_of(edit_metadata(copy_of(BASIC, tmp_path), cut))[0].message
+
+
 def test_a_changed_plain_value(tmp_path):
     path = copy_of(BASIC, tmp_path) / "__3_0.distcp"
     path.write_bytes(path.read_bytes().replace(b"M\xf4\x01.", b"M\xf5\x01."))
