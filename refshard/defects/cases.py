@@ -2,8 +2,12 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from refshard.layout.layout import Layout
+
+Box: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
+"""Offsets and sizes."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,8 @@ class LayoutCase:
     layout: Layout
     dtype: str = "float32"
     scatter: bool = False
+    memory_order: tuple[int, ...] | None = None
+    """The tensor's dims from the largest stride to the smallest, if it is not row-major."""
 
 
 class Flaw(enum.Enum):
@@ -32,9 +38,14 @@ class RedistributeCase:
     dst: Layout
     dtype: str = "float32"
     device_type: str = "cpu"
+    devices_per_host: int | None = None
+    min_cost: bool = False
+    """Whether it runs under `use_min_cost_redistribution_plan()`."""
+    as_strided: bool = True
+    """Whether a shard order reaches torch as strided placements, as FSDP2's does, or as a spec's `shard_order`."""
     flaws: frozenset[Flaw] = field(default=frozenset(), repr=False)
-    positional_groups: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
-    """The mesh dims of each collective whose result depends on a rank's place in its group."""
+    collectives: tuple[tuple[str, tuple[int, ...]], ...] = field(default=(), repr=False)
+    """The kind and mesh dims of each step that torch attempts."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +55,5 @@ class ReadsCase:
     saved: Layout
     wanted: Layout
     dtype: str = "float32"
+    chunk_lists: tuple[tuple[Box, ...], tuple[Box, ...]] = ((), ())
+    """Saved and wanted chunks that need follow no layout, for the order of read items."""

@@ -1,6 +1,7 @@
 """One entry of the ledger."""
 
 import enum
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,14 @@ class Defect:
     """The smallest case that fails. The entry applies to cases of this type."""
     predicate: Callable[[Any], bool] = field(repr=False, compare=False)
     upstream: str | None = None
+    error_pattern: str = field(default="", repr=False)
+    """A regular expression that an error's report must match, for `Failure.ERROR` to be excused."""
+
+    def excuses(self, failure: Failure, report: str) -> bool:
+        """Whether this is the kind of failure that the entry names."""
+        return failure in self.failures and (
+            failure is not Failure.ERROR or bool(re.search(self.error_pattern, report))
+        )
 
     def __str__(self) -> str:
         return f"{self.id}: {self.cause}"

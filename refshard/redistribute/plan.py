@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from refshard.defects import Defect, matching
+from refshard.defects import Defect, RedistributeCase, matching
 from refshard.drawable import Drawable
 from refshard.dtypes import DType, IntArray, as_dtype
 from refshard.errors import InputError, UnsupportedError
@@ -50,12 +50,15 @@ class RedistributePlan(Drawable):
         """The ledger entries that make real torch wrong here."""
         if self._torch_plan is None:
             return ()
-        return matching(self._torch_plan.as_case(self.src, self.dst, self.dtype, self.topology), self.release)
+        return matching(
+            self._torch_plan.diagnose(RedistributeCase(self.src, self.dst, self.dtype.name, self.topology.device_type)),
+            self.release,
+        )
 
     @property
     def backend_limit(self) -> str | None:
         """Why torch's backend for this device would refuse the dtype, if it would. The model moves every dtype."""
-        return self._torch_plan and backend_limit(self._torch_plan.attempted, self.topology.device_type, self.release)
+        return self._torch_plan and backend_limit(self._torch_plan.attempted, self.topology.backend, self.release)
 
     @cached_property
     def _traffic(self) -> traffic.Traffic:

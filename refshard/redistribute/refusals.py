@@ -43,17 +43,27 @@ def check_step(step: Step, device_type: str, release: Release) -> None:
         check_partition(step.after, release)
     elif isinstance(step.before, Partial):
         check_reducible(step.before.reduce_op, step.dtype)
-        merged = len(step.mesh_dims) > 1
-        if step.before.reduce_op == "avg" and is_integral(step.dtype) and device_type == "cpu" and not merged:
+        if device_type == "cpu" and _averages_integers(step):
             raise UnsupportedError(f"Gloo cannot average {step.dtype} values. Use a floating dtype, or P(sum).")
-        for part in step.unmerged:
-            check_step(part, device_type, release)
 
 
-def backend_limit(steps: Iterable[Step], device_type: str, release: Release) -> str | None:
-    """Why the device's usual backend cannot carry these steps, if it cannot."""
+def backend_limit(steps: Iterable[Step], backend: str, release: Release) -> str | None:
+    """Why a backend cannot run these steps on their dtype, if it cannot."""
     for step in steps:
-        sends = step.collective not in (Collective.NONE, Collective.EXCHANGE)
-        if sends and device_type == "cpu" and step.dtype.name in release.gloo_missing_dtypes:
+        if step.group_size > 1 and step.after.is_partial("sum") and step.dtype.name.startswith("float8"):
+            return f"torch cannot divide {step.dtype}"
+        if backend != "gloo" or step.collective in (Collective.NONE, Collective.EXCHANGE):
+            continue
+        if step.dtype.name in release.gloo_missing_dtypes:
             return f"Gloo has no {step.collective} for {step.dtype}"
+        if step.collective is Collective.ALL_REDUCE and step.before.is_partial("product") and step.dtype.kind == "c":
+            return f"Gloo has no product of {step.dtype}"
+        if _averages_integers(step):
+            return f"Gloo has no average of {step.dtype}"
     return None
+
+
+def _averages_integers(step: Step) -> bool:
+    """A merged step gets round this: it sums, and divides afterwards."""
+    alone = step.before.is_partial("avg") and is_integral(step.dtype) and len(step.mesh_dims) == 1
+    return alone or any(map(_averages_integers, step.unmerged))

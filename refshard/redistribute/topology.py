@@ -68,6 +68,11 @@ class Topology:
         object.__setattr__(self, "device_type", name)
         object.__setattr__(self, "devices_per_host", int(count))
 
+    @property
+    def backend(self) -> str:
+        """The backend that torch uses for this device type by default."""
+        return "gloo" if self.device_type == "cpu" else "nccl"
+
     def links(self, mesh: Mesh) -> list[Link]:
         """Each mesh dim's link. It is slow once the dim, with all later ones, no longer fits in a host."""
         return [

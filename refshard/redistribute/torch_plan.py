@@ -12,11 +12,9 @@ from refshard.redistribute.audit import as_believed, is_sound
 from refshard.redistribute.merge import merge_steps
 from refshard.redistribute.refusals import check_step
 from refshard.redistribute.route import torch_route
-from refshard.redistribute.steps import Collective, Move, Step, make_steps
+from refshard.redistribute.steps import Move, Step, make_steps
 from refshard.redistribute.topology import Topology
 from refshard.releases import Release
-
-_POSITIONAL = (Collective.ALL_GATHER, Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL)
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,10 @@ class TorchPlan:
     flaws: frozenset[Flaw]
     refusal: UnsupportedError | None
 
-    def as_case(self, src: Layout, dst: Layout, dtype: DType, topology: Topology) -> RedistributeCase:
-        """The redistribute as the ledger's predicates see it."""
-        groups = tuple(step.mesh_dims for step in self.attempted if step.collective in _POSITIONAL)
-        return RedistributeCase(src, dst, dtype.name, topology.device_type, self.flaws, groups)
+    def diagnose(self, case: RedistributeCase) -> RedistributeCase:
+        """`case` with what the ledger's predicates need to know of its plan."""
+        collectives = tuple((step.collective.value, step.mesh_dims) for step in self.attempted)
+        return dataclasses.replace(case, flaws=self.flaws, collectives=collectives)
 
 
 def plan_like_torch(

@@ -1,0 +1,66 @@
+"""Real `DeviceMesh`es for the model's meshes, built on a rank without leaking a process group each time."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from refshard.layout import Mesh
+from refshard_sim.bridge.private import private
+
+_groups: dict[tuple[object, ...], Any] = {}
+
+
+def _shared_group(ranks: list[int], **options: Any) -> Any:
+    """Each new group keeps threads and sockets for good, so meshes share them. Torch still chooses the ranks."""
+    key = tuple(ranks if options.get("sort_ranks") is False else sorted(ranks)), options.get("backend")
+    if key not in _groups:
+        _groups[key] = dist.new_group(ranks=ranks, **options)
+    return _groups[key]
+
+
+@lru_cache(maxsize=256)
+def device_mesh(mesh: Mesh, device: str = "cpu") -> Any:
+    """Torch's mesh, flattened as `mesh` is. Every rank of the world must call this with the same arguments.
+
+    Torch's caches take meshes that differ only in flattening to be equal, so unnamed ones get names that differ.
+    """
+    logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
+    suffix = "".join("_" + "".join(map(str, dims)) for dims in mesh.flattened)
+    names = mesh.names or tuple(f"dim{dim}{suffix}" for dim in range(mesh.ndim))
+    with mock.patch.object(private("device_mesh"), "new_group", _shared_group):
+        built = DeviceMesh(device, torch.tensor(mesh.ranks.tolist()), mesh_dim_names=names)
+        for dims in mesh.flattened:
+            _flatten(built, mesh, tuple(names[dim] for dim in dims), dims)
+    return built
+
+
+def _flatten(built: Any, mesh: Mesh, names: tuple[str, ...], dims: tuple[int, ...]) -> None:
+    if built.get_coordinate() is not None:
+        built[names]._flatten()
+    elif mesh.group_array(dims).shape[1] < mesh.world_size:
+        # A rank off the mesh cannot slice it, but must still take part in making each new group.
+        for ranks in mesh.group_array(dims).tolist():
+            _shared_group(ranks, backend=None)
+
+
+@contextlib.contextmanager
+def as_if_on(device_type: str, devices_per_host: int, mesh: Any) -> Iterator[None]:
+    """Make torch price `mesh` for hosts of this size, and take the CUDA path of an all-to-all even on CPUs."""
+    utilities = private("tensor._collective_utils")
+    with contextlib.ExitStack() as stack:
+        stack.callback(utilities.MeshTopoInfo.build_from_mesh.cache_clear)
+        utilities.MeshTopoInfo.build_from_mesh.cache_clear()
+        if device_type == "cuda" or devices_per_host != 1:
+            resources = private("device_mesh:_mesh_resources")
+            stack.enter_context(mock.patch.object(resources, "num_devices_per_host", lambda _: devices_per_host))
+        if device_type != mesh.device_type:
+            private("tensor._collective_utils:local_tensor_mode")
+            stack.enter_context(mock.patch.object(utilities, "local_tensor_mode", lambda: True))
+        yield

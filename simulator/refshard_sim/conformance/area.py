@@ -1,0 +1,45 @@
+"""What an area of `refshard conform` provides."""
+
+import abc
+from collections.abc import Set
+from typing import Generic, TypeVar
+
+from hypothesis.strategies import SearchStrategy
+
+from refshard.defects import Defect, matching
+from refshard.releases import Release
+from refshard_sim.conformance.check import Check
+
+Case = TypeVar("Case")
+
+
+class Area(abc.ABC, Generic[Case]):
+    """Generates cases and checks them. A case is a picklable value whose `repr` tells it from every other."""
+
+    name: str
+    classes: tuple[str, ...]
+    """The kinds of hard input. The runner gives each at least 5% of a run's cases."""
+
+    @abc.abstractmethod
+    def cases(self, world_size: int, device: str) -> SearchStrategy[Case]:
+        """Cases for a world of this size."""
+
+    @abc.abstractmethod
+    def world_size(self, case: Case) -> int:
+        """How many ranks the case runs on."""
+
+    @abc.abstractmethod
+    def classify(self, case: Case) -> Set[str]:
+        """The classes that the case belongs to."""
+
+    @abc.abstractmethod
+    def check(self, case: Case, check: Check) -> None:
+        """Hold the model to the meaning, then torch to the meaning, then the two to each other."""
+
+    @abc.abstractmethod
+    def script(self, case: Case, release: Release) -> str:
+        """A short program that needs only torch, and fails where torch differs from what is expected of the case."""
+
+    def defects(self, case: Case, release: Release) -> tuple[Defect, ...]:
+        """The ledger entries whose predicates hold for the case."""
+        return matching(case, release)

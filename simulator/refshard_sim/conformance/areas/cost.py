@@ -1,0 +1,124 @@
+"""Area `cost`: torch's price to nine digits and its planners move for move, on small tensors and huge ones."""
+
+import math
+
+import numpy as np
+from hypothesis import strategies as st
+
+from refshard import strategies
+from refshard.defects import Defect, Failure, RedistributeCase
+from refshard.dtypes import as_dtype
+from refshard.errors import UnsupportedError
+from refshard.layout.meaning import owned_indices
+from refshard.layout.readings import encode_order
+from refshard.redistribute import plan_redistribute, redistribute_cost
+from refshard.redistribute.route import torch_route
+from refshard.releases import Release
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.check import Check, Side
+from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
+from refshard_sim.conformance.redistribute_cases import redistribute_cases, redistribute_script, spec_lines, topology_of
+
+_TOLERANCE = 1e-9
+_LARGE = 2**20
+
+
+@st.composite
+def _shapes(draw: st.DrawFn) -> tuple[int, ...]:
+    """Latency decides the search on small tensors, and bandwidth on large ones."""
+    scale = strategies.pick(draw, (1, 1, 64, 1000))
+    return tuple(side * scale for side in draw(strategies.shapes()))
+
+
+def _cost(case: RedistributeCase, release: Release) -> float:
+    src, dst = (encode_order(layout) if case.as_strided else layout for layout in (case.src, case.dst))
+    return redistribute_cost(
+        src, dst, dtype=case.dtype, topology=topology_of(case), torch=release.name, min_cost=case.min_cost
+    )
+
+
+def _moves(case: RedistributeCase) -> list[str]:
+    route = torch_route(case.src, case.dst, as_dtype(case.dtype), topology_of(case), always_search=case.min_cost)
+    return [_move_text(*move) for move in route.moves]
+
+
+def _move_text(mesh_dim: int, before: object, after: object) -> str:
+    return f"{mesh_dim}: {before}->{after}"
+
+
+def _lacked_bytes(case: RedistributeCase, rank: int) -> int:
+    """From index sets: the bytes of a rank's target shard that are not in its source shard."""
+    if not case.src.mesh.on_mesh[rank]:
+        return 0
+    held, needed = owned_indices(case.src, rank), owned_indices(case.dst, rank)
+    shared = math.prod(int(np.isin(wanted, have).sum()) for have, wanted in zip(held, needed))
+    reduces = any(case.src.mesh.shape[dim] > 1 for dim in case.src.partials.keys() - case.dst.partials.keys())
+    return (math.prod(map(len, needed)) - (0 if reduces else shared)) * as_dtype(case.dtype).itemsize
+
+
+class CostArea(Area[RedistributeCase]):
+    name = "cost"
+    classes = (*LAYOUT_CLASSES, "cuda", "large")
+
+    def cases(self, world_size: int, device: str) -> st.SearchStrategy[RedistributeCase]:
+        return redistribute_cases(world_size, device, _shapes())
+
+    def world_size(self, case: RedistributeCase) -> int:
+        return case.src.mesh.world_size
+
+    def classify(self, case: RedistributeCase) -> set[str]:
+        extras = {"cuda": case.device_type == "cuda", "large": case.src.numel >= _LARGE}
+        return layout_classes(case.src, case.dst) | {name for name, held in extras.items() if held}
+
+    def defects(self, case: RedistributeCase, release: Release) -> tuple[Defect, ...]:
+        """A price is behaviour, however poor, so nothing excuses a difference."""
+        return ()
+
+    def check(self, case: RedistributeCase, check: Check) -> None:
+        cost = _cost(case, check.release)
+        self._check_bounds(case, cost, check)
+        seen = check.on_ranks("bridge.dtensors:price", case, check.device)
+        if seen is None:
+            return
+        theirs = seen[case.src.mesh.members[0]]
+        check.compare(
+            Side.BEHAVIOUR, Failure.WRONG_COST, "the cost in microseconds", [cost], [theirs["cost"]],
+            lambda ours, torch: math.isclose(ours, torch, rel_tol=_TOLERANCE),
+        )  # fmt: skip
+        moves = [_move_text(*move) for move in theirs["moves"]]
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the planner's moves", [_moves(case)], [moves])
+
+    def _check_bounds(self, case: RedistributeCase, cost: float, check: Check) -> None:
+        lacked = [_lacked_bytes(case, rank) for rank in range(check.world_size)]
+        if cost == 0 and any(lacked):
+            check.fail(Side.MODEL, Failure.WRONG_COST, f"the cost is 0, but the ranks lack {lacked} bytes")
+        planner = "graph" if case.min_cost else "torch"
+        try:
+            plan = plan_redistribute(
+                case.src,
+                case.dst,
+                dtype=case.dtype,
+                topology=topology_of(case),
+                planner=planner,
+                torch=check.release.name,
+            )
+        except UnsupportedError:
+            check.unchecked.add("bytes against the lower bound, where torch prices a plan that it refuses to run")
+            return
+        check.compare(Side.MODEL, Failure.WRONG_COST, "the lower bound in bytes", lacked, plan.lower_bound.tolist())
+        received = plan.bytes_received.tolist()
+        check.compare(Side.MODEL, Failure.WRONG_COST, "bytes received, at least", lacked, received, int.__le__)
+
+    def script(self, case: RedistributeCase, release: Release) -> str:
+        body = [
+            *spec_lines(case),
+            "if mesh.get_coordinate() is not None:",
+            f'    expect("cost", "{_cost(case, release):.9g}", f"{{_collective_utils.redistribute_cost(src, dst):.9g}}")',
+            "    infos = _redistribute._gen_transform_infos(src, dst)",
+            '    moves = ["{}: {}->{}".format(info.mesh_dim, *info.src_dst_placements) for info in infos]',
+            f'    expect("moves", {_moves(case)}, [move.replace("_S", "SS").replace(", ", ",") for move in moves])',
+        ]
+        return redistribute_script(case, body, [])
+
+
+AREA = CostArea()

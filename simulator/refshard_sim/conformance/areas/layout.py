@@ -1,0 +1,121 @@
+"""Area `layout`: each rank's shape, offset, strides and shard."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from refshard import strategies
+from refshard.arrays import distribute
+from refshard.defects import Failure, LayoutCase
+from refshard.dtypes import Array
+from refshard.errors import UnsupportedError
+from refshard.layout import Layout, Replicate
+from refshard.layout.meaning import owned_indices, shard_of
+from refshard.redistribute.steps import after_division
+from refshard.releases import Release
+from refshard_sim.conformance import scripts
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.check import Check, Side
+from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
+from refshard_sim.conformance.values import hold_to_meaning, is_exactly_reducible, same_values, source_shards
+
+_REFUSALS = "conversion is not supported|Invalid scalar type|not implemented for"
+
+
+@st.composite
+def _cases(draw: st.DrawFn, world_size: int) -> LayoutCase:
+    layout = draw(strategies.layouts(mesh=draw(strategies.meshes(world_size, flattened=False))))
+    dtype = draw(strategies.dtypes().filter(lambda dtype: is_exactly_reducible([layout], dtype)))
+    order = tuple(draw(st.permutations(range(layout.ndim)))) if strategies.one_in(draw, 3) else None
+    return LayoutCase(layout, dtype, strategies.one_in(draw, 2), order)
+
+
+def _array(case: LayoutCase) -> Array:
+    mesh = case.layout.mesh
+    whole = Layout(case.layout.shape, mesh, [Replicate()] * mesh.ndim)
+    return source_shards(whole, case.layout, case.dtype)[mesh.members[0]]
+
+
+def _box(layout: Layout, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A rank's shape and offset by the meaning, with torch's conventions for empty shards and ranks off the mesh."""
+    if not layout.mesh.on_mesh[rank]:
+        return (0,), ()
+    owned = owned_indices(layout, rank)
+    return tuple(map(len, owned)), tuple(int(each[0]) if len(each) else n for each, n in zip(owned, layout.shape))
+
+
+class LayoutArea(Area[LayoutCase]):
+    name = "layout"
+    classes = tuple(name for name in LAYOUT_CLASSES if name != "flattened")
+
+    def cases(self, world_size: int, device: str) -> st.SearchStrategy[LayoutCase]:
+        return _cases(world_size)
+
+    def world_size(self, case: LayoutCase) -> int:
+        return case.layout.mesh.world_size
+
+    def classify(self, case: LayoutCase) -> set[str]:
+        return layout_classes(case.layout)
+
+    def check(self, case: LayoutCase, check: Check) -> None:
+        self._check_boxes(case, check)
+        self._check_shards(case, check)
+
+    def _check_boxes(self, case: LayoutCase, check: Check) -> None:
+        layout, ranks = case.layout, range(check.world_size)
+        expected = [_box(layout, rank) for rank in ranks]
+        boxes = zip(map(tuple, layout.local_shapes.tolist()), map(tuple, layout.offsets.tolist()), layout.mesh.on_mesh)
+        ours = [(shape, offset) if on_mesh or any(shape) else ((0,), ()) for shape, offset, on_mesh in boxes]
+        check.compare(Side.MODEL, Failure.WRONG_METADATA, "the model's shape and offset", expected, ours)
+        seen = check.on_ranks("bridge.dtensors:describe_layout", case, check.device)
+        if seen is None:
+            return
+        theirs = [(each["shape"], each["offset"]) for each in seen]
+        if check.compare(Side.TORCH, Failure.WRONG_METADATA, "torch's shape and offset", expected, theirs):
+            table = layout.local_strides(seen[0]["global_stride"]).tolist()
+            strides = [tuple(row) if on_mesh else None for row, on_mesh in zip(table, layout.mesh.on_mesh)]
+            check.compare(
+                Side.BEHAVIOUR, Failure.WRONG_METADATA, "local strides", strides, [each["stride"] for each in seen]
+            )
+
+    def _check_shards(self, case: LayoutCase, check: Check) -> None:
+        layout, array = case.layout, _array(case)
+        divides = "sum" in layout.partials.values()
+        value = array.astype(after_division(array.dtype)) if divides else array
+        ours, refusal = None, None
+        try:
+            ours = distribute(array, layout.mesh, str(layout), torch=check.release.name).locals()
+        except UnsupportedError as error:
+            refusal = error
+        # Complex terms have no min or max, so all that can be checked is that each rank holds the value.
+        meant = layout
+        for mesh_dim, op in layout.partials.items():
+            meant = meant.with_placement(mesh_dim, Replicate()) if op in ("min", "max") else meant
+        if ours:
+            hold_to_meaning(check, Side.MODEL, ours, meant, value, reduced=bool(layout.partials))
+        uncarried = case.scatter and check.backend == "gloo" and case.dtype in check.release.gloo_missing_dtypes
+        theirs = check.on_ranks(
+            "bridge.dtensors:distribute", case, array, check.device,
+            refusal=refusal, may_refuse=uncarried, saying=_REFUSALS, refusing_ranks=layout.mesh.members,
+        )  # fmt: skip
+        if theirs and ours and hold_to_meaning(check, Side.TORCH, theirs, meant, value, reduced=bool(layout.partials)):
+            if layout.partials:
+                check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, "each rank's term", ours, theirs, same_values)
+
+    def script(self, case: LayoutCase, release: Release) -> str:
+        layout, array, ranks = case.layout, _array(case), range(case.layout.mesh.world_size)
+        parts = int(np.prod([layout.mesh.shape[dim] for dim, op in layout.partials.items() if op == "sum"]))
+        term = array / parts if "sum" in layout.partials.values() else array
+        body = [
+            *scripts.mesh_lines(layout.mesh),
+            f"placements = {scripts.placements_code(layout)}",
+            f"box = compute_local_shape_and_global_offset({layout.shape}, mesh, placements)",
+            f'expect("shape and offset", {[_box(layout, rank) for rank in ranks]}[rank], box)',
+            f"whole = {scripts.tensor_code(array)}",
+            f"local = distribute_tensor(whole, mesh, placements, src_data_rank={0 if case.scatter else None}).to_local()",
+            scripts.expect_shard_line("local", [shard_of(np.asarray(term), layout, rank) for rank in ranks]),
+        ]
+        imports = ["from torch.distributed.tensor._utils import compute_local_shape_and_global_offset"]
+        return scripts.script(len(ranks), body, imports)
+
+
+AREA = LayoutArea()

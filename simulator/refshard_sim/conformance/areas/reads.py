@@ -1,0 +1,130 @@
+"""Area `reads`: a real save on one mesh and a load on another, read for read."""
+
+import tempfile
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from refshard import strategies
+from refshard.defects import Failure, ReadsCase
+from refshard.defects.cases import Box
+from refshard.dtypes import Array
+from refshard.layout import Layout
+from refshard.layout.meaning import shard_of
+from refshard.layout.overlap import box_slices
+from refshard.layout.readings import readings_differ
+from refshard.reads import ChunkStorageMetadata, ReadItem, ReadPlan, create_read_items_for_chunk_list, plan_reads
+from refshard.releases import Release
+from refshard_sim.conformance import scripts
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.check import Check, Side
+from refshard_sim.conformance.classes import layout_classes
+from refshard_sim.conformance.values import distinct_values, hold_to_meaning
+
+_READS = "reads as (saved chunk, wanted chunk, storage offsets, dest offsets, lengths)"
+
+
+def _loose_chunks(seed: int, ndim: int) -> tuple[tuple[Box, ...], tuple[Box, ...]]:
+    """Boxes that overlap, repeat and are empty as they please. Seed 0, which cases shrink to, gives none."""
+    rng = np.random.default_rng(seed)
+    saved, wanted = (rng.integers(0, 5, (rng.integers(7) * bool(seed), 2, ndim)).tolist() for _ in range(2))
+    return tuple((tuple(at), tuple(size)) for at, size in saved), tuple((tuple(at), tuple(size)) for at, size in wanted)
+
+
+@st.composite
+def _cases(draw: st.DrawFn, world_size: int) -> ReadsCase:
+    shape, meshes = draw(strategies.shapes()), strategies.meshes(world_size, flattened=False)
+    saved, wanted = (draw(strategies.layouts(shape, draw(meshes), partial=False)) for _ in range(2))
+    return ReadsCase(saved, wanted, draw(strategies.dtypes()), _loose_chunks(draw(st.integers(0, 2**16)), len(shape)))
+
+
+def _shards(array: Array, layout: Layout) -> dict[int, Array]:
+    return {rank: shard_of(array, layout, rank) for rank in layout.mesh.members}
+
+
+def _plain(reads: Iterable[ReadItem]) -> list[tuple[Any, ...]]:
+    return [(r.storage_index.index, r.dest_index.index, r.storage_offsets, r.dest_offsets, r.lengths) for r in reads]
+
+
+def _listed_reads(case: ReadsCase) -> list[tuple[Any, ...]]:
+    saved, wanted = ([ChunkStorageMetadata(*box) for box in boxes] for boxes in case.chunk_lists)
+    return _plain(create_read_items_for_chunk_list("w", saved, wanted))
+
+
+def _times_written(reads: list[tuple[Any, ...]], shape: tuple[int, ...]) -> Array:
+    times = np.zeros(shape, np.int64)
+    for *_, dest_offsets, lengths in reads:
+        times[box_slices(dest_offsets, lengths)] += 1
+    return times
+
+
+class ReadsArea(Area[ReadsCase]):
+    name = "reads"
+    classes = ("uneven", "empty", "nested", "strided", "ordered", "permuted", "subset")
+
+    def cases(self, world_size: int, device: str) -> st.SearchStrategy[ReadsCase]:
+        return _cases(world_size)
+
+    def world_size(self, case: ReadsCase) -> int:
+        return case.saved.mesh.world_size
+
+    def classify(self, case: ReadsCase) -> set[str]:
+        return layout_classes(case.saved, case.wanted)
+
+    def check(self, case: ReadsCase, check: Check) -> None:
+        array = distinct_values(case.saved.shape, case.dtype)
+        shards, plan = _shards(array, case.saved), plan_reads(case.saved, case.wanted, torch=check.release.name)
+        reads = [_plain(plan.for_rank(rank)) for rank in range(check.world_size)]
+        hold_to_meaning(check, Side.MODEL, plan.apply(shards), case.wanted, array, reduced=False)
+        written = [_times_written(each, case.wanted.local_shape(rank)) for rank, each in enumerate(reads)]
+        check.compare(
+            Side.MODEL, Failure.WRONG_PLAN, "times each element is written", list(map(np.ones_like, written)), written
+        )
+        blanks = _shards(np.zeros_like(array), case.wanted)
+        with tempfile.TemporaryDirectory(prefix="refshard-") as folder:
+            seen = check.on_ranks("bridge.resharding:save_and_load", case, shards, blanks, folder, check.device)
+        if seen is None:
+            return
+        check.compare(
+            Side.BEHAVIOUR,
+            Failure.WRONG_PLAN,
+            f"chunk lists' {_READS}",
+            [_listed_reads(case)],
+            [seen[0]["listed_reads"]],
+        )
+        if hold_to_meaning(check, Side.TORCH, [each["shard"] for each in seen], case.wanted, array, reduced=False):
+            self._compare_plans(plan, reads, seen, check)
+
+    def _compare_plans(self, plan: ReadPlan, reads: list[Any], seen: list[Any], check: Check) -> None:
+        layouts = plan.saved, plan.wanted
+        if any(not each.is_box.all() or (not each.has_default_order and readings_differ(each)) for each in layouts):
+            check.unchecked.add("read items, where torch's boxes are wrong but happened to give the right shards")
+            return
+        boxes = plan.saved.offsets[plan.writers].tolist(), plan.saved.local_shapes[plan.writers].tolist()
+        chunks = [(tuple(offsets), tuple(sizes)) for offsets, sizes in zip(*boxes)]
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_METADATA, "the saved chunks", [chunks], [seen[0]["chunks"]])
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, _READS, reads, [each["reads"] for each in seen])
+
+    def script(self, case: ReadsCase, release: Release) -> str:
+        array, ranks = distinct_values(case.saved.shape, case.dtype), range(self.world_size(case))
+        body = [
+            *scripts.mesh_lines(case.saved.mesh, "old_mesh"),
+            *scripts.mesh_lines(case.wanted.mesh, "new_mesh"),
+            *scripts.dtensor_lines("saved", _shards(array, case.saved), case.saved, "old_mesh"),
+            *scripts.dtensor_lines("wanted", _shards(np.zeros_like(array), case.wanted), case.wanted, "new_mesh"),
+            'dcp.save({"w": saved}, checkpoint_id=f"{folder}/checkpoint")',
+            'dcp.load({"w": wanted}, checkpoint_id=f"{folder}/checkpoint")',
+            scripts.expect_shard_line("wanted.to_local()", [shard_of(array, case.wanted, rank) for rank in ranks]),
+        ]
+        if all(case.chunk_lists):
+            body += [
+                f"old, new = ([dcp.ChunkStorageMetadata(*box) for box in boxes] for boxes in {case.chunk_lists})",
+                'items = dcp.planner_helpers.create_read_items_for_chunk_list("w", dcp.TensorStorageMetadata(None, None, old), new)',
+                f'expect("read lengths", {[read[-1] for read in _listed_reads(case)]}, [tuple(item.lengths) for item in items])',
+            ]
+        return scripts.script(len(ranks), body, ["import torch.distributed.checkpoint as dcp"])
+
+
+AREA = ReadsArea()

@@ -1,0 +1,174 @@
+"""Area `redistribute`: each rank's shard, and the collectives that torch really issues."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hypothesis import strategies as st
+
+from refshard import strategies
+from refshard.arrays import DistArray
+from refshard.arrays.execute import run_steps
+from refshard.defects import Defect, Failure, RedistributeCase, matching
+from refshard.dtypes import Array, as_dtype
+from refshard.errors import UnsupportedError
+from refshard.layout.meaning import shard_of, value_of
+from refshard.redistribute import Collective, RedistributePlan, Step, plan_redistribute
+from refshard.redistribute.refusals import backend_limit, check_public_target
+from refshard.redistribute.steps import after_division
+from refshard.redistribute.traffic import buffer_shapes
+from refshard.releases import Release
+from refshard_sim.conformance import scripts
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.check import Check, Side
+from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
+from refshard_sim.conformance.redistribute_cases import (
+    redistribute_cases,
+    redistribute_script,
+    spec_lines,
+    topology_of,
+    torch_plan_of,
+)
+from refshard_sim.conformance.values import hold_to_meaning, same_values, source_shards
+
+_REFUSALS = "internal use only|not supported|unsupported|Invalid scalar type|not implemented for|Cannot use ReduceOp|does not support"
+
+
+def _makes_a_partial(case: RedistributeCase) -> bool:
+    return bool(case.dst.partials.items() - case.src.partials.items())
+
+
+def _is_public(case: RedistributeCase) -> bool:
+    """Whether to call `DTensor.redistribute`. It refuses every new Partial, so most of those go to what ops call."""
+    return case.as_strided and (not _makes_a_partial(case) or case.src.numel % 4 == 1)
+
+
+def _plan(case: RedistributeCase, planner: str, release: Release) -> RedistributePlan:
+    return plan_redistribute(
+        case.src, case.dst, dtype=case.dtype, topology=topology_of(case), planner=planner, torch=release.name
+    )
+
+
+def _value(case: RedistributeCase, shards: Mapping[int, Array]) -> Array:
+    """What the result must stand for. Terms of a new sum are quotients, and so are floats."""
+    value, mesh = value_of(shards, case.src), case.src.mesh
+    divides = any(
+        op == "sum" and mesh.shape[dim] > 1 for dim, op in case.dst.partials.items() - case.src.partials.items()
+    )
+    return value.astype(after_division(value.dtype)) if divides else value
+
+
+def _collectives(steps: Sequence[Step], world_size: int) -> list[list[tuple[str, tuple[int, ...], int]]]:
+    """What each rank should issue: the kind, the group, and the bytes handed in."""
+    issued: list[list[tuple[str, tuple[int, ...], int]]] = [[] for _ in range(world_size)]
+    for step in (step for step in steps if step.collective is not Collective.NONE):
+        sizes = (buffer_shapes(step).prod(axis=1) * step.dtype.itemsize).tolist()
+        apart = _collectives(step.unmerged, world_size)
+        for group in step.src.mesh.groups(step.mesh_dims):
+            for rank in group:
+                merged = [(step.collective.value, tuple(sorted(group)), sizes[rank])]
+                issued[rank] += apart[rank] if rank in step.unmerged_ranks else merged
+    return issued
+
+
+class RedistributeArea(Area[RedistributeCase]):
+    name = "redistribute"
+    classes = LAYOUT_CLASSES
+
+    def cases(self, world_size: int, device: str) -> st.SearchStrategy[RedistributeCase]:
+        return redistribute_cases(world_size, device, strategies.shapes())
+
+    def world_size(self, case: RedistributeCase) -> int:
+        return case.src.mesh.world_size
+
+    def classify(self, case: RedistributeCase) -> set[str]:
+        return layout_classes(case.src, case.dst)
+
+    def defects(self, case: RedistributeCase, release: Release) -> tuple[Defect, ...]:
+        if _is_public(case) and _makes_a_partial(case):
+            return ()
+        return matching(torch_plan_of(case, release).diagnose(case), release)
+
+    def check(self, case: RedistributeCase, check: Check) -> None:
+        shards, public = source_shards(case.src, case.dst, case.dtype), _is_public(case)
+        try:
+            if public:
+                check_public_target(case.src, case.dst)
+            plan = _plan(case, "graph" if case.min_cost else "torch", check.release)
+        except UnsupportedError as refusal:
+            self._run_torch(case, shards, check, refusal=refusal)
+            return
+        try:
+            value = _value(case, shards)
+        except UnsupportedError:
+            check.unchecked.add("values, where a Partial that is never reduced has no meaning for the dtype")
+            value = None
+        ours = self._run_model(plan, shards, value, check)
+        if value is not None and not ("avg" in case.src.partials.values() and as_dtype(case.dtype).kind in "iub"):
+            self._run_model(_plan(case, "direct", check.release), shards, value, check)
+        limit = backend_limit(torch_plan_of(case, check.release).attempted, check.backend, check.release)
+        seen = self._run_torch(case, shards, check, may_refuse=limit)
+        if seen is not None:
+            self._compare(plan, value, ours, seen, check)
+
+    def _run_model(
+        self, plan: RedistributePlan, shards: dict[int, Array], value: Array | None, check: Check
+    ) -> list[Array]:
+        result = DistArray(plan.dst, run_steps(plan.steps, shards)).locals()
+        if value is not None:
+            hold_to_meaning(check, Side.MODEL, result, plan.dst, value, reduced=bool(plan.src.partials))
+        return result
+
+    def _run_torch(
+        self, case: RedistributeCase, shards: dict[int, Array], check: Check, **refusals: Any
+    ) -> list[Any] | None:
+        return check.on_ranks(
+            "bridge.dtensors:redistribute", case, shards, _is_public(case), check.device,
+            saying=_REFUSALS, refusing_ranks=case.src.mesh.members, **refusals,
+        )  # fmt: skip
+
+    def _compare(
+        self, plan: RedistributePlan, value: Array | None, ours: list[Array], seen: list[Any], check: Check
+    ) -> None:
+        theirs = [each["shard"] for each in seen]
+        if not all(each["labelled"] for each in seen):
+            check.fail(
+                Side.TORCH, Failure.WRONG_METADATA, "the result does not have the placements and shape asked for"
+            )
+        if value is not None and not hold_to_meaning(
+            check, Side.TORCH, theirs, plan.dst, value, reduced=bool(plan.src.partials)
+        ):
+            return
+        if not plan.follows_torch:
+            check.unchecked.add("collectives, where torch's plan is unsound but happened to give the right shards")
+            return
+        if plan.dst.partials or value is None:
+            check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, "each rank's term", ours, theirs, same_values)
+        expected, issued = _collectives(plan.steps, check.world_size), [each["collectives"] for each in seen]
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "collectives as (kind, group, bytes in)", expected, issued)
+
+    def script(self, case: RedistributeCase, release: Release) -> str:
+        shards, ranks = source_shards(case.src, case.dst, case.dtype), range(self.world_size(case))
+        body = scripts.dtensor_lines("x", shards, case.src)
+        if _is_public(case):
+            call = f"local = x.redistribute(mesh, {scripts.placements_code(case.dst)}).to_local()"
+        else:
+            body, call = (
+                body + spec_lines(case),
+                "local = _redistribute.redistribute_local_tensor(x.to_local(), src, dst)",
+            )
+        try:
+            plan = _plan(case, "graph" if case.min_cost else "torch", release)
+        except UnsupportedError:
+            return redistribute_script(case, [*body, call, 'expect("outcome", "an error", local)'], [])
+        if case.dst.partials:
+            expected = DistArray(case.dst, run_steps(plan.steps, shards)).locals()
+        else:
+            expected = [shard_of(_value(case, shards), case.dst, rank) for rank in ranks]
+        body += ["with CommDebugMode() as seen:", f"    {call}", scripts.expect_shard_line("local", expected)]
+        if plan.follows_torch:
+            counts = list(map(len, _collectives(plan.steps, len(ranks))))
+            body.append(f'expect("collectives", {counts}[rank], seen.get_total_counts())')
+        return redistribute_script(case, body, ["from torch.distributed.tensor.debug import CommDebugMode"])
+
+
+AREA = RedistributeArea()

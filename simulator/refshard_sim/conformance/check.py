@@ -1,0 +1,145 @@
+"""The record of one case's comparisons, and its verdict."""
+
+import enum
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refshard.defects import Defect, Failure
+from refshard.dtypes import same_bits
+from refshard.errors import UnavailableError
+from refshard.releases import Release
+from refshard_sim.conformance.worlds import Worlds
+from refshard_sim.ranks import RankFailure
+from refshard_sim.ranks.outcome import describe_failures
+
+CASE_SECONDS = 60.0
+EXPECTED_HANG_SECONDS = 5.0
+_FAILURE_OF_KIND = {"crash": Failure.CRASH, "error": Failure.ERROR, "hang": Failure.HANG, "stranded": Failure.ERROR}
+
+
+class Side(enum.StrEnum):
+    """Who is at fault in a mismatch. The ledger can excuse only torch."""
+
+    MODEL = "model"
+    """The model breaks the meaning."""
+    TORCH = "torch"
+    """Torch breaks the meaning."""
+    BEHAVIOUR = "behaviour"
+    """Torch chooses otherwise than the model says that it does, in a plan, a cost or an order."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """One failed comparison, with `(rank, expected, actual)` for each rank that differs."""
+
+    side: Side
+    failure: Failure
+    message: str
+    rows: tuple[tuple[int, str, str], ...] = ()
+
+
+def equal(expected: object, actual: object) -> bool:
+    """Equality, bit for bit where arrays are concerned."""
+    if isinstance(expected, np.ndarray) or isinstance(actual, np.ndarray):
+        return isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray) and same_bits(expected, actual)
+    return bool(expected == actual)
+
+
+def _shown(value: object) -> str:
+    return f"{value.dtype}{list(value.shape)} {value.tolist()}" if isinstance(value, np.ndarray) else str(value)
+
+
+class Check:
+    """Collects what an area finds in one case."""
+
+    def __init__(self, worlds: Worlds, world_size: int, release: Release, defects: Sequence[Defect]) -> None:
+        self._worlds = worlds
+        self.world_size, self.release, self.defects = world_size, release, defects
+        self.device, self.backend = worlds.device, worlds.backend(world_size)
+        self.mismatches: list[Mismatch] = []
+        self.refused = False
+        self.unchecked: set[str] = set()
+        """Each comparison that this case could not make, with the reason."""
+
+    def fail(self, side: Side, failure: Failure, message: str) -> None:
+        self.mismatches.append(Mismatch(side, failure, message))
+
+    def compare(
+        self,
+        side: Side,
+        failure: Failure,
+        what: str,
+        expected: Sequence[Any],
+        actual: Sequence[Any],
+        same: Callable[[Any, Any], bool] = equal,
+    ) -> bool:
+        """Compare two lists that are indexed by rank. Returns whether they agree."""
+        pairs = enumerate(zip(expected, actual, strict=True))
+        rows = tuple(
+            (rank, _shown(wanted), _shown(found)) for rank, (wanted, found) in pairs if not same(wanted, found)
+        )
+        if rows:
+            self.mismatches.append(Mismatch(side, failure, what, rows))
+        return not rows
+
+    def on_ranks(
+        self,
+        name: str,
+        *arguments: object,
+        refusal: object = None,
+        may_refuse: object = None,
+        saying: str = "",
+        refusing_ranks: Iterable[int] | None = None,
+        side: Side = Side.TORCH,
+    ) -> list[Any] | None:
+        """Call the simulator's `module:function` on every rank. Returns each rank's value, or None if there are none.
+
+        Give `refusal` where the model refused, and `may_refuse` where it says that the backend might. An error counts as
+        a refusal only if every one of `refusing_ranks` (by default, all) raises it, with a message that matches
+        `saying`. Any other failure is recorded as a mismatch.
+        """
+        hang_expected = any(Failure.HANG in defect.failures for defect in self.defects)
+        outcome = self._worlds.run(
+            self.world_size, name, arguments, EXPECTED_HANG_SECONDS if hang_expected else CASE_SECONDS
+        )
+        for failure in outcome.failures:
+            if failure.error_type == UnavailableError.__name__:
+                raise UnavailableError(failure.message)
+        if outcome.ok and refusal:
+            self.fail(side, Failure.NO_REFUSAL, f"torch accepts what the model refuses: {refusal}")
+        elif outcome.ok:
+            return outcome.values
+        elif (refusal or may_refuse) and _all_refuse(
+            outcome.failures, refusing_ranks or range(self.world_size), saying
+        ):
+            self.refused = True
+        else:
+            kind = next(kind for kind in _FAILURE_OF_KIND if any(each.kind == kind for each in outcome.failures))
+            self.fail(side, _FAILURE_OF_KIND[kind], describe_failures(outcome.failures))
+        return None
+
+    def excuses(self, mismatch: Mismatch) -> list[Defect]:
+        """The matched ledger entries that name this kind of failure."""
+        return [
+            defect
+            for defect in self.defects
+            if mismatch.side is Side.TORCH and defect.excuses(mismatch.failure, mismatch.message)
+        ]
+
+    @property
+    def unexcused(self) -> list[Mismatch]:
+        return [mismatch for mismatch in self.mismatches if not self.excuses(mismatch)]
+
+    @property
+    def verdict(self) -> str:
+        """`agree`, `known` or `diverged`."""
+        return "diverged" if self.unexcused else "known" if self.mismatches else "agree"
+
+
+def _all_refuse(failures: Sequence[RankFailure], ranks: Iterable[int], saying: str) -> bool:
+    refusing = {failure.rank for failure in failures if failure.kind == "error" and re.search(saying, failure.message)}
+    return len(refusing) == len(failures) and refusing >= set(ranks)
