@@ -27,6 +27,9 @@ STEPS = {
     "--parallel fsdp --width 256 --tokens 64": 6,
     "--parallel sp --width 256 --tokens 64": 6,
     "--parallel sp --width 256 --tokens 64 --dtype bfloat16": 6,
+    "--parallel tp --width 32 --tokens 8": 12,
+    "--parallel tp --width 512 --tokens 4": 5,
+    "--parallel fsdp --width 32 --tokens 8": 12,
     "--parallel ddp --width 256 --tokens 64": 6,
 }
 
@@ -128,7 +131,8 @@ def bench_step(script, options, steps):
     assert losses(plain) == losses(meters.getvalue()), "watching changed the training"
     (plain_cpu, plain_wall), (cpu, wall) = step_cost(plain), step_cost(meters.getvalue())
     cpu += per_step([own for own, _ in meters.own])
-    figure = f"{format_seconds(cpu)} against {format_seconds(plain_cpu)}, {cpu / plain_cpu:.1f}x (wall {wall / plain_wall:.1f}x)"
+    ratios = f"{cpu / plain_cpu:.1f}x (wall {wall / plain_wall:.1f}x)"
+    figure = f"{format_seconds(cpu)} against {format_seconds(plain_cpu)}, {ratios}"
     report(options, figure, "at most 15x", cpu <= 15 * plain_cpu)
 
 
@@ -158,7 +162,8 @@ def bench_tests(directory):
     one = seconds("test_spawned[1]")
     each = (seconds(*(f"test_spawned[{rows}]" for rows in range(1, SPAWNED_SAMPLE + 2))) - one) / SPAWNED_SAMPLE
     spawned = one + 99 * each
-    figure = f"{format_seconds(warm)} against {format_seconds(spawned)} (from {SPAWNED_SAMPLE + 1} spawns), {spawned / warm:.0f}x"
+    estimate = f"{format_seconds(spawned)} (scaled from {SPAWNED_SAMPLE + 1} spawns)"
+    figure = f"{format_seconds(warm)} against {estimate}, {spawned / warm:.0f}x"
     report("100 small @ranks(4) tests, wall time with start-up", figure, "20x", spawned >= 20 * warm)
 
 

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.distributed.fsdp
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from refshard_sim.bridge.interception import wrap

@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import itertools
+import pickle
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from refshard_sim.bridge.private import private
 DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 ASYNC_TENSOR = private("_functional_collectives:AsyncCollectiveTensor")
 _MOST_FORMS = 4096
+_BULK_BYTES = 2**15
 
 
 class Form(NamedTuple):
@@ -120,7 +122,19 @@ def _raw_bytes(local: torch.Tensor) -> bytearray:
         with torch._C._DisableTorchDispatch(), torch.no_grad():
             local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
     size = local.nbytes
-    return bytearray(_view_memory(local.data_ptr(), size, _READ_ONLY)) if size else bytearray()
+    container = _Bulk if size > _BULK_BYTES else bytearray
+    return container(_view_memory(local.data_ptr(), size, _READ_ONLY)) if size else bytearray()
+
+
+class _Bulk(bytearray):
+    """Bytes that a pickler may leave out of band, to be sent without another copy."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return (_itself, (pickle.PickleBuffer(self),)) if int(protocol) >= 5 else (bytearray, (bytes(self),))
+
+
+def _itself(data: bytearray) -> bytearray:
+    return data
 
 
 # Torch offers no view of a tensor's bytes for every dtype that doesn't dispatch several ops.

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
 from multiprocess.connection import wait
@@ -42,6 +43,7 @@ class Pool:
         self._lock = threading.RLock()
         self._server: ForkServer | None = None
         self._processes: list[RankProcess] = []
+        self._store_file: Path | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -80,6 +82,8 @@ class Pool:
             self._server, self._processes = None, []
             if server is not None:
                 server.discard(processes)
+                if self._store_file and server.running:
+                    self._store_file.unlink(missing_ok=True)
 
     def _start_if_needed(self) -> None:
         if self._server is not None and self._server.running and not _any_has_died(self._processes):
@@ -87,8 +91,8 @@ class Pool:
         self.close()
         self._server = fork_server()
         self._processes = self._server.start_ranks(self.world_size, "refshard_sim.ranks.worker:serve")
-        store_file = str(self._server.scratch_path())
-        call = self._call(pack_call(_join_group, (store_file, self.device, self.backend)), _START_SECONDS)
+        self._store_file = self._server.scratch_path()
+        call = self._call(pack_call(_join_group, (str(self._store_file), self.device, self.backend)), _START_SECONDS)
         if call.failures:
             failures = list(call.failures.values())
             refusal = next((failure.message for failure in failures if failure.error_type == "UnavailableError"), None)

@@ -49,7 +49,7 @@ class Tolerance:
 
 
 def as_expected(expected: object, shape: tuple[int, ...], dtype: str) -> Array:
-    """A test's expectation as an array. A tensor must have the right dtype; anything else need only the right values."""
+    """A test's expectation as an array. A tensor must have the right dtype; anything else, the right values."""
     if isinstance(expected, torch.Tensor):
         if type(expected).__name__ in ("DTensor", "ShardedTensor"):
             raise InputError(

@@ -162,16 +162,16 @@ def _verdict(failure: RankFailure) -> BaseException:
     return (pytest.xfail if failure.error_type == "XFailed" else pytest.skip).Exception(failure.message)
 
 
-def _class_of(failure: RankFailure) -> type[BaseException]:
+def _class_of(failure: RankFailure) -> type:
     if failure.error_type == "Failed":
         return pytest.fail.Exception
     found = getattr(sys.modules.get(failure.error_module), failure.error_type, None)
     is_usable = isinstance(found, type) and issubclass(found, Exception) and not issubclass(found, BaseExceptionGroup)
-    return cast(type[BaseException], found) if is_usable else RankError
+    return cast(type, found) if is_usable else RankError
 
 
 @functools.cache
-def _reported_as(error_class: type[BaseException]) -> type[BaseException]:
+def _reported_as(error_class: type) -> type[BaseException]:
     """A class that takes our report as its message, and that `xfail(raises=...)` takes for `error_class`."""
     if error_class in (AssertionError, RankError, pytest.fail.Exception):
         return error_class

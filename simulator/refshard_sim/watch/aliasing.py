@@ -88,7 +88,7 @@ class Aliases:
 
     def _report_lost(self, view: Operation, write: Operation) -> None:
         message = f"{write.name} writes through a view, and the write never reaches the tensor viewed. {_why(view)}"
-        self._alarm("lost-write", message, write._replace(inputs=view.inputs, outputs=view.outputs))
+        self._alarm("lost-write", message, view._replace(site=write.site, serial=write.serial))
 
 
 def _why(view: Operation) -> str:

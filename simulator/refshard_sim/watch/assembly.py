@@ -173,6 +173,8 @@ class Sharded:
     @cached_property
     def value(self) -> Array:
         """The whole tensor. A Partial of narrow floats is given in float32, unrounded."""
+        if len(self.terms) == 1:
+            return self.terms[0]
         if not self.is_rounded:
             return reduce_terms(self.terms, *self.layout.pending_reduction())
         wide = [term.astype(accumulator(term.dtype), copy=False) for term in self.terms]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from refshard.defects import Failure
 from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.ranks.progress import is_lost_connection
 from refshard_sim.watch.collectives import Collectives
@@ -28,18 +27,23 @@ def failure_findings(
         only = " only" if len(ranks) < world_size else ""
         operation = ending.operation
         verb = {"error": "raised", "exit": "exited", "crash": "crashed"}[ending.kind]
+        subject = operation.name if operation else "the script"
+        empty = _note_empty_shard(operation, ranks[0]) if only else ""
         yield Finding(
             ending.kind,
-            f"{operation.name if operation else 'the script'} {verb} on {name_ranks(ranks)}{only}: "
-            f"{ending.message}{'' if ending.message.endswith(('.', '!', '?')) else '.'}{_note_empty_shard(operation, ranks[0]) if only else ''}{left}",
+            f"{subject} {verb} on {name_ranks(ranks)}{only}: {_sentence(ending.message)}{empty}{left}",
             ending.site,
             tuple(ranks),
             ending.serial,
             operation.name if operation else None,
             layouts_of(operation) if operation else (),
-            known_defects(operation, Failure.ERROR, Failure.HANG) if operation else (),
+            known_defects(operation, "error") if operation else (),
             ending.traceback,
         )
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "!", "?")) else f"{text.removesuffix(': ')}."
 
 
 def _note_empty_shard(operation: Operation | None, rank: int) -> str:

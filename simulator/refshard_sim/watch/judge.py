@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 
-from refshard.defects import Failure
 from refshard.dtypes import is_integral
 from refshard.text import format_shape
 from refshard_sim.bridge.snapshots import Snapshot, layout_for
@@ -16,7 +15,7 @@ from refshard_sim.watch.computations import chooses_equally, computation_of, onl
 from refshard_sim.watch.known import known_defects
 from refshard_sim.watch.pairing import Parts
 from refshard_sim.watch.records import RANDOM, UNREAD, UNSETTLED, Alert, Operation
-from refshard_sim.watch.reference import OpRaised, Reference
+from refshard_sim.watch.reference import Reference, Unchecked
 from refshard_sim.watch.report import Finding, Report
 from refshard_sim.watch.rounding import beyond, unit_roundoff, widen
 from refshard_sim.watch.sites import fingerprint
@@ -26,8 +25,8 @@ _DIFFERENT_ARGUMENTS = "ranks passed different arguments"
 _USE_FULL_TENSOR = "Call full_tensor() first, on every rank."
 
 
-class _Unchecked(Exception):
-    """Carries the reason why an operation's values cannot be checked."""
+class _BadInput(Discrepancy):
+    """The operation was given shards that stand for nothing, so no entry of the ledger about it applies."""
 
 
 class Judge:
@@ -46,16 +45,16 @@ class Judge:
         record = parts[min(parts)]
         try:
             if len({(len(each.inputs), len(each.outputs), each.gap) for each in parts.values()}) > 1:
-                raise _Unchecked(_DIFFERENT_ARGUMENTS)
+                raise Unchecked(_DIFFERENT_ARGUMENTS)
             # FSDP's parameters, and lists of tensors, may lie on smaller meshes, each of which is checked.
             for anchor in {_meshes(each): rank for rank, each in reversed(parts.items())}.values():
                 with np.errstate(all="ignore"):
                     self._check_around(anchor, parts)
-        except _Unchecked as reason:
+        except Unchecked as reason:
             self._report.unchecked[record.category, str(reason)] += 1
             return
         except Discrepancy as found:
-            self._add(found.kind, str(found), record, found.ranks)
+            self._add(found.kind, str(found), record, found.ranks, by_torch=not isinstance(found, _BadInput))
         except Exception as error:  # One exotic op should not cost the user the rest of the run.
             self._report.unchecked[record.category, f"refshard failed on {record.name}: {error!r}"] += 1
             return
@@ -74,13 +73,21 @@ class Judge:
         """Take a finding that a rank made by itself."""
         self._add(alert.kind, alert.message, alert.operation, (rank,), alert.serial)
 
-    def _add(self, kind: str, message: str, record: Operation, ranks: tuple[int, ...], noticed: int = 0) -> None:
+    def _add(
+        self,
+        kind: str,
+        message: str,
+        record: Operation,
+        ranks: tuple[int, ...],
+        noticed: int = 0,
+        by_torch: bool = True,
+    ) -> None:
         key = kind, record.site.own_frame
         if earlier := self.findings.get(key):
             if earlier.message == message:
                 self.findings[key] = dataclasses.replace(earlier, ranks=tuple(sorted({*earlier.ranks, *ranks})))
             return
-        known = known_defects(record, Failure.WRONG_DATA, Failure.WRONG_METADATA, kind=kind)
+        known = known_defects(record, kind) if by_torch else ()
         self.findings[key] = Finding(
             kind, message, record.site, ranks, record.serial, record.name, layouts_of(record), known
         )
@@ -90,10 +97,10 @@ class Judge:
         record = parts[anchor]
         try:
             inputs = [self._input(anchor, parts, position) for position in range(len(record.inputs))]
-        except Discrepancy:
+        except Discrepancy as found:
             if self._are_different_tensors(parts):
-                raise _Unchecked("ranks passed different tensors") from None
-            raise
+                raise Unchecked("ranks passed different tensors") from None
+            raise _BadInput(found.kind, str(found), list(found.ranks)) from None
         outputs = {
             position: _assemble(anchor, parts, "outputs", position)
             for position, each in enumerate(record.outputs)
@@ -104,7 +111,7 @@ class Judge:
         if gap == RANDOM and any(_diverges(each) for each in outputs.values() if not each.gap):
             self._random_divergence = self._random_divergence or record
         if gap:
-            raise _Unchecked(gap)
+            raise Unchecked(gap)
         if record.name == _ITEM:
             _check_item(inputs[0], parts)
         elif record.outputs:
@@ -129,10 +136,10 @@ class Judge:
             tensor.check_replicas()
         except Discrepancy as found:
             if not record.inputs[position].form.ranks:
-                raise _Unchecked(_DIFFERENT_ARGUMENTS) from None
+                raise Unchecked(_DIFFERENT_ARGUMENTS) from None
             # Freshly initialised parameters may differ until a checkpoint or a broadcast overwrites them.
             if record.gap == UNSETTLED or only_copies(record):
-                raise _Unchecked("replicas differ, in values that are only passed along") from None
+                raise Unchecked("replicas differ, in values that are only passed along") from None
             raise found.restated(f"{_role(record, 'inputs', position)}: ", self._why_replicas_differ(record)) from None
         return tensor
 
@@ -162,18 +169,18 @@ def _assemble(anchor: int, parts: Parts, side: str, position: int) -> Sharded:
     record = parts[anchor]
     snapshots = {rank: getattr(each, side)[position] for rank, each in parts.items()}
     if not all(isinstance(each, Snapshot) for each in snapshots.values()):
-        raise _Unchecked(_DIFFERENT_ARGUMENTS)
+        raise Unchecked(_DIFFERENT_ARGUMENTS)
     form = snapshots[anchor].form
     if form.gap:
-        raise _Unchecked(form.gap)
+        raise Unchecked(form.gap)
     if not form.ranks:
         if side == "inputs" and any(each.form != form for each in snapshots.values()):
-            raise _Unchecked(_DIFFERENT_ARGUMENTS)
+            raise Unchecked(_DIFFERENT_ARGUMENTS)
         snapshots = {
             rank: each._replace(form=replicated_form(each.form, record.members)) for rank, each in snapshots.items()
         }
     elif anchor not in form.ranks or not snapshots.keys() >= set(form.ranks):
-        raise _Unchecked("operands on different meshes")
+        raise Unchecked("operands on different meshes")
     try:
         return Sharded(snapshots, anchor)
     except Discrepancy as found:
@@ -211,14 +218,11 @@ def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outpu
     if any(repr(arguments) != repr(record.arguments) for arguments in others):
         for position, output in outputs.items():
             _check_output(record, position, output, None, inputs)
-        raise _Unchecked(_DIFFERENT_ARGUMENTS)
+        raise Unchecked(_DIFFERENT_ARGUMENTS)
     computation = computation_of(record)
     if computation is None:
-        raise _Unchecked("an op that the script registers")
-    try:
-        reference = Reference(computation, inputs)
-    except OpRaised as error:
-        raise _Unchecked(f"{record.name} raises {error} on whole inputs") from None
+        raise Unchecked("an op that the script registers")
+    reference = Reference(computation, inputs)
     if len(reference.outputs) != len(record.outputs):
         message = f"{record.name} gives {len(record.outputs)} results, and {len(reference.outputs)} on whole inputs."
         raise Discrepancy("wrong-shape", message, list(parts))
@@ -229,7 +233,7 @@ def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outpu
             wrong := [r for r, each in parts.items() if each.outputs[position] != expected]
         ):
             if any(each.is_rounded for each in inputs):
-                raise _Unchecked("an exact comparison of a Partial")
+                raise Unchecked("an exact comparison of a Partial")
             message = f"{record.name} gives {parts[wrong[0]].outputs[position]}, and {expected} on whole inputs."
             raise Discrepancy("wrong-value", message, wrong)
 

@@ -52,8 +52,7 @@ def main(connection: Connection, side: Connection, job: Job) -> None:
     else:
         ending = _run(job, recorder)
         _clean_up_as_python_would(ending)
-        if ending.kind == "done":
-            recorder.finish()
+        recorder.finish(ending.kind == "done")
         outbox.post(ending._replace(serial=outbox.next_serial()))
     outbox.flush()
     while True:

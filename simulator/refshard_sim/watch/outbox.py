@@ -1,6 +1,7 @@
 """A rank's line to the supervisor."""
 
 import itertools
+import os
 import pickle
 import threading
 import time
@@ -53,10 +54,31 @@ class Outbox:
         with self._sending:
             batch = [self._records.popleft() for _ in range(len(self._records))]
             self._bytes, self.active = 0, False
-            self._connection.send_bytes(pickle.dumps(batch, protocol=pickle.HIGHEST_PROTOCOL))
+            buffers: list[pickle.PickleBuffer] = []
+            pickled = pickle.dumps(batch, protocol=5, buffer_callback=buffers.append)
+            self._connection.send_bytes(pickle.dumps((pickled, [buffer.raw().nbytes for buffer in buffers])))
+            for buffer in buffers:
+                rest = buffer.raw()
+                while rest:
+                    rest = rest[os.write(self._connection.fileno(), rest) :]
 
     def _keep_flushing(self) -> None:
         while True:
             time.sleep(_FLUSH_SECONDS)
             if self._records or self.active:
                 self.flush()
+
+
+def receive_batch(connection: Connection) -> list[Record]:
+    """The supervisor's end of `Outbox.flush`. Large tensors are read straight into the memory that they stay in."""
+    pickled, sizes = pickle.loads(connection.recv_bytes())
+    buffers = [bytearray(size) for size in sizes]
+    for buffer in buffers:
+        rest = memoryview(buffer)
+        while rest:
+            count = os.readv(connection.fileno(), [rest])
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+    records: list[Record] = pickle.loads(pickled, buffers=buffers)
+    return records

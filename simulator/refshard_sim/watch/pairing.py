@@ -22,7 +22,7 @@ class Pairing:
     def __init__(self, paired: Callable[[Parts], None], unpaired: Callable[[int, Operation], None]) -> None:
         self._paired = paired
         self._unpaired = unpaired
-        self._queues: dict[tuple[tuple[int, ...], int], deque[Operation]] = {}
+        self._queues: dict[tuple[tuple[int, ...], int], deque[tuple[Operation, int]]] = {}
         self._waiting: dict[tuple[object, ...], Counter[int]] = {}
         self.backlog: Counter[int] = Counter()
         """Roughly how many bytes of each rank's records are waiting."""
@@ -30,8 +30,9 @@ class Pairing:
     def add(self, rank: int, record: Operation) -> None:
         """Take a rank's next record."""
         key = _key(record)
-        self._queues.setdefault((record.members, rank), deque()).append(record)
-        self.backlog[rank] += _weight(record)
+        weight = _BYTES_PER_RECORD + record.size
+        self._queues.setdefault((record.members, rank), deque()).append((record, weight))
+        self.backlog[rank] += weight
         waiting = self._waiting.setdefault(key, Counter())
         waiting[rank] += 1
         if len(waiting) == len(record.members):
@@ -49,9 +50,9 @@ class Pairing:
             self._unpaired(rank, record)
         return record
 
-    def _pop(self, rank: int, queue: deque[Operation]) -> Operation:
-        record = queue.popleft()
-        self.backlog[rank] -= _weight(record)
+    def _pop(self, rank: int, queue: deque[tuple[Operation, int]]) -> Operation:
+        record, weight = queue.popleft()
+        self.backlog[rank] -= weight
         key = _key(record)
         waiting = self._waiting[key]
         waiting[rank] -= 1
@@ -64,7 +65,3 @@ class Pairing:
 
 def _key(record: Operation) -> tuple[object, ...]:
     return record.members, record.name, record.site.frames
-
-
-def _weight(record: Operation) -> int:
-    return _BYTES_PER_RECORD + record.size

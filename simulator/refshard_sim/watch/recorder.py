@@ -135,9 +135,10 @@ class Recorder:
         if self._forward_stacks[node % _REMEMBERED_NODES][0] != node and running_autograd_node() is None:
             self._forward_stacks[node % _REMEMBERED_NODES] = node, self._last_stack
 
-    def finish(self) -> None:
+    def finish(self, is_complete: bool) -> None:
         """Report what only the script's end can show."""
-        self._aliases.finish()
+        if is_complete:
+            self._aliases.finish()
         self._shares.finish()
 
     def _site(self) -> Site:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refshard.dtypes import DTYPES, Array, accumulator, is_integral, same_bits
+from refshard.dtypes import DTYPES, Array, accumulator, is_integral
 from refshard_sim.bridge.snapshots import view_as_numpy, view_as_torch
 from refshard_sim.watch.assembly import Sharded, unequal
 from refshard_sim.watch.rounding import beyond, smallest_step, unit_roundoff, widen
@@ -26,8 +26,8 @@ _MOST_JIGGLES = 32
 _JIGGLE_MARGIN = 4
 
 
-class OpRaised(Exception):
-    """A computation raised the named error on whole tensors."""
+class Unchecked(Exception):
+    """Carries the reason why an operation's values cannot be checked."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Computation:
 
 
 class Reference:
-    """The right outputs for these inputs. Constructing it may raise `OpRaised`."""
+    """The right outputs for these inputs. Constructing it may raise `Unchecked`."""
 
     def __init__(self, computation: Computation, inputs: Sequence[Sharded]) -> None:
         self._computation = computation
@@ -64,13 +64,13 @@ class Reference:
         try:
             results = self._computation.run(tensors)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            raise OpRaised(type(error).__name__) from error
+            raise Unchecked(f"it raises {type(error).__name__} on whole inputs") from error
         return [view_as_numpy(each) if isinstance(each, torch.Tensor) else each for each in results]
 
     def wrong_elements(self, position: int, output: Sharded) -> Array | None:
         """Where an output of the right shape and dtype is not what rounding can explain, or None if nowhere."""
         actual, expected = output.value, self.outputs[position]
-        if same_bits(actual, expected):
+        if _same_bits(actual, expected):
             return None
         if is_integral(expected.dtype):
             wrong = self._wrong_integers(position, actual)
@@ -141,6 +141,9 @@ class Reference:
             if jiggled is None or jiggled[position].shape != precise.shape:
                 break
             moved = np.fmax(moved, np.abs(widen(jiggled[position]) - precise))
+        swamped = moved.max() > np.abs(precise).max() / 2
+        if wrong.any() and swamped and self._rounded and not self._computation.is_pointwise:
+            raise Unchecked("the rounding of a Partial's terms swamps the result")
         return wrong
 
     @cached_property
@@ -163,5 +166,12 @@ class Reference:
         """The computation in another precision, if it has a kernel for that. If not, the allowance is smaller."""
         try:
             return self._run(arrays)
-        except OpRaised:
+        except Unchecked:
             return None
+
+
+def _same_bits(first: Array, second: Array) -> bool:
+    """`dtypes.same_bits` without its two copies, for arrays of one shape. Nearly every op of a run ends here."""
+    if first.dtype != second.dtype or first.itemsize > 8:
+        return False
+    return bool((first.view(f"u{first.itemsize}") == second.view(f"u{first.itemsize}")).all())

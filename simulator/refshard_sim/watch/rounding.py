@@ -1,6 +1,7 @@
 """How far floating-point rounding can move a value."""
 
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -8,16 +9,20 @@ import numpy as np
 from refshard.dtypes import DTYPES, Array, is_integral
 
 
+def _limits(dtype: str) -> Any:
+    return ml_dtypes.finfo(DTYPES[dtype])  # type: ignore[no-untyped-call]
+
+
 @cache
 def unit_roundoff(dtype: str) -> float:
     """The largest relative error of one rounding: 2**-8 for bfloat16, 2**-24 for float32, and 0 for integers."""
-    return 0.0 if is_integral(DTYPES[dtype]) else float(ml_dtypes.finfo(DTYPES[dtype]).eps) / 2
+    return 0.0 if is_integral(DTYPES[dtype]) else float(_limits(dtype).eps) / 2
 
 
 @cache
 def smallest_step(dtype: str) -> float:
     """The gap between values near zero, where errors stop shrinking with the value."""
-    return 0.0 if is_integral(DTYPES[dtype]) else float(ml_dtypes.finfo(DTYPES[dtype]).smallest_subnormal)
+    return 0.0 if is_integral(DTYPES[dtype]) else float(_limits(dtype).smallest_subnormal)
 
 
 def widen(array: Array) -> Array:

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import dataclasses
-import pickle
 import time
 from collections.abc import Sequence
 from traceback import FrameSummary
@@ -17,6 +16,7 @@ from refshard_sim.ranks.processes import ForkServer, RankProcess, describe_exit,
 from refshard_sim.watch.collectives import Collectives
 from refshard_sim.watch.endings import failure_findings
 from refshard_sim.watch.judge import Judge
+from refshard_sim.watch.outbox import receive_batch
 from refshard_sim.watch.pairing import Pairing
 from refshard_sim.watch.records import Alert, Collective, Ending, Operation, Record
 from refshard_sim.watch.report import Finding, Report
@@ -102,8 +102,7 @@ class Supervisor:
         backlog = self._pairing.backlog
         ahead = [connection for connection, rank in self._live.items() if backlog[rank] > _MOST_BACKLOG_BYTES]
         ready = wait([connection for connection in self._live if connection not in ahead], _TICK_SECONDS)
-        if not ready and ahead and (time.monotonic() - self._last_heard > _STALL_SECONDS / 2):
-            # Its partners may be waiting for it. Reading on costs memory, and past a point the checks.
+        if not ready and ahead and self._partners_will_not_come():
             ready = wait(ahead, 0)
             for connection in ready:
                 self._pairing.give_up(self._live[connection], keep=_MOST_BACKLOG_BYTES // 2)
@@ -113,15 +112,19 @@ class Supervisor:
                 self._take(rank, record)
             self._last_heard = time.monotonic()
 
+    def _partners_will_not_come(self) -> bool:
+        behind = [rank for rank in self._live.values() if self._pairing.backlog[rank] <= _MOST_BACKLOG_BYTES]
+        is_overdue = time.monotonic() - self._last_heard > min(_GROUP_STALL_SECONDS, self._timeout) / 2
+        return is_overdue or all(self._collectives.awaited_by(rank) for rank in behind)
+
     def _receive(self, rank: int) -> list[Record]:
         process = self._processes[rank]
         try:
-            records: list[Record] = pickle.loads(process.connection.recv_bytes())
+            return receive_batch(process.connection)
         except (EOFError, OSError):
             (code,) = self._server.kill([process])
             site, stack = _site_of(process.dumped_frames()), process.dumped_stack()
             return [Ending(self._serials[rank], "done" if code == 0 else "crash", site, describe_exit(code), stack)]
-        return records
 
     def _take(self, rank: int, record: Record) -> None:
         self._serials[rank] = max(self._serials[rank], record.serial)

@@ -88,7 +88,7 @@ def test_what_only_looks_like_a_mismatch(watch):
             dist.gather(torch.ones(2))
         dist.all_gather_object([None] * 4, "x" * rank)
         dist.all_to_all_single(torch.ones(4 * rank), torch.ones(6), [rank] * 4, [0, 1, 2, 3])
-        ring = [dist.P2POp(dist.isend, torch.ones(2), (rank + 1) % 4), dist.P2POp(dist.irecv, torch.ones(2), (rank - 1) % 4)]
+        ring = [dist.P2POp(op, torch.ones(2), (rank + step) % 4) for op, step in ((dist.isend, 1), (dist.irecv, -1))]
         for work in dist.batch_isend_irecv(ring):
             work.wait()
         dist.monitored_barrier()

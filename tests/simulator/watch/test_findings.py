@@ -113,7 +113,7 @@ RIGHT = {
             x = dtensor.empty(64, device_mesh=mesh, placements=[Replicate()])
             x[:2].fill_(1)
             torch.empty_like(x + 1).full_tensor()
-        weight = torch.nn.Parameter(dtensor.randn(4, device_mesh=mesh, placements=[Replicate()]))
+        weight = torch.nn.Parameter(torch.randn_like(spread(torch.ones(4), Replicate())))
         with torch.no_grad():
             weight.copy_(spread(torch.ones(4), Replicate()))
         F.dropout(spread(torch.ones(8), Shard(0)) * weight.sum()).sum().backward()
@@ -225,6 +225,20 @@ def test_keep_going_lists_each_place_once(watch):
         keep_going=True,
     )
     assert report.finished
+
+
+def test_a_rank_that_runs_far_ahead_alone_is_not_held_up(watch, monkeypatch):
+    monkeypatch.setattr("refshard_sim.watch.supervisor._MOST_BACKLOG_BYTES", 2**16)
+    report = watch("""
+        x = spread(torch.ones(2**14), Replicate())
+        for _ in range(50 * (rank == 0)):
+            x * 2
+        dist.barrier()
+        for _ in range(50):
+            time.sleep(0.002 * rank)
+            x = x + 1
+    """)
+    assert report.checked["op"] == 50 and report.unchecked == {("op", "not run by every rank of its mesh"): 50}
 
 
 def test_large_tensors_are_counted_and_their_shapes_still_checked(watch):

@@ -26,7 +26,7 @@ OPS = {
     "clone_then_fill": ["y = x.clone().fill_({})"],
     "flatten_then_redistribute": ["y = x.flatten().redistribute(placements={})"],
 }
-# For each case that torch 2.13 gets wrong: the finding's kind, its step among the case's own, and the ledger's answer.
+# For each case that torch 2.13 gets wrong: the finding's kind, and its step among the case's own.
 WRONG = {
     "flattened-mesh-gather": ("wrong-value", 0),
     "partial-item": ("partial-read", 1),
@@ -39,6 +39,7 @@ WRONG = {
     "partial-fill": ("wrong-value", 0),
     "partial-kind-change": ("error", 0),
 }
+NOT_TORCHS_FAULT = {"from-local-inferred-shape", "from-local-non-chunk", "partial-kind-change"}
 
 
 def placements(notation):
@@ -80,4 +81,5 @@ def test_reported_case(case, watch):
         kind, step = WRONG[case["id"]]
         steps[step] += f"  # <- {kind}"
     report = watch("\n".join([*setup, *steps, "y.full_tensor()"]))
+    assert any(finding.known for finding in report.findings) == (case["id"] in WRONG.keys() - NOT_TORCHS_FAULT)
     assert report.findings or report.share_checked() == report.share_checked("redistribute") == 1
