@@ -2,33 +2,88 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from refshard.errors import InputError
 from refshard.text import quoted
 
 DEFAULT_RELEASE = "2.13"
 
+_FLOAT8 = {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"}
+
+
+@dataclass(frozen=True)
+class OpBehaviour:
+    """How one release lists an op's strategies and picks one. The defaults are 2.13's."""
+
+    prefers_unmoved: bool = True
+    """Whether the last strategy that moves no input beats the first of the cheapest."""
+    shardable_counts_blocks: bool = True
+    """Whether the shardable predicates see split factors, and ask a length of 1 or more on a mesh dim of one rank."""
+    drops_mixed_partials: bool = True
+    inplace_keeps_output: bool = True
+    """Whether an in-place op's output, and not only its input, must stay as it is placed."""
+    checks_written_args: bool = True
+    """Whether expansion matches `out=`, and refuses an in-place op that no strategy fits."""
+    refuses_empty_expansion: bool = False
+    pointwise: Literal["follow-first", "follow-widest", "expand"] = "expand"
+    """Whether a pointwise op copies its most sharded input, and which on a tie, or weighs every strategy."""
+    trusts_extrema: bool = True
+    """Whether P(max) and P(min) pass through add, maximum, sign and the like, which NaN or infinity can upset."""
+    partial_matmuls: frozenset[str] = frozenset({"mm", "bmm"})
+    """The products that let a Partial operand through."""
+    reductions: Literal["follow", "expand"] = "follow"
+
 
 @dataclass(frozen=True)
 class Release:
-    """The choices that one torch release makes where the meaning leaves room."""
+    """The choices that one torch release makes where the meaning leaves room. The defaults are 2.13's."""
 
     name: str
-    partition_ops: frozenset[str]
+    ops: OpBehaviour = OpBehaviour()
+
+    partition_ops: frozenset[str] = frozenset({"sum", "avg", "min", "max"})
     """The reduce ops that a replicated value can become a Partial of."""
-    gloo_missing_dtypes: frozenset[str]
+    gloo_missing_dtypes: frozenset[str] = frozenset({"int16", "uint16", "uint32", "uint64", *_FLOAT8})
     """The dtypes that Gloo's collectives cannot carry."""
 
+    empty_shards_overlap_at_origin: bool = False
+    """Whether two identical empty shards at offset zero count as overlapping."""
+    validates_lone_plan_volume: bool = False
+    """Whether a save of one plan is checked for gaps."""
+    cpu_copy_allocates_sharded: bool = True
+    """Whether `_create_cpu_state_dict` makes new ShardedTensor shards, and never pins empty or meta tensors."""
 
-_FLOAT8 = {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"}
 
-RELEASES = {
-    "2.13": Release(
-        name="2.13",
-        partition_ops=frozenset({"sum", "avg", "min", "max"}),
-        gloo_missing_dtypes=frozenset({"int16", "uint16", "uint32", "uint64", *_FLOAT8}),
+_RECORDS = (
+    Release(
+        "2.7",
+        ops=OpBehaviour(
+            prefers_unmoved=False,
+            shardable_counts_blocks=False,
+            drops_mixed_partials=False,
+            inplace_keeps_output=False,
+            checks_written_args=False,
+            pointwise="follow-first",
+            partial_matmuls=frozenset(),
+        ),
+        empty_shards_overlap_at_origin=True,
+        validates_lone_plan_volume=True,
+        cpu_copy_allocates_sharded=False,
     ),
-}
+    Release("2.11", ops=OpBehaviour(drops_mixed_partials=False, inplace_keeps_output=False, pointwise="follow-widest")),
+    Release("2.13"),
+    Release(
+        "2.16",
+        ops=OpBehaviour(
+            refuses_empty_expansion=True,
+            trusts_extrema=False,
+            partial_matmuls=frozenset({"mm", "bmm", "dot"}),
+            reductions="expand",
+        ),
+    ),
+)
+RELEASES = {release.name: release for release in _RECORDS}
 
 
 def _minor_version(version: str) -> tuple[int, int]:
