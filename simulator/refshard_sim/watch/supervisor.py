@@ -182,7 +182,7 @@ class Supervisor:
         stack = self._stacks[rank]
         if not stack:
             return False
-        if stack[-1].name == "_new_process_group_helper":
+        if _is_creating_group(stack):
             return True
         in_wait = is_hidden(stack[-1].filename) or "wait" in (stack[-1].line or "")
         return in_wait and bool(self._collectives.awaited_by(rank))
@@ -192,10 +192,12 @@ class Supervisor:
             RankFailure(rank, "hang", "", f"at {_site_of(stack)}", self._processes[rank].dumped_stack())
             for rank, stack in self._stacks.items()
         )
-        found = self._collectives.stalemate(kind, opening, detail)
-        if found:
+        creating = tuple(rank for rank, stack in self._stacks.items() if _is_creating_group(stack))
+        if creating:
+            opening += f" A group is being created on {name_ranks(creating)}; every rank must make that call."
+        elif found := self._collectives.stalemate(kind, opening, detail):
             return found
-        ranks = tuple(self._stacks)
+        ranks = creating or tuple(self._stacks)
         done = f" {name_ranks(self._endings).capitalize()} finished." if self._endings else ""
         site = _site_of(self._stacks[ranks[0]])
         return Finding(kind, f"{opening}{done}", site, ranks, max(self._serials) + 1, detail=detail)
@@ -215,6 +217,10 @@ class Supervisor:
 
 def _site_of(stack: list[FrameSummary]) -> Site:
     return Site(visible((frame.filename, frame.lineno or 0, frame.name) for frame in reversed(stack)))
+
+
+def _is_creating_group(stack: list[FrameSummary]) -> bool:
+    return bool(stack) and stack[-1].name == "_new_process_group_helper"
 
 
 def _with_forward(finding: Finding) -> Finding:

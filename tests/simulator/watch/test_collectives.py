@@ -60,6 +60,18 @@ def test_ranks_that_wait_in_different_groups(watch):
     assert "ranks 0, 2 in all_reduce" in finding.message and "for ranks 1, 3" in finding.message
 
 
+def test_a_group_that_some_ranks_never_create(watch):
+    watch(
+        """
+        dist.barrier()
+        if rank < 2:
+            dist.new_group([0, 1, 2])  # <- hang
+        dist.barrier()
+        """,
+        timeout=2,
+    )
+
+
 def test_a_rank_that_never_comes(watch):
     (finding,) = watch(
         """
