@@ -2,6 +2,8 @@
 
 ```python blocks run top to bottom in one namespace, and ```pycon blocks as doctests in the same one. In a ```console
 block each `$ refshard ...` line runs, and must print the lines under it; `...` matches anything.
+
+`python -m tests.pages PAGE...` replaces each command's output that no longer matches with the whole of the new one.
 """
 
 import contextlib
@@ -10,8 +12,10 @@ import io
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
@@ -62,20 +66,21 @@ def _trimmed(text):
     return "\n".join(line.rstrip() for line in text.splitlines()).strip("\n") + "\n"
 
 
+def _matches(shown, status, stdout, stderr):
+    if not shown.strip():
+        return status == 0
+    check = doctest.OutputChecker().check_output
+    return any(check(_trimmed(shown), _trimmed(output), doctest.ELLIPSIS) for output in (stdout, stdout + stderr))
+
+
 def _check_console(block, name):
-    checker = doctest.OutputChecker()
     for command, shown in _PROMPT.findall(block.text):
-        if not _OUR_COMMAND.match(command):
-            continue
-        status, stdout, stderr = run_command(command)
-        printed = f"{name}:{block.line}: `{command}` exited {status} and printed\n{stdout}{stderr}"
-        if not shown.strip():
-            assert status == 0, printed
-            continue
-        assert any(
-            checker.check_output(_trimmed(shown), _trimmed(output), doctest.ELLIPSIS)
-            for output in (stdout, stdout + stderr)
-        ), f"{printed}\nbut the page shows\n{shown}"
+        if _OUR_COMMAND.match(command):
+            status, stdout, stderr = run_command(command)
+            assert _matches(shown, status, stdout, stderr), (
+                f"{name}:{block.line}: `{command}` exited {status} and printed\n{stdout}{stderr}\n"
+                f"but the page shows\n{shown}"
+            )
 
 
 def _check_pycon(block, name, namespace):
@@ -98,3 +103,36 @@ def check_examples(text, name):
             _check_pycon(block, name, namespace)
         elif block.language == "console":
             _check_console(block, name)
+
+
+def copy_inputs(directory):
+    """Give a working directory the files that pages may read."""
+    for folder in ("examples", "tests/data"):
+        shutil.copytree(ROOT / folder, Path(directory) / folder, symlinks=True)
+
+
+def _refreshed(text):
+    namespace = {"__name__": "__main__"}
+
+    def command_and_output(found):
+        result = run_command(found[1]) if _OUR_COMMAND.match(found[1]) else None
+        if result is None or _matches(found[2], *result):
+            return found[0]
+        return f"$ {found[1]}\n{_trimmed(result[1] + result[2])}"
+
+    def fence(found):
+        if found[2] == "python":
+            exec(textwrap.dedent(found[3]), namespace)
+        return (
+            found[0].replace(found[3], _PROMPT.sub(command_and_output, found[3])) if found[2] == "console" else found[0]
+        )
+
+    return _FENCE.sub(fence, text)
+
+
+if __name__ == "__main__":
+    os.environ["COLUMNS"] = "80"
+    for page in [Path(name).resolve() for name in sys.argv[1:]]:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            copy_inputs(scratch)
+            page.write_text(_refreshed(page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,11 +1,11 @@
 """The README and the manual: examples run, links lead somewhere, and pictures are up to date."""
 
 import re
-import shutil
 
 import pytest
 
-from tests.pages import ROOT, check_examples, prose
+from tests.pages import ROOT, check_examples, copy_inputs, prose
+from tests.pictures import FOLDER, PICTURES, drawn
 
 PAGES = [str(page.relative_to(ROOT)) for page in [ROOT / "README.md", *sorted(ROOT.glob("notes/**/*.md"))]]
 
@@ -13,8 +13,7 @@ PAGES = [str(page.relative_to(ROOT)) for page in [ROOT / "README.md", *sorted(RO
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     """A working directory with copies of examples/ and tests/data/, and an 80-column plain terminal."""
-    for folder in ("examples", "tests/data"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    copy_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
@@ -37,10 +36,20 @@ def test_links(page):
     [
         "```python\nassert 1 == 2\n```",
         "```python\nx = 1\n```\n```pycon\n>>> x\n2\n```",
-        "```console\n$ refshard layout 5 --mesh 4 \\\n    --placements 'S(0)'\n6 float32 as ...\n```",
+        "```console\n$ refshard layout 5 --mesh 4 \\\n    --placements 'S(0)'\n6-element float32 as ...\n```",
         "```console\n$ refshard layout 5 --mesh 4 --placements 'S(1)'\n```",
     ],
 )
 def test_a_wrong_example_fails(page):
     with pytest.raises(AssertionError):
         check_examples(page, "page.md")
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_picture_is_up_to_date(name):
+    is_current = (FOLDER / name).read_text(encoding="utf-8") == drawn(name)
+    assert is_current, f"notes/pictures/{name} is out of date. Run: python -m tests.pictures"
+
+
+def test_every_picture_has_a_command():
+    assert {path.name for path in FOLDER.iterdir()} == set(PICTURES)

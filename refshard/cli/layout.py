@@ -4,15 +4,15 @@ import itertools
 
 import numpy as np
 
-from refshard.cli import options
-from refshard.cli.output import JsonFlag, print_json
-from refshard.cli.rank_report import defects_json, mesh_json, print_rank_table, say, warn_of_defects
-from refshard.defects import Defect, LayoutCase, matching
+from refshard.cli import options, showing
+from refshard.cli.output import JsonFlag
+from refshard.cli.rank_report import defects_json, mesh_json, print_rank_table, say
 from refshard.dtypes import DType, as_dtype
 from refshard.layout import Layout
 from refshard.layout.integers import check_byte_count
 from refshard.layout.segments import Segments
 from refshard.releases import DEFAULT_RELEASE, get_release
+from refshard.render.views import LayoutView
 from refshard.render.wording import describe_layout, format_holding, format_index
 from refshard.text import format_bytes, format_shape
 
@@ -29,6 +29,12 @@ def command(
     dtype: options.DtypeOption = "float32",
     torch: options.TorchOption = DEFAULT_RELEASE,
     rank: options.RankOption = None,
+    local: showing.LocalOption = None,
+    element: showing.ElementOption = None,
+    explain: showing.ExplainFlag = False,
+    svg: showing.SvgOption = None,
+    html: showing.HtmlOption = None,
+    no_picture: showing.NoPictureFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show which elements each rank holds.
@@ -36,18 +42,10 @@ def command(
     Example: refshard layout 13x6 --mesh dp=2,tp=2 --placements 'SS(0,2),S(0)'
     """
     layout = Layout(shape, options.read_mesh(mesh, ranks, flatten), placements)
-    element_type, release = as_dtype(dtype), get_release(torch).name
-    check_byte_count(int(layout.local_numels.max()) * element_type.itemsize)
-    defects = matching(LayoutCase(layout, element_type.name), release)
-    if rank is not None:
-        layout.mesh.coordinate(rank)
-    if as_json:
-        print_json(_document(layout, element_type, release, defects))
-        return
-    say(describe_layout(layout, element_type))
-    print()
-    _print_shards(layout, element_type, rank)
-    warn_of_defects(defects, release)
+    view = LayoutView(layout, rank, as_dtype(dtype), get_release(torch).name)
+    check_byte_count(int(layout.local_numels.max()) * view.dtype.itemsize)
+    asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
+    asked.show(view, lambda: _print_shards(layout, view.dtype, rank), lambda: _document(view))
 
 
 def _print_shards(layout: Layout, dtype: DType, only: int | None) -> None:
@@ -63,6 +61,8 @@ def _print_shards(layout: Layout, dtype: DType, only: int | None) -> None:
             format_holding(layout, rank),
         ]
 
+    say(describe_layout(layout, dtype))
+    print()
     ranks = np.flatnonzero(layout.mesh.on_mesh) if only is None else np.array([only])
     headers = ["coordinate", "shape", "offset", "size", "holds"]
     print_rank_table(headers, row, ranks, notable=[layout.local_numels], right=["size"])
@@ -82,9 +82,10 @@ def _runs_json(layout: Layout) -> list[object] | None:
     return [runs if held else None for held, *runs in zip(layout.mesh.on_mesh.tolist(), *columns)]
 
 
-def _document(layout: Layout, dtype: DType, release: str, defects: tuple[Defect, ...]) -> dict[str, object]:
+def _document(view: LayoutView) -> dict[str, object]:
+    layout, dtype = view.layout, view.dtype
     return {
-        "torch": release,
+        "torch": view.torch,
         "shape": layout.shape,
         "dtype": dtype.name,
         "mesh": mesh_json(layout.mesh),
@@ -95,5 +96,5 @@ def _document(layout: Layout, dtype: DType, release: str, defects: tuple[Defect,
         "bytes": layout.local_numels * dtype.itemsize,
         "is_box": layout.is_box,
         "runs": _runs_json(layout),
-        "defects": defects_json(defects),
+        "defects": defects_json(view.defects),
     }

@@ -54,8 +54,3 @@ def read_mesh(text: str, ranks: str | None = None, flatten: Sequence[str] | None
         by_index = {str(index): index for index in range(mesh.ndim)}
         mesh = mesh.flatten(*(dim if dim in (mesh.names or ()) else by_index.get(dim, dim) for dim in dims))
     return mesh
-
-
-def read_index(text: str, what: str) -> tuple[int, ...]:
-    """The index that `--element` or `--local` gives."""
-    return parse_integers(text, what, "4,2")

@@ -16,10 +16,14 @@ _MOST_ROWS = 16
 _FIRST_ROWS, _LAST_ROWS = 6, 2
 
 
+def text_width() -> int:
+    """Where to wrap prose."""
+    return min(shutil.get_terminal_size().columns, 100)
+
+
 def say(text: str, indent: str = "") -> None:
     """Print a paragraph, wrapped to the terminal."""
-    width = min(shutil.get_terminal_size().columns, 100)
-    print(textwrap.fill(printable(text), width, subsequent_indent=indent, break_on_hyphens=False))
+    print(textwrap.fill(printable(text), text_width(), subsequent_indent=indent, break_on_hyphens=False))
 
 
 def _shown_ranks(ranks: IntArray, notable: Sequence[IntArray]) -> list[int]:
@@ -58,15 +62,6 @@ def print_rank_table(
 def exact_total(counts: IntArray) -> int:
     """A sum over ranks that cannot overflow."""
     return (int((counts >> 32).sum()) << 32) + int((counts & 0xFFFFFFFF).sum())
-
-
-def warn_of_defects(defects: Iterable[Defect], release: str) -> None:
-    """Say where real torch goes wrong on this very case."""
-    for defect in defects:
-        print()
-        say(f"Warning: torch {release} can go wrong here ({defect.id}). {defect.cause}", indent="  ")
-        if defect.upstream:
-            print(f"  {defect.upstream}")
 
 
 def defects_json(defects: Iterable[Defect]) -> list[dict[str, object]]:

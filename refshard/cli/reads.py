@@ -10,13 +10,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from refshard.cli import options
-from refshard.cli.output import JsonFlag, print_json, print_table
-from refshard.cli.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say, warn_of_defects
+from refshard.cli import options, showing
+from refshard.cli.output import JsonFlag, print_table
+from refshard.cli.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say
 from refshard.errors import InputError
 from refshard.layout import Layout, Mesh, parse_shape
 from refshard.reads import ReadItem, ReadPlan, plan_reads
 from refshard.releases import DEFAULT_RELEASE
+from refshard.render.views import ReadsView
 from refshard.render.wording import describe_reads, format_index
 from refshard.text import counted, format_bytes, format_shape
 
@@ -44,6 +45,12 @@ def command(
     dtype: options.DtypeOption = "float32",
     torch: options.TorchOption = DEFAULT_RELEASE,
     rank: options.RankOption = None,
+    local: showing.LocalOption = None,
+    element: showing.ElementOption = None,
+    explain: showing.ExplainFlag = False,
+    svg: showing.SvgOption = None,
+    html: showing.HtmlOption = None,
+    no_picture: showing.NoPictureFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what each rank reads when a checkpoint is loaded on another mesh.
@@ -52,24 +59,24 @@ def command(
     """
     saved_mesh = None if from_mesh is None else options.read_mesh(from_mesh, from_ranks)
     wanted_mesh = options.read_mesh(to_mesh, to_ranks)
+    asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
     if _is_path(source):
         from refshard.cli import reads_model
 
+        asked.refuse_for_many_tensors(rank)
         reads_model.report(Path(source), saved_mesh, from_ or [], wanted_mesh, to, dtype, torch, as_json)
         return
     shape = parse_shape(source)
     saved, wanted = _one_layout(shape, saved_mesh, from_, "--from"), _one_layout(shape, wanted_mesh, to, "--to")
     plan = plan_reads(saved, wanted, dtype=dtype, torch=torch)
-    if rank is not None:
-        wanted_mesh.coordinate(rank)
-    if as_json:
-        print_json(_document(plan, rank))
-        return
+    asked.show(ReadsView(plan, rank), lambda: _print_tables(plan, rank), lambda: _document(plan, rank))
+
+
+def _print_tables(plan: ReadPlan, rank: int | None) -> None:
     say(describe_reads(plan))
     print()
     _print_totals(plan, rank)
     _print_reads(plan, rank)
-    warn_of_defects(plan.defects, plan.release.name)
 
 
 def _is_path(source: str) -> bool:
@@ -97,8 +104,6 @@ def _one_layout(shape: tuple[int, ...], mesh: Mesh | None, placements: list[str]
 def _print_totals(plan: ReadPlan, only: int | None) -> None:
     def row(rank: int) -> list[object]:
         shape = format_shape(plan.wanted.local_shape(rank))
-        if rank >= len(plan.counts):
-            return [shape, 0, "0 B", "0 B"]
         sizes = (format_bytes(int(column[rank])) for column in (plan.bytes_needed, plan.bytes_read))
         return [shape, f"{plan.counts[rank]:,}", *sizes]
 

@@ -6,16 +6,18 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from refshard.cli import options
-from refshard.cli.output import JsonFlag, print_json, print_table
-from refshard.cli.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say, warn_of_defects
+from refshard.cli import options, showing
+from refshard.cli.output import JsonFlag, print_table
+from refshard.cli.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say
 from refshard.errors import InputError, UnsupportedError
 from refshard.layout import Layout
-from refshard.redistribute import RedistributePlan, Step, Topology, plan_redistribute, redistribute_cost
+from refshard.redistribute import RedistributePlan, Step, Topology, plan_redistribute
 from refshard.redistribute.refusals import check_public_target
 from refshard.redistribute.traffic import step_traffic
 from refshard.releases import DEFAULT_RELEASE
-from refshard.render.wording import describe_tensor
+from refshard.render.explain_cost import torch_cost
+from refshard.render.views import RedistributeView
+from refshard.render.wording import describe_redistribute
 from refshard.text import format_bytes
 
 CONTEXT_SETTINGS = options.NEGATIVE_ARGUMENTS
@@ -45,6 +47,12 @@ def command(
     ] = "torch",
     torch: options.TorchOption = DEFAULT_RELEASE,
     rank: options.RankOption = None,
+    local: showing.LocalOption = None,
+    element: showing.ElementOption = None,
+    explain: showing.ExplainFlag = False,
+    svg: showing.SvgOption = None,
+    html: showing.HtmlOption = None,
+    no_picture: showing.NoPictureFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show the steps of a redistribute, the bytes that they move and torch's price for them.
@@ -58,29 +66,17 @@ def command(
         raise InputError("torch redistributes within one mesh. Add --planner direct, or drop --to-mesh and --to-ranks.")
     topology = Topology(device, devices_per_host)
     plan = plan_redistribute(before, after, dtype=dtype, topology=topology, planner=planner, torch=torch)
-    if rank is not None and not 0 <= rank < len(plan.bytes_sent):
-        raise InputError(f"rank {rank} is outside the world. Use 0 to {len(plan.bytes_sent) - 1}.")
-    if as_json:
-        print_json(_document(plan))
-        return
+    asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
+    asked.show(RedistributeView(plan, rank), lambda: _print_tables(plan, rank), lambda: _document(plan))
+
+
+def _print_tables(plan: RedistributePlan, rank: int | None) -> None:
     _print_steps(plan)
     print()
     _print_traffic(plan, rank)
     print()
     for line in _remarks(plan):
         say(line, indent="  ")
-    warn_of_defects(plan.defects, plan.release.name)
-
-
-def _cost(plan: RedistributePlan) -> float:
-    return redistribute_cost(
-        plan.src,
-        plan.dst,
-        dtype=plan.dtype,
-        topology=plan.topology,
-        torch=plan.release.name,
-        min_cost=plan.planner == "graph",
-    )
 
 
 def _public_refusal(plan: RedistributePlan) -> str | None:
@@ -94,11 +90,7 @@ def _public_refusal(plan: RedistributePlan) -> str | None:
 
 
 def _print_steps(plan: RedistributePlan) -> None:
-    meshes = plan.src.mesh if plan.src.mesh == plan.dst.mesh else f"{plan.src.mesh} to mesh {plan.dst.mesh}"
-    say(
-        f"{describe_tensor(plan.src.shape, plan.dtype)} from {plan.src} to {plan.dst} on mesh {meshes} "
-        f"({plan.topology.device_type}, {plan.algorithm} planner)"
-    )
+    say(describe_redistribute(plan))
     print()
     if not plan.steps:
         print("No steps: every rank already holds what it should.")
@@ -137,7 +129,7 @@ def _print_traffic(plan: RedistributePlan, only: int | None) -> None:
 
 
 def _remarks(plan: RedistributePlan) -> list[str]:
-    moved, least, cost = exact_total(plan.bytes_received), exact_total(plan.lower_bound), _cost(plan)
+    moved, least, cost = exact_total(plan.bytes_received), exact_total(plan.lower_bound), torch_cost(plan)
     mover = "Torch" if plan.follows_torch else "This plan"
     if moved == least:
         remarks = [f"{mover} moves {format_bytes(moved)}, which is the lower bound."]
@@ -170,7 +162,7 @@ def _step_json(step: Step) -> dict[str, object]:
 
 
 def _document(plan: RedistributePlan) -> dict[str, object]:
-    cost = _cost(plan)
+    cost = torch_cost(plan)
     return {
         "torch": plan.release.name,
         "shape": plan.src.shape,
