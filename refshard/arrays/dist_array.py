@@ -4,11 +4,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refshard.arrays.execute import cut, run_steps
+from refshard.arrays.operators import Operators
 from refshard.arrays.shards import ShardsLike, checked_shards, copied
+from refshard.arrays.tracing import record
 from refshard.arrays.transport import Buffers
 from refshard.drawable import Drawable
 from refshard.dtypes import Array, DType
-from refshard.errors import InputError
+from refshard.errors import InputError, UnsupportedError
 from refshard.layout.layout import Layout, PlacementsLike
 from refshard.layout.meaning import value_of
 from refshard.layout.mesh import Mesh
@@ -21,10 +23,11 @@ from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.text import format_shape, quoted
 
 
-class DistArray(Drawable):
+class DistArray(Operators, Drawable):
     """A layout and its shards. Make one with `distribute` or `from_locals`.
 
-    Shards are read-only, which lets replicas share memory.
+    Numpy's operators and functions work on it. Shards are read-only, which lets replicas share memory: a write
+    replaces them.
     """
 
     def __init__(self, layout: Layout, shards: Buffers, topology: Topology = CPU, torch: str = DEFAULT_RELEASE) -> None:
@@ -38,6 +41,15 @@ class DistArray(Drawable):
     @property
     def ndim(self) -> int:
         return self.layout.ndim
+
+    @property
+    def size(self) -> int:
+        return self.layout.numel
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
 
     @property
     def dtype(self) -> DType:
@@ -86,7 +98,19 @@ class DistArray(Drawable):
         plan = plan_redistribute(
             self.layout, dst, dtype=self.dtype, topology=topology, planner=planner, torch=self.torch
         )
+        record("redistribute", (plan,))
         return DistArray(dst, run_steps(plan.steps, self._shards), topology, self.torch)
+
+    def assign(self, other: "DistArray") -> None:
+        """Take the shards of an array that has this layout. Every write ends here."""
+        if self.is_view:
+            raise UnsupportedError(
+                f"{self!r} is a slice, transpose or reshape, and a write to it would not reach the array that it came "
+                "from. Assign to that array, as in x[:3] = 0, or call .copy() first."
+            )
+        if other.layout != self.layout:
+            raise UnsupportedError(f"cannot write {other!r} into {self!r}. Redistribute it first.")
+        self._shards = other._shards
 
     def __repr__(self) -> str:
         return f"<DistArray {format_shape(self.shape)} {self.dtype}, {self.layout} on mesh {self.mesh}>"

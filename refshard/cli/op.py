@@ -1,0 +1,65 @@
+"""`refshard op`: which strategy, and why?"""
+
+from typing import Annotated
+
+import typer
+
+from refshard.cli.options import (
+    NEGATIVE_ARGUMENTS,
+    DeviceOption,
+    DevicesPerHostOption,
+    DtypeOption,
+    FlattenOption,
+    MeshOption,
+    RanksOption,
+    TorchOption,
+    read_mesh,
+)
+from refshard.cli.output import JsonFlag, print_json
+from refshard.releases import DEFAULT_RELEASE
+
+CONTEXT_SETTINGS = NEGATIVE_ARGUMENTS
+
+
+def command(
+    op: Annotated[
+        str, typer.Argument(metavar="OP", help="An einsum such as 'mk,kn->mn', or a name: matmul, add, sum, reshape...")
+    ],
+    shapes: Annotated[list[str], typer.Argument(metavar="SHAPE...", help="Each tensor's global shape: 8x6.")],
+    mesh: MeshOption,
+    inputs: Annotated[
+        list[str], typer.Option("--inputs", metavar="PLACEMENTS", help="Each tensor's placements. Once per tensor.")
+    ],
+    dim: Annotated[
+        str | None, typer.Option("--dim", "--axis", metavar="DIMS", help="The dims to reduce, join, cut or order.")
+    ] = None,
+    keepdim: Annotated[bool, typer.Option("--keepdim", help="Keep reduced dims, with length 1.")] = False,
+    to: Annotated[
+        str | None, typer.Option("--to", metavar="VALUE", help="A reshape's shape, a cast's dtype, a slice's 1:4.")
+    ] = None,
+    dtype: DtypeOption = "float32",
+    ranks: RanksOption = None,
+    flatten: FlattenOption = None,
+    device: DeviceOption = "cpu",
+    devices_per_host: DevicesPerHostOption = None,
+    torch: TorchOption = DEFAULT_RELEASE,
+    show_all: Annotated[bool, typer.Option("--all", help="List every candidate, not only the cheapest.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Show an op's candidate strategies with their costs, the winner and why, and the collectives that follow.
+
+    An elementwise op that is given fewer tensors than it takes has scalars for the rest.
+
+    Example: refshard op 'mk,kn->mn' 8x6 6x4 --mesh 2x2 --inputs 'S(0),S(1)' --inputs 'R,S(0)'
+    """
+    from refshard.cli.op_report import as_json, print_choice
+    from refshard.cli.op_request import OpRequest
+    from refshard.ops import propagate_op_sharding
+    from refshard.redistribute import Topology
+
+    request = OpRequest(op, shapes, read_mesh(mesh, ranks, flatten), inputs, dtype, dim, keepdim, to)
+    choice = propagate_op_sharding(request.schema(Topology(device, devices_per_host), torch))
+    if json:
+        print_json(as_json(choice))
+    else:
+        print_choice(choice, show_all)

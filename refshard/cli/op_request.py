@@ -1,0 +1,106 @@
+"""Reading the arguments of `refshard op`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from refshard.dtypes import as_dtype
+from refshard.errors import InputError
+from refshard.layout import Layout, Mesh
+from refshard.layout.notation import parse_integers
+from refshard.ops import DTensorSpec, OpSchema
+from refshard.ops.registry import STRATEGIES
+from refshard.ops.rules.common import checked_dims
+from refshard.ops.rules.pointwise import ARITIES, TORCH_NAMES
+from refshard.ops.rules.reductions import PENDING, SELF_REDUCING
+from refshard.redistribute import Topology
+from refshard.releases import get_release
+from refshard.text import counted, quoted, suggestion
+
+_ALIASES = TORCH_NAMES | {
+    "@": "matmul", "+": "add", "-": "sub", "*": "mul", "/": "div", "true_divide": "div", "t": "permute",
+    "view": "reshape", "flatten": "reshape", "concatenate": "cat", "concat": "cat", "cast": "to", "astype": "to",
+    "_to_copy": "to", "take": "embedding", "vector_norm": "norm", "linalg_vector_norm": "norm", "_softmax": "softmax",
+}  # fmt: skip
+_OPTIONS = {
+    **dict.fromkeys((*PENDING, *SELF_REDUCING), ("--dim", "--keepdim")),
+    **dict.fromkeys(("softmax", "log_softmax", "cat", "permute", "transpose", "embedding"), ("--dim",)),
+    **dict.fromkeys(("reshape", "to"), ("--to",)),
+    "slice": ("--dim", "--to"),
+}
+
+
+def _read_name(text: str) -> str:
+    """A name as torch or numpy spells it, with or without `aten.`, `torch.` or an overload."""
+    known = [*(name for name in STRATEGIES if isinstance(name, str) and name != "einsum"), "transpose"]
+    words = [_ALIASES.get(word, word) for word in re.split(r"\.|::", text.strip().lower())]
+    found = next((word for word in words if word in known), None)
+    if found is None:
+        named = [name for name in known if name.removesuffix("_") not in ARITIES]
+        raise InputError(
+            f"{quoted(text)} is not an op with a rule. {suggestion(words[-1], ['add', 'mul', 'exp', *named])} "
+            "Any other numpy ufunc will do too, and so will an einsum like 'mk,kn->mn'."
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class OpRequest:
+    op: str
+    shapes: list[str]
+    mesh: Mesh
+    inputs: list[str]
+    dtype: str
+    dim: str | None
+    keepdim: bool
+    to: str | None
+
+    def schema(self, topology: Topology, torch: str) -> OpSchema:
+        name = "einsum" if re.search(",|->|→", self.op) else _read_name(self.op)
+        given = {"--dim": self.dim is not None, "--keepdim": self.keepdim, "--to": self.to is not None}
+        for option in given:
+            if given[option] and option not in _OPTIONS.get(name, ()):
+                raise InputError(f"{name} takes no {option}. Leave it out.")
+        specs = self._specs(name)
+        arguments: list[object] = [self.op, *specs] if name == "einsum" else list(specs)
+        if arity := ARITIES.get(name.removesuffix("_")):
+            if len(specs) > arity and name != "pointwise":
+                raise InputError(f"{name} takes {counted(arity, 'operand')}, not {len(specs)}. Drop a shape.")
+            arguments += [1.0] * (arity - len(specs))
+        keywords = self._keywords(name, specs[0])
+        op = "permute" if name == "transpose" else name
+        return OpSchema(op, arguments, keywords, topology=topology, torch=get_release(torch).name)
+
+    def _specs(self, name: str) -> list[DTensorSpec]:
+        if len(self.shapes) != len(self.inputs):
+            raise InputError(
+                f"there are {counted(len(self.shapes), 'shape')}, {quoted(self.shapes)}, and {len(self.inputs)} "
+                "--inputs. Give --inputs once for each shape, in the same order."
+            )
+        dtypes = [self.dtype] + ["int64" if name == "embedding" else self.dtype] * len(self.shapes)
+        layouts = (Layout(shape, self.mesh, placements) for shape, placements in zip(self.shapes, self.inputs))
+        return list(map(DTensorSpec.from_layout, layouts, dtypes))
+
+    def _keywords(self, name: str, first: DTensorSpec) -> dict[str, Any]:
+        keywords: dict[str, Any] = {"keepdim": True} if self.keepdim else {}
+        if self.dim is not None:
+            keywords["dim"] = checked_dims(parse_integers(self.dim, "dims", "0,1"), OpSchema(name, [first]))
+        if name == "transpose" and len(swapped := keywords.get("dim", ())) == 2:
+            keywords["dim"] = [dict(zip(swapped, swapped[::-1])).get(dim, dim) for dim in range(first.ndim)]
+        if name in ("to", "slice") and self.to is None:
+            raise InputError(f"{name} needs --to, like --to {'int64' if name == 'to' else '1:4'}.")
+        if name == "to":
+            keywords["dtype"] = as_dtype(self.to)
+        elif name == "reshape":
+            keywords["shape"] = parse_integers(self.to or "-1", "shape", "4x-1")
+        elif name == "slice":
+            cut, dims = _read_slice(self.to or ""), keywords.get("dim", (0,))
+            keywords["key"] = tuple(cut if dim in dims else slice(None) for dim in range(max(dims, default=0) + 1))
+        return keywords
+
+
+def _read_slice(text: str) -> slice:
+    found = re.fullmatch(r"(-?\d{1,20})?:(-?\d{1,20})?(?::(-?\d{1,20})?)?", text.replace(" ", ""))
+    if not found:
+        raise InputError(f"{quoted(text)} is not a slice. Write start:stop or start:stop:step, like 1:4.")
+    return slice(*(None if each is None else int(each) for each in found.groups()))
