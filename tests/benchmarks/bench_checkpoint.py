@@ -117,12 +117,11 @@ def compare_exports(ours, theirs):
 
 def read_with_crc(source):
     def work():
-        buffer = memoryview(bytearray(2**20))
         for path in Path(source).iterdir():
             with path.open("rb", buffering=0) as file:
                 crc = 0
-                while count := file.readinto(buffer):
-                    crc = zlib.crc32(buffer[:count], crc)
+                while block := file.read(2**20):
+                    crc = zlib.crc32(block, crc)
 
     return work
 

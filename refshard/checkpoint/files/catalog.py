@@ -10,6 +10,7 @@ import numpy as np
 from refshard.checkpoint.files.element_types import MOST_DIMS, MOST_ELEMENTS
 from refshard.checkpoint.files.findings import CheckpointError, Finding, brief
 from refshard.dtypes import IntArray
+from refshard.layout.segments import expand_ranges
 from refshard.text import format_shape
 
 NO_RECORD = -1
@@ -114,12 +115,21 @@ class Catalog:
         self._check_dims(rows, keys, lengths)
         spans = np.searchsorted(rows[:, 0], np.column_stack([keys, keys + 1]))
         copy_spans = np.searchsorted(copies[:, 0], spans)
-        for (key, declared), (low, high), (copy_low, copy_high) in zip(
-            self.declarations.items(), spans.tolist(), copy_spans.tolist()
+        # All chunks' offsets end to end, and likewise their sizes, so that a key's are a slice.
+        ndims = lengths[rows[:, 1]]
+        offsets, sizes = (numbers[expand_ranges(firsts[rows[:, column]], ndims)[1]] for column in (1, 2))
+        flat_spans, records = np.append(0, np.cumsum(ndims))[spans], rows[:, 3].copy()
+        for key, (low, high, start, end, copy_low, copy_high) in zip(
+            self.declarations, np.hstack([spans, flat_spans, copy_spans]).tolist()
         ):
-            offsets, sizes = numbers[firsts[rows[low:high, 1:3].T][:, :, None] + np.arange(declared.ndim)]
+            shape = high - low, self.declarations[key].ndim
             own_copies = copies[copy_low:copy_high] - (low, 0) if copy_high > copy_low else copies[:0]
-            yield key, Chunks(offsets, sizes, rows[low:high, 3].copy(), own_copies)
+            yield (
+                key,
+                Chunks(
+                    offsets[start:end].reshape(shape), sizes[start:end].reshape(shape), records[low:high], own_copies
+                ),
+            )
 
     def _check_dims(self, rows: IntArray, keys: IntArray, lengths: IntArray) -> None:
         ndims = np.zeros(len(self.texts), np.int64)

@@ -3,8 +3,10 @@
 import copy
 import difflib
 import fnmatch
+import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from refshard.checkpoint.files.entries import StoredTensor, StoredValue
@@ -30,12 +32,25 @@ class MissingKeyError(InputError, KeyError):
         return f"MissingKeyError({self.args[0]!r})"
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Opening makes many containers and no garbage, so collections would only walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Checkpoint(Mapping[str, Any]):
     """Flat key -> a `StoredTensor`, or a plain value. Only the metadata has been read, and no file stays open.
 
     `tensors` has the tensors alone, `files` the data files' names, and `format` is "distcp" or "safetensors".
     """
 
+    @_collector_paused()
     def __init__(self, path: str | os.PathLike[str]) -> None:
         folder, self.format, catalog = locate(path)
         self.path = os.fspath(path)

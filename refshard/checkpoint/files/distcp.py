@@ -1,9 +1,7 @@
 """The metadata of torch's own format: `.metadata`, or one `__N.metadata` for each rank."""
 
-import gc
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,27 +29,14 @@ _LONGEST_PATH = 1000
 def read_metadata(folder: Folder, names: Sequence[str]) -> Catalog:
     """The catalog of the named metadata files, merged."""
     catalog = Catalog()
-    with _collector_paused():
-        for name in names:
-            try:
-                _MetadataFile(folder, name, catalog).add_to_catalog()
-            except (PickleError, ValueError) as error:
-                raise CheckpointError(Finding("bad-metadata", str(error), file=name)) from None
-            except CheckpointError as error:
-                raise CheckpointError(error.finding.at(file=name)) from None
+    for name in names:
+        try:
+            _MetadataFile(folder, name, catalog).add_to_catalog()
+        except (PickleError, ValueError) as error:
+            raise CheckpointError(Finding("bad-metadata", str(error), file=name)) from None
+        except CheckpointError as error:
+            raise CheckpointError(error.finding.at(file=name)) from None
     return catalog
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Unpickling makes many containers and no garbage, so collections would only walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _fields(value: object, class_name: str, *names: str) -> list[Any]:

@@ -114,6 +114,7 @@ class _MetadataUnpickler(Unpickler):
         self._columns = {kind: [array("q") for _ in slots] for kind, slots in _SLOTS_BEFORE.items()}
         self._starts, self._lengths = array("q"), array("q")
         self._runs: list[Run] = []
+        self._recent: dict[int, int] = {}
 
     def read(self, catalog: Catalog) -> Unpickled:
         root = self.load()
@@ -158,14 +159,16 @@ class _MetadataUnpickler(Unpickler):
         """A memo entry that a matched run would have made."""
         if index >= self.memo_size:
             raise ValueError(f"memo entry {index} was never stored")
-        run = self._runs[bisect.bisect_right(self._runs, index, key=lambda run: run.first_slot) - 1]
-        codes = np.column_stack([column[run.rows.start : run.rows.stop] for column in self._columns[run.kind]])
-        last_slots = run.first_slot - 1 + np.cumsum((codes & 3) + _SLOTS_BEFORE[run.kind])
-        place = np.searchsorted(last_slots, index)
-        code = int(codes.flat[place])
-        if last_slots[place] != index or not code & 3:
+        if index not in self._recent:
+            # A reference is seldom far behind what it refers to, so the last run's table serves the next ones too.
+            run = self._runs[bisect.bisect_right(self._runs, index, key=lambda run: run.first_slot) - 1]
+            codes = np.column_stack([column[run.rows.start : run.rows.stop] for column in self._columns[run.kind]])
+            last_slots = run.first_slot - 1 + np.cumsum((codes & 3) + _SLOTS_BEFORE[run.kind]).reshape(codes.shape)
+            is_built = (codes & 3) > 0
+            self._recent = dict(zip(last_slots[is_built].tolist(), codes[is_built].tolist()))
+        if index not in self._recent:
             raise _NotBuiltError
-        self.memo[index] = value = self._value(self._codes.tokens[code >> 2])
+        self.memo[index] = value = self._value(self._codes.tokens[self._recent[index] >> 2])
         return value
 
     def _value(self, token: bytes) -> object:

@@ -81,14 +81,15 @@ class Unpickler:
         data, end = self.data, len(self.data)
         while (start := self.position) < end:
             code = data[start]
-            # MEMOIZE and BINGET are half of all opcodes, so they skip the table.
+            # MEMOIZE, BINGET and BININT1 are over half of all opcodes, so they skip the table.
             if code == 0x94:
                 self.memo[self.memo_size] = self.stack[-1]
                 self.memo_size += 1
                 self.position = start + 1
-            elif code == 0x68 and start + 2 < end:
+            elif code == 0x68 or code == 0x4B:
                 self.position = start + 2
-                self.recall(data[start + 1])
+                if start + 2 < end:
+                    (self.recall if code == 0x68 else self.stack.append)(data[start + 1])
             elif code in _OPCODES:
                 width, action = _OPCODES[code]
                 self.position = stop = start + 1 + width
@@ -207,12 +208,10 @@ _ACTIONS: dict[bytes, tuple[int, Callable[[Unpickler, int], object]]] = {
     b"1": (0, lambda self, _: self._marked()),  # POP_MARK
     b"q": (1, Unpickler._put),
     b"r": (4, Unpickler._put),
-    b"h": (1, lambda self, index: self.recall(index)),
     b"j": (4, lambda self, index: self.recall(index)),
     b"N": (0, lambda self, _: self.stack.append(None)),
     b"\x88": (0, lambda self, _: self.stack.append(True)),
     b"\x89": (0, lambda self, _: self.stack.append(False)),
-    b"K": (1, Unpickler._push),
     b"M": (2, Unpickler._push),
     b"J": (4, lambda self, number: self.stack.append(number - (number >> 31 << 32))),
     b"\x8a": (1, _long),
