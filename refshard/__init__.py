@@ -1,7 +1,95 @@
 """An independent reference model of PyTorch's sharding. It never imports torch."""
 
-from refshard.arrays import DistArray, distribute, from_locals
-from refshard.errors import InputError, RefshardError, UnavailableError, UnsupportedError
-from refshard.layout import Layout, Mesh, Partial, Placement, Replicate, Shard, StridedShard, parse_mesh, parse_shape
-from refshard.reads import plan_reads
-from refshard.redistribute import Collective, Topology, plan_redistribute, redistribute_cost
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from refshard import checkpoint as checkpoint
+    from refshard import defects as defects
+    from refshard import ops as ops
+    from refshard import state_dict as state_dict
+    from refshard import strategies as strategies
+    from refshard.arrays import DistArray, distribute, from_locals
+    from refshard.checkpoint.files import CheckpointError, open_checkpoint
+    from refshard.checkpoint.whole_model import plan_reads
+    from refshard.errors import InputError, RefshardError, UnavailableError, UnsupportedError
+    from refshard.layout import (
+        Layout,
+        Mesh,
+        Partial,
+        Placement,
+        Replicate,
+        Shard,
+        StridedShard,
+        parse_mesh,
+        parse_shape,
+    )
+    from refshard.layout.patterns import PlacementRules
+    from refshard.reads import ChunkStorageMetadata, create_read_items_for_chunk_list
+    from refshard.redistribute import Collective, Topology, plan_redistribute, redistribute_cost
+
+# Names load on first use, so that a command pays only for the parts of the model that it needs.
+_HOMES = {
+    "arrays": ("DistArray", "distribute", "from_locals"),
+    "checkpoint.files": ("CheckpointError", "open_checkpoint"),
+    "checkpoint.whole_model": ("plan_reads",),
+    "errors": ("InputError", "RefshardError", "UnavailableError", "UnsupportedError"),
+    "layout": (
+        "Layout",
+        "Mesh",
+        "Partial",
+        "Placement",
+        "Replicate",
+        "Shard",
+        "StridedShard",
+        "parse_mesh",
+        "parse_shape",
+    ),
+    "layout.patterns": ("PlacementRules",),
+    "reads": ("ChunkStorageMetadata", "create_read_items_for_chunk_list"),
+    "redistribute": ("Collective", "Topology", "plan_redistribute", "redistribute_cost"),
+}
+_SUBMODULES = ("checkpoint", "defects", "ops", "state_dict", "strategies")
+
+__all__ = [
+    "CheckpointError",
+    "ChunkStorageMetadata",
+    "Collective",
+    "DistArray",
+    "InputError",
+    "Layout",
+    "Mesh",
+    "Partial",
+    "Placement",
+    "PlacementRules",
+    "RefshardError",
+    "Replicate",
+    "Shard",
+    "StridedShard",
+    "Topology",
+    "UnavailableError",
+    "UnsupportedError",
+    "create_read_items_for_chunk_list",
+    "distribute",
+    "from_locals",
+    "open_checkpoint",
+    "parse_mesh",
+    "parse_shape",
+    "plan_reads",
+    "plan_redistribute",
+    "redistribute_cost",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for meshes, layouts and pairs of them. They lean towards the hard cases, and shrink to plain ones."""
+"""Hypothesis strategies for meshes, layouts and pairs of them. They lean to hard cases and shrink to plain ones."""
 
 import itertools
 from collections.abc import Sequence
@@ -89,26 +89,32 @@ def shapes(draw: st.DrawFn, *, min_dims: int = 0, max_dims: int = 3, max_side: i
 @st.composite
 def dtypes(draw: st.DrawFn) -> str:
     """The name of any dtype that torch shards, and mostly a common one."""
-    return pick(draw, list(DTYPES) if one_in(draw, 3) else ("float32", "bfloat16", "int64", "float64", "float16"))
+    return pick(draw, list(DTYPES) if one_in(draw, 4) else ("float32", "bfloat16", "int64", "float64", "float16"))
+
+
+def _placements(draw: st.DrawFn, ndim: int, mesh: Mesh, ops: Sequence[str], style: str) -> list[Placement]:
+    # One favoured dim makes nested splits common, and repeating a placement gives torch steps to merge.
+    dims = [pick(draw, range(ndim))] * (2 if style == "plain" else 6) + list(range(ndim)) if ndim else []
+    kinds = "R" + "S" * (2 if style == "plain" else 6) * bool(dims) + "PPP" * bool(ops)
+    placements: list[Placement] = []
+    for _ in range(mesh.ndim):
+        kind = pick(draw, kinds)
+        if placements and mesh.flattened and not one_in(draw, 3):
+            placements.append(Partial(pick(draw, ops)) if placements[-1].is_partial() else placements[-1])
+        elif kind == "S" and style == "strided" and not one_in(draw, 3):
+            placements.append(StridedShard(pick(draw, dims), pick(draw, (2, 2, 3, 4, 1))))
+        elif kind == "S":
+            placements.append(Shard(pick(draw, dims)))
+        else:
+            placements.append(Partial(pick(draw, ops)) if kind == "P" else REPLICATE)
+    return placements
 
 
 def _layout(
     draw: st.DrawFn, shape: tuple[int, ...], mesh: Mesh, ops: Sequence[str], strided: bool, ordered: bool
 ) -> Layout:
-    style = pick(draw, ("plain",) * 5 + ("ordered",) * 2 * ordered + ("strided", "encoded") * strided)
-    # One favoured dim makes nested splits common.
-    dims = [pick(draw, range(len(shape)))] * (2 if style == "plain" else 6) + list(range(len(shape))) if shape else []
-    kinds = "R" + "SS" * bool(dims) + ("P" * bool(ops) if style == "plain" else "SSS" * bool(dims) + "P" * bool(ops))
-    placements: list[Placement] = []
-    for _ in range(mesh.ndim):
-        kind = pick(draw, kinds + "P" * 2 * bool(ops))
-        if kind == "S" and style == "strided" and not one_in(draw, 3):
-            placements.append(StridedShard(pick(draw, dims), pick(draw, (2, 2, 3, 4, 1))))
-        else:
-            placements.append(
-                Shard(pick(draw, dims)) if kind == "S" else Partial(pick(draw, ops)) if kind == "P" else REPLICATE
-            )
-    layout = Layout(shape, mesh, placements)
+    style = pick(draw, ("plain",) * 6 + ("ordered",) * 2 * ordered + ("strided", "strided", "encoded") * strided)
+    layout = Layout(shape, mesh, _placements(draw, len(shape), mesh, ops, style))
     if style in ("ordered", "encoded"):
         chains = tuple(tuple(_shuffled(draw, chain) if one_in(draw, 3) else chain[::-1]) for chain in layout.splits)
         layout = Layout.from_splits(shape, mesh, layout.placements, chains)

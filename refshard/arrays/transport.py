@@ -71,7 +71,7 @@ class Transport(abc.ABC):
         return {rank: np.concatenate(pieces, dim) for rank, pieces in received.items()}
 
     def all_to_all(self, group: Sequence[int], buffers: Buffers, gather_dim: int, scatter_dim: int) -> Buffers:
-        """S(gather_dim) to S(scatter_dim): `[a0 a1 a2] [b0 b1 b2] [c0 c1 c2]` becomes `[a0 b0 c0] [a1 b1 c1] [a2 b2 c2]`."""
+        """One shard dim to another: `[a0 a1 a2] [b0 b1 b2] [c0 c1 c2]` becomes `[a0 b0 c0] [a1 b1 c1] [a2 b2 c2]`."""
         received = self._scatter_pieces(group, buffers, scatter_dim)
         return {rank: np.concatenate(pieces, gather_dim) for rank, pieces in received.items()}
 

@@ -11,6 +11,9 @@ _UPSTREAM = "https://github.com/pytorch/pytorch"
 _RELEASES = ("2.13",)
 # Once one step leaves a shard of the wrong length, the next collective is mismatched, with any of these results.
 _WRONG_LENGTHS = (Failure.WRONG_DATA, Failure.ERROR, Failure.CRASH, Failure.HANG)
+_LENGTH_ERRORS = (
+    "narrow|Expected cond to be True|must be non-negative|negative output size|index out of range|out of bounds"
+)
 
 
 def _redistribute(shape: tuple[int, ...], mesh: Mesh, src: str, dst: str, dtype: str = "float32") -> RedistributeCase:
@@ -55,6 +58,7 @@ ENTRIES = (
         cause="Slices follow mesh coordinates, but collectives follow sorted ranks, so pieces change places.",
         releases=_RELEASES,
         failures=_WRONG_LENGTHS,
+        error_pattern=_LENGTH_ERRORS,
         pinned=_redistribute((2,), Mesh(ranks=[1, 0]), "S(0)", "R"),
         predicate=_moves_pieces_in_an_unsorted_group,
         upstream=f"{_UPSTREAM}/pull/193224",
@@ -64,7 +68,7 @@ ENTRIES = (
         area="layout",
         cause="distribute_tensor scatters pieces in sorted rank order, then trims them by mesh coordinate.",
         releases=_RELEASES,
-        failures=_WRONG_LENGTHS,
+        failures=(Failure.WRONG_DATA,),
         pinned=LayoutCase(Layout((2,), Mesh(ranks=[1, 0]), "S(0)"), scatter=True),
         predicate=_scatters_in_an_unsorted_group,
         upstream=f"{_UPSTREAM}/pull/193224",
@@ -77,6 +81,7 @@ ENTRIES = (
         failures=(Failure.ERROR,),
         pinned=LayoutCase(Layout((1,), Mesh(2), "SS(0,2)"), scatter=True),
         predicate=_scatters_unequal_strided_pieces,
+        error_pattern=r"in _shard_tensor\n.*\n(.*\^\n)?AssertionError",
     ),
     Defect(
         id="shard-order-offsets",
@@ -93,6 +98,7 @@ ENTRIES = (
         cause="redistribute reads strided placements as a shard order, which owns other indices at this uneven size.",
         releases=_RELEASES,
         failures=_WRONG_LENGTHS,
+        error_pattern=_LENGTH_ERRORS,
         pinned=_redistribute((7,), Mesh((3, 2)), "R,R", "SS(0,2),S(0)"),
         predicate=lambda case: Flaw.OWNERSHIP in case.flaws and not _is_undecodable(case),
     ),
@@ -102,6 +108,7 @@ ENTRIES = (
         cause="Strided placements that encode no shard order go to the greedy planner, which overlooks their splits.",
         releases=_RELEASES,
         failures=_WRONG_LENGTHS,
+        error_pattern=_LENGTH_ERRORS,
         pinned=_redistribute((4,), Mesh((2, 2)), "SS(0,2),R", "R,S(0)"),
         predicate=lambda case: Flaw.OWNERSHIP in case.flaws and _is_undecodable(case),
     ),
@@ -111,6 +118,7 @@ ENTRIES = (
         cause="After _flatten(), nested all-gathers merge into one that takes uneven pieces for a flat split.",
         releases=_RELEASES,
         failures=_WRONG_LENGTHS,
+        error_pattern=_LENGTH_ERRORS,
         pinned=_redistribute((2,), Mesh((2, 2)).flatten(), "S(0),S(0)", "R,R"),
         predicate=lambda case: Flaw.MERGED_GATHER in case.flaws,
         upstream=f"{_UPSTREAM}/pull/194457",
@@ -118,7 +126,7 @@ ENTRIES = (
     Defect(
         id="merged-uneven-scatter",
         area="redistribute",
-        cause="After _flatten(), reduce-scatters merge when the global length divides evenly, though the shard's does not.",
+        cause="After _flatten(), reduce-scatters merge if the global length is even, though the shard's is not.",
         releases=_RELEASES,
         failures=(Failure.WRONG_DATA,),
         pinned=_redistribute((4,), Mesh((2, 2, 2)).flatten(1, 2), "R,P,P", "S(0),S(0),S(0)"),
@@ -132,6 +140,7 @@ ENTRIES = (
         failures=(Failure.ERROR,),
         pinned=_redistribute((1,), Mesh((2, 2)).flatten(), "SS(0,2),SS(0,2)", "R,R"),
         predicate=lambda case: Flaw.MERGED_STRIDED in case.flaws,
+        error_pattern="assumes no flattened transforms",
     ),
     Defect(
         id="complex-reduce-scatter",

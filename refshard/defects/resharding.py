@@ -7,6 +7,7 @@ from refshard.layout.mesh import Mesh
 from refshard.layout.readings import encode_order, readings_differ
 
 _RELEASES = ("2.13",)
+_INVALID_PLAN = "Failed to validate global plan"
 
 
 def _has_holes(layout: Layout) -> bool:
@@ -27,6 +28,7 @@ ENTRIES = (
         failures=(Failure.ERROR,),
         pinned=ReadsCase(Layout((3,), Mesh(2), "SS(0,2)"), Layout((3,), Mesh(2), "R")),
         predicate=lambda case: _has_holes(case.saved),
+        error_pattern=_INVALID_PLAN,
     ),
     Defect(
         id="dcp-load-strided",
@@ -35,7 +37,7 @@ ENTRIES = (
         releases=_RELEASES,
         failures=(Failure.WRONG_DATA,),
         pinned=ReadsCase(Layout((3,), Mesh(2), "R"), Layout((3,), Mesh(2), "SS(0,2)")),
-        predicate=lambda case: _has_holes(case.wanted),
+        predicate=lambda case: _has_holes(case.wanted) and not _has_holes(case.saved),
     ),
     Defect(
         id="dcp-shard-order",
@@ -45,5 +47,6 @@ ENTRIES = (
         failures=(Failure.WRONG_DATA, Failure.ERROR),
         pinned=ReadsCase(Layout((7,), Mesh((3, 2)), "S(0)[1],S(0)[0]"), Layout((7,), Mesh(6), "R")),
         predicate=lambda case: _is_misdescribed(case.saved) or _is_misdescribed(case.wanted),
+        error_pattern=f"{_INVALID_PLAN}|exceeds dimension size|mismatch sizes|start out of range",
     ),
 )

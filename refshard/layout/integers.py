@@ -5,6 +5,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from refshard.errors import InputError
 from refshard.text import format_shape, quoted
 
@@ -16,7 +18,7 @@ def as_int(value: Any, what: str) -> int:
     """`value` as a Python int. Floats and booleans are refused, since they are usually slips."""
     if type(value) is int:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
         raise InputError(f"{what} must be an integer, not {quoted(value)}.")
     return operator.index(value)
 
@@ -35,7 +37,7 @@ def as_shape(shape: object) -> tuple[int, ...]:
         raise InputError(f"the shape has {len(sizes)} dims, and the limit is {MAX_TENSOR_DIMS}. Merge some dims.")
     if sizes and min(sizes) < 0:
         raise InputError(
-            f"shape {format_shape(sizes)} has the negative size {min(sizes)}. Sizes are 0 or more: give the real length."
+            f"shape {format_shape(sizes)} has the negative size {min(sizes)}. Sizes are 0 or more: give the length."
         )
     if math.prod(filter(None, sizes)) > MAX_ELEMENTS:
         raise InputError(f"shape {quoted(sizes)} has more than the limit of 2**62 elements. Use a smaller shape.")

@@ -47,7 +47,7 @@ class Exchange:
         """Which copy of each cell a rank asks. A Latin square, so neither a cell's holders nor a copy's all agree."""
         holders = self._overlap.holders
         cells, copies = holders.shape
-        asked = np.cumsum(self._own_cell < 0) % copies
+        asked: IntArray = np.cumsum(self._own_cell < 0) % copies
         asked[holders] = (np.arange(cells)[:, None] + np.arange(copies)) % copies
         return asked
 

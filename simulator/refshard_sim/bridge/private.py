@@ -1,7 +1,6 @@
 """Looking up torch's private names, which move between releases."""
 
 import importlib
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ import torch
 from refshard.errors import UnavailableError
 
 
-@cache
 def private(*spellings: str) -> Any:
     """The first of `module:attribute` spellings that this torch has. Modules are relative to `torch.distributed`."""
     for spelling in spellings:

@@ -3,6 +3,8 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from refshard.dtypes import Array
 from refshard.layout import Layout, Mesh, Partial, Placement, Shard, StridedShard
 from refshard.layout.readings import encode_order
@@ -76,14 +78,12 @@ def tensor_code(array: Array) -> str:
 def dtensor_lines(variable: str, shards: Mapping[int, Array], layout: Layout, mesh: str = "mesh") -> list[str]:
     """Lines that build a DTensor from each rank's shard."""
     dtype = next(iter(shards.values())).dtype
-    listed = [
-        (shards[rank].tolist(), shards[rank].shape) if rank in shards else ([], (0,))
-        for rank in range(layout.mesh.world_size)
-    ]
+    held = [shards.get(rank, np.empty(0)) for rank in range(layout.mesh.world_size)]
+    placements = placements_code(layout)
     return [
-        f"values, shape = {listed}[rank]",
+        f"values, shape = {[(shard.tolist(), shard.shape) for shard in held]}[rank]",
         f"local, whole = torch.tensor(values, dtype=torch.{dtype}).reshape(shape), torch.empty({layout.shape})",
-        f"{variable} = DTensor.from_local(local, {mesh}, {placements_code(layout)}, shape=whole.shape, stride=whole.stride())",
+        f"{variable} = DTensor.from_local(local, {mesh}, {placements}, shape=whole.shape, stride=whole.stride())",
     ]
 
 

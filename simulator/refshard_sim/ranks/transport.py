@@ -32,7 +32,7 @@ class GlooTransport(Transport):
         import torch.distributed as dist
 
         def raw(message: Array) -> torch.Tensor:
-            return torch.from_numpy(np.require(message, requirements="CW").reshape(-1).view(np.uint8))
+            return torch.from_numpy(np.require(message, requirements=["C", "W"]).reshape(-1).view(np.uint8))
 
         inbox = {pair: np.empty(shape, dtype) for pair, shape in expected.items()}
         pending = [dist.irecv(raw(message), sender) for (sender, _), message in inbox.items() if message.size]

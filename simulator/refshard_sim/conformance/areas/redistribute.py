@@ -30,7 +30,10 @@ from refshard_sim.conformance.redistribute_cases import (
 )
 from refshard_sim.conformance.values import hold_to_meaning, same_values, source_shards
 
-_REFUSALS = "internal use only|not supported|unsupported|Invalid scalar type|not implemented for|Cannot use ReduceOp|does not support"
+_REFUSALS = (
+    "internal use only|not supported|unsupported|Invalid scalar type|not implemented for|Cannot use ReduceOp|"
+    "does not support|can't be cast to the desired output type|Float8_e8m0fnu without overflow"
+)
 
 
 def _makes_a_partial(case: RedistributeCase) -> bool:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready-$(TORCH)
+
+.PHONY: run test lint bench sweep matrix setup
+
+run: $(READY)
+	$(BIN)/refshard conform
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	set -e; for file in tests/benchmarks/bench_*.py; do $(BIN)/python -m tests.benchmarks.$$(basename $$file .py); done
+
+sweep: $(READY)
+	$(BIN)/refshard conform --cases 2000
+
+matrix: $(READY)
+	$(BIN)/python -m tests.matrix
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[torch,dev]'
+	rm -f $(VENV)/.ready-*
+	touch $@
