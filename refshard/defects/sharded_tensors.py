@@ -1,0 +1,125 @@
+"""Defects in scattering and gathering a ShardedTensor, and in FSDP's hooks."""
+
+import math
+
+from refshard.defects.entry import Defect, Failure
+from refshard.defects.state_cases import FsdpCase, ShardedCase, TensorCase
+from refshard.layout.layout import Layout
+from refshard.layout.mesh import Mesh
+
+_UPSTREAM = "https://github.com/pytorch/pytorch"
+_RELEASES = ("2.7", "2.11", "2.13", "2.16")
+
+
+def _chunks(shape: tuple[int, ...], *owners: int, dtype: str = "float32") -> TensorCase:
+    return TensorCase(shape, dtype, owners=owners)
+
+
+def _has_a_short_reordered_piece(case: ShardedCase) -> bool:
+    first, *rest = case.tensor.shards
+    short = [shard.shard_sizes for shard in rest if shard.shard_sizes != first.shard_sizes]
+    return any(map(case.tensor.is_reordered, short))
+
+
+def _is_uneven_weight(case: FsdpCase) -> bool:
+    layout = case.tensor.layout
+    sharded = [dim for dim, chain in enumerate(layout.splits) if chain] if layout else []
+    return case.extension == "tensor-parallel" and any(case.tensor.shape[dim] % case.mesh.shape[-1] for dim in sharded)
+
+
+def _chunks_in_a_renumbered_group(case: FsdpCase) -> bool:
+    return case.hook == "chunk_tensor" and case.mesh.ndim > 1 and case.mesh.shape[-1] > 1
+
+
+ENTRIES = (
+    Defect(
+        id="chunk-spec-past-the-end",
+        area="sharded-tensor",
+        cause="ChunkShardingSpec starts empty chunks past the tensor's end, where shard() and gather() cannot slice.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="start out of range",
+        pinned=ShardedCase(3, "gather", _chunks((1,), 0, 1, 2)),
+        predicate=lambda case: case.operation in ("shard", "gather") and case.tensor.has_shard_past_the_end,
+        upstream=f"{_UPSTREAM}/pull/121002",
+    ),
+    Defect(
+        id="shard-without-group",
+        area="sharded-tensor",
+        cause="ChunkShardingSpec.shard fails on the source with its default process_group=None, and its peers wait.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="Group None is not registered|KeyError: None",
+        pinned=ShardedCase(2, "shard", _chunks((2,), 0, 1)),
+        predicate=lambda case: case.operation == "shard" and case.group is None,
+    ),
+    Defect(
+        id="shard-one-chunk-per-rank",
+        area="sharded-tensor",
+        cause="ChunkShardingSpec.shard fails an assertion if a rank has no chunk, and loses data if one has several.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR, Failure.WRONG_DATA),
+        error_pattern="AssertionError",
+        pinned=ShardedCase(2, "shard", _chunks((3,), 0, 1, 0), group=(0, 1)),
+        predicate=lambda case: (
+            case.operation == "shard" and case.group is not None and sorted(case.tensor.owners) != sorted(case.group)
+        ),
+    ),
+    Defect(
+        id="shard-short-transposed",
+        area="sharded-tensor",
+        cause="ChunkShardingSpec.shard pads a short piece with resize_, which scrambles it unless it is row-major.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=ShardedCase(2, "shard", TensorCase((5, 2), owners=(0, 1), memory_order=(1, 0)), group=(0, 1)),
+        predicate=lambda case: case.operation == "shard" and _has_a_short_reordered_piece(case),
+    ),
+    Defect(
+        id="gather-through-float32",
+        area="sharded-tensor",
+        cause="ShardedTensor.gather passes the data through float32 unless it is told the dtype.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=ShardedCase(2, "gather", _chunks((2,), 0, 1, dtype="int64"), names_dtype=False),
+        predicate=lambda case: (
+            case.operation == "gather"
+            and not case.names_dtype
+            and case.tensor.dtype in ("int32", "int64", "float64")
+            and math.prod(case.tensor.shape) > 0
+        ),
+    ),
+    Defect(
+        id="fsdp-uneven-weight",
+        area="fsdp",
+        cause="FSDP's tensor-parallel extension takes shards to be even, so uneven ones get wrong offsets and shapes.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA, Failure.WRONG_METADATA, Failure.ERROR, Failure.CRASH),
+        error_pattern="overlap|exceeds tensor dim|does not match tensor volume",
+        pinned=FsdpCase(
+            Mesh((1, 2)), "chunk_dtensor", TensorCase((3,), layout=Layout((3,), Mesh(2), "S(0)")), "tensor-parallel"
+        ),
+        predicate=lambda case: case.hook != "flatten" and _is_uneven_weight(case),
+        upstream=f"{_UPSTREAM}/pull/188947",
+    ),
+    Defect(
+        id="fsdp-nested-group-rank",
+        area="fsdp",
+        cause="The tensor-parallel chunk_tensor places shards by group rank, which fails in a group without rank 0.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="Global rank . does not exist in input process group",
+        pinned=FsdpCase(
+            Mesh((2, 1)), "chunk_tensor", TensorCase((2,), layout=Layout((2,), Mesh(1), "R")), "tensor-parallel"
+        ),
+        predicate=lambda case: case.hook == "chunk_tensor" and bool(case.tensor.layout) and case.mesh.shape[0] > 1,
+    ),
+    Defect(
+        id="fsdp-chunk-group-rank",
+        area="fsdp",
+        cause="FSDP's chunk_tensor labels a local shard with its group rank, where the metadata has the global one.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_METADATA,),
+        pinned=FsdpCase(Mesh((1, 2)), "chunk_tensor", TensorCase((1,))),
+        predicate=_chunks_in_a_renumbered_group,
+    ),
+)

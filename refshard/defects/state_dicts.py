@@ -1,0 +1,274 @@
+"""Defects in saving and loading whole state dicts, and in torch's state-dict utilities."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from refshard.defects.entry import Defect, Failure
+from refshard.defects.state_cases import (
+    SavePlanCase,
+    StateDictCase,
+    TensorCase,
+    is_expanded,
+    paired,
+    tensors_in,
+    values_in,
+)
+from refshard.layout.layout import Layout
+from refshard.layout.mesh import Mesh
+from refshard.layout.readings import encode_order, readings_differ
+
+_UPSTREAM = "https://github.com/pytorch/pytorch"
+_RELEASES = ("2.7", "2.11", "2.13", "2.16")
+_PAIR = TensorCase((2,))
+
+
+def _distributed(length: int, mesh: Mesh, placements: str, dtype: str = "float32") -> TensorCase:
+    return TensorCase((length,), dtype, Layout((length,), mesh, placements))
+
+
+def hides_a_shard(tensor: TensorCase) -> bool:
+    """Whether an empty shard has the offsets of a real one."""
+    starts = {shard.shard_offsets for shard in tensor.shards if not shard.is_empty}
+    return any(shard.is_empty and shard.shard_offsets in starts for shard in tensor.shards)
+
+
+def _list_grew(case: SavePlanCase) -> bool:
+    """Whether a list of plain values is to be loaded from one that held a dict or a tensor."""
+    pairs = paired(case.saved, case.wanted)
+    return any(isinstance(new, list) and is_expanded(old) and not is_expanded(new) for old, new in pairs)
+
+
+def changed_dtype(case: SavePlanCase) -> bool:
+    """Whether a tensor had another dtype at an earlier save."""
+    pairs = [pair for earlier in case.earlier for pair in paired(earlier, case.saved)]
+    return any(
+        isinstance(old, TensorCase) and isinstance(new, TensorCase) and old.dtype != new.dtype for old, new in pairs
+    )
+
+
+def _loads_under_an_int_key(case: SavePlanCase) -> bool:
+    dicts = [value for value in values_in(case.wanted) if isinstance(value, dict)]
+    below = [each for value in dicts for key in value if not isinstance(key, str) for each in values_in(value[key])]
+    return any(not is_expanded(value) for value in below)
+
+
+def _keeps_an_unsaved_set(case: SavePlanCase) -> bool:
+    dicts = [
+        (old, new) for old, new in paired(case.saved, case.wanted) if isinstance(old, dict) and isinstance(new, dict)
+    ]
+    unsaved = [each for old, new in dicts for key in new.keys() - old.keys() for each in values_in(new[key])]
+    return case.partial and any(isinstance(value, set) for value in unsaved)
+
+
+def _is_not_rows_in_rank_order(tensor: TensorCase, world_size: int) -> bool:
+    rows = TensorCase(tensor.shape, owners=tuple(range(world_size))).shards
+    first_held = {shard.rank: shard for shard in tensor.shards[::-1]}
+    return math.prod(tensor.shape) > 0 and any(first_held.get(each.rank) != each for each in rows if not each.is_empty)
+
+
+def _gathers(test: Callable[[TensorCase, int], bool]) -> Callable[[StateDictCase], bool]:
+    return lambda case: (
+        case.operation == "gather"
+        and any(tensor.is_sharded and test(tensor, case.world_size) for tensor in tensors_in(case.state))
+    )
+
+
+def _broadcasts(test: Callable[[TensorCase, Any], bool]) -> Callable[[StateDictCase], bool]:
+    """`test` takes a full tensor, and the local value under its key or None."""
+    return lambda case: (
+        case.operation == "broadcast"
+        and any(
+            isinstance(full, TensorCase) and bool(full.shape) and test(full, (case.other or {}).get(key))
+            for key, full in case.state.items()
+        )
+    )
+
+
+def _broadcasts_into(test: Callable[[Layout], bool]) -> Callable[[StateDictCase], bool]:
+    return _broadcasts(
+        lambda _, local: isinstance(local, TensorCase) and local.layout is not None and test(local.layout)
+    )
+
+
+def _is_not_its_box(layout: Layout) -> bool:
+    return not encode_order(layout).is_box.all() or (not layout.has_default_order and readings_differ(layout))
+
+
+def _compared(test: Callable[[Any, Any], bool]) -> Callable[[StateDictCase], bool]:
+    return lambda case: case.operation == "similar" and any(test(*pair) for pair in paired(case.state, case.other))
+
+
+def _differ_when_distributed(first: Any, second: Any) -> bool:
+    is_distributed = isinstance(first, TensorCase) and not first.is_plain
+    return is_distributed and (first.shape, first.dtype) != (
+        getattr(second, "shape", None),
+        getattr(second, "dtype", None),
+    )
+
+
+ENTRIES = (
+    Defect(
+        id="dcp-chunk-past-the-end",
+        area="save-plan",
+        cause="Validation rejects the empty chunks that ChunkShardingSpec starts past the tensor's end.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="Failed to validate global plan",
+        pinned=SavePlanCase(3, {"w": TensorCase((1,), owners=(0, 1, 2))}, 1, {}),
+        predicate=lambda case: any(each.has_shard_past_the_end for each in tensors_in((case.saved, case.earlier))),
+        upstream=f"{_UPSTREAM}/pull/121002",
+    ),
+    Defect(
+        id="dcp-empty-shard-hides",
+        area="save-plan",
+        cause="Chunks are named by offset alone, so an empty shard can stand in for a real one that starts with it.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="Failed to validate global plan|start out of range|exceeds dimension size|mismatch sizes",
+        pinned=SavePlanCase(2, {"w": TensorCase((1,), boxes=(((0,), (0,), 0), ((0,), (1,), 1)))}, 1, {}),
+        predicate=lambda case: any(map(hides_a_shard, tensors_in((case.saved, case.wanted, case.earlier)))),
+    ),
+    Defect(
+        id="dcp-int-keys",
+        area="save-plan",
+        cause="A value under a key that is not a string is loaded under the key's text, and the real one stays stale.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=SavePlanCase(1, {"m": {3: 1}}, 1, {"m": {3: 0}}),
+        predicate=_loads_under_an_int_key,
+        upstream=f"{_UPSTREAM}/issues/153842",
+    ),
+    Defect(
+        id="dcp-list-grew",
+        area="save-plan",
+        cause="A list that gained dicts or tensors flattens to other keys than the plain list that it is loaded into.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR, Failure.WRONG_DATA),
+        error_pattern="Missing key in checkpoint",
+        pinned=SavePlanCase(1, {"h": [{"k": 1}]}, 1, {"h": []}),
+        predicate=_list_grew,
+        upstream=f"{_UPSTREAM}/issues/137327",
+    ),
+    Defect(
+        id="dcp-load-erases-objects",
+        area="save-plan",
+        cause="A load first sets values of unknown types to None, and a partial load leaves unsaved ones so.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=SavePlanCase(1, {"a": 1}, 1, {"s": {1}}, partial=True),
+        predicate=_keeps_an_unsaved_set,
+    ),
+    Defect(
+        id="dcp-cache-stale-dtype",
+        area="save-plan",
+        cause="Plan caching does not compare dtypes, so the metadata keeps the dtype of an earlier save.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_METADATA,),
+        pinned=SavePlanCase(1, {"w": _PAIR}, 1, {}, earlier=({"w": TensorCase((2,), "int64")},)),
+        predicate=changed_dtype,
+    ),
+    Defect(
+        id="gather-assumes-rows",
+        area="state-dict",
+        cause="_gather_state_dict takes any ShardedTensor for one chunk of rows per rank, in rank order.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA, Failure.ERROR, Failure.CRASH),
+        error_pattern="invalid tensor size|output tensor size must be equal",
+        pinned=StateDictCase(2, "gather", {"w": TensorCase((2,), owners=(1, 0))}),
+        predicate=_gathers(_is_not_rows_in_rank_order),
+    ),
+    Defect(
+        id="gather-zero-rows",
+        area="state-dict",
+        cause="_gather_state_dict divides by a ShardedTensor's number of rows, even if that is zero.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="ZeroDivisionError",
+        pinned=StateDictCase(2, "gather", {"w": TensorCase((0,), owners=(0, 1))}),
+        predicate=_gathers(lambda tensor, _: tensor.shape[0] == 0),
+    ),
+    Defect(
+        id="similarity-overwrites",
+        area="state-dict",
+        cause="_check_state_dict_similarity copies its first argument's tensors over its second's.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=StateDictCase(1, "similar", {"w": _PAIR}, {"w": TensorCase((2,), first_value=7)}),
+        predicate=_compared(lambda first, second: isinstance(first, TensorCase) and first != second),
+    ),
+    Defect(
+        id="similarity-skips-distributed",
+        area="state-dict",
+        cause="_check_state_dict_similarity compares neither the shapes nor the dtypes of distributed tensors.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_METADATA,),
+        pinned=StateDictCase(
+            2, "similar", {"w": _distributed(2, Mesh(2), "R")}, {"w": _distributed(2, Mesh(2), "R", "int64")}
+        ),
+        predicate=_compared(_differ_when_distributed),
+    ),
+    Defect(
+        id="similarity-wrong-kind",
+        area="state-dict",
+        cause="_check_state_dict_similarity raises, in place of False, when a dict or tensor faces something else.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="AttributeError: .* object has no attribute '(keys|dtype|copy_)'",
+        pinned=StateDictCase(1, "similar", {"a": {}}, {"a": 1}),
+        predicate=_compared(
+            lambda first, second: any(
+                isinstance(first, kind) and not isinstance(second, kind) for kind in (dict, TensorCase)
+            )
+        ),
+    ),
+    Defect(
+        id="broadcast-memory-order",
+        area="state-dict",
+        cause="_broadcast_state_dict sends a tensor in memory order, which other ranks read as row-major.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=StateDictCase(2, "broadcast", {"w": TensorCase((2, 2), memory_order=(1, 0))}, {"w": TensorCase((2, 2))}),
+        predicate=_broadcasts(lambda full, local: local is not None and full.is_reordered(full.shape)),
+        upstream="https://github.com/NVIDIA/physicsnemo/pull/1614",
+    ),
+    Defect(
+        id="broadcast-strided",
+        area="state-dict",
+        cause="_broadcast_state_dict fills a strided shard from one box, which holds its neighbours' elements.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA, Failure.ERROR),
+        error_pattern="must match the size of tensor|doesn't match the broadcast shape",
+        pinned=StateDictCase(2, "broadcast", {"w": TensorCase((4,))}, {"w": _distributed(4, Mesh(2), "SS(0,2)")}),
+        predicate=_broadcasts_into(_is_not_its_box),
+    ),
+    Defect(
+        id="broadcast-partial",
+        area="state-dict",
+        cause="_broadcast_state_dict gives every rank of a Partial sum the whole value, which multiplies it.",
+        releases=_RELEASES,
+        failures=(Failure.WRONG_DATA,),
+        pinned=StateDictCase(2, "broadcast", {"w": _PAIR}, {"w": _distributed(2, Mesh(2), "P(sum)")}),
+        predicate=_broadcasts_into(lambda layout: any(layout.mesh.shape[dim] > 1 for dim in layout.partials)),
+    ),
+    Defect(
+        id="broadcast-off-mesh",
+        area="state-dict",
+        cause="_broadcast_state_dict copies the whole tensor into the empty shard of a rank that is off the mesh.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="must match the size of tensor|doesn't match the broadcast shape",
+        pinned=StateDictCase(2, "broadcast", {"w": _PAIR}, {"w": _distributed(2, Mesh(1, world_size=2), "R")}),
+        predicate=_broadcasts_into(lambda layout: layout.mesh.size < layout.mesh.world_size),
+    ),
+    Defect(
+        id="broadcast-offload-absent",
+        area="state-dict",
+        cause="With cpu_offload, _broadcast_state_dict fails on a tensor that the local state dict does not want.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern="KeyError|'NoneType' object has no attribute 'cpu'",
+        pinned=StateDictCase(1, "broadcast", {"w": _PAIR}, {}, options=("cpu_offload",)),
+        predicate=lambda case: "cpu_offload" in case.options and _broadcasts(lambda _, local: local is None)(case),
+    ),
+)

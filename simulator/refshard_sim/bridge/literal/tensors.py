@@ -1,0 +1,112 @@
+"""Building torch's tensors from literals, and describing them as literals."""
+
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from refshard.layout import Mesh
+from refshard_sim.bridge.meshes import device_mesh
+from refshard_sim.bridge.private import private
+
+
+def mesh_of(ranks: list[Any]) -> Any:
+    return device_mesh(Mesh(ranks=ranks))
+
+
+def group_of(ranks: list[int]) -> Any:
+    mesh = mesh_of(ranks)
+    return mesh.get_group() if dist.get_rank() in ranks else None
+
+
+def attempt(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except (ValueError, RuntimeError):
+        return "refused"
+
+
+def build_plain(recipe: SimpleNamespace) -> Any:
+    data = torch.tensor(recipe.values, dtype=getattr(torch, recipe.dtype)).reshape(recipe.shape)
+    return torch.empty_permuted(data.shape, recipe.order, dtype=data.dtype, device=recipe.device).copy_(data)
+
+
+def build_placement(kind: str, *arguments: Any) -> Any:
+    if kind == "StridedShard":
+        return private("tensor.placement_types:_StridedShard")(arguments[0], split_factor=arguments[1])
+    return {"Replicate": Replicate, "Shard": Shard, "Partial": Partial}[kind](*arguments)
+
+
+def build_distributed(recipe: SimpleNamespace, mesh: Any, owner: int) -> Any:
+    whole, placements = torch.empty(recipe.shape), [build_placement(*each) for each in recipe.placements]
+    local = build_plain(recipe.locals.get(owner) or next(iter(recipe.locals.values())))
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def build_shards(boxes: list[Any]) -> list[Any]:
+    metadata = private("_shard.metadata:ShardMetadata")
+    return [metadata(list(offsets), list(sizes), f"rank:{rank}/cpu") for offsets, sizes, rank in boxes]
+
+
+def build_spec(recipe: SimpleNamespace) -> Any:
+    if recipe.dim is None:
+        return private("_shard.sharding_spec:EnumerableShardingSpec")(build_shards(recipe.boxes))
+    return private("_shard.sharding_spec:ChunkShardingSpec")(recipe.dim, [f"rank:{box[2]}/cpu" for box in recipe.boxes])
+
+
+def build_sharded(recipe: SimpleNamespace, group: Any = None) -> Any:
+    warnings.filterwarnings("ignore", ".*(deprecating ShardedTensor|tensor with zero elements)")
+    options = {
+        "dtype": getattr(torch, recipe.dtype),
+        "layout": torch.strided,
+        "pin_memory": False,
+        "requires_grad": False,
+    }
+    tensor = private("_shard.sharded_tensor:ShardedTensor")(
+        build_spec(recipe), recipe.shape, process_group=group, **options
+    )
+    mine = [piece for box, piece in zip(recipe.boxes, recipe.pieces) if box[2] == dist.get_rank()]
+    for shard, piece in zip(tensor.local_shards(), mine, strict=True):
+        shard.tensor.copy_(build_plain(piece))
+    return tensor
+
+
+def build(value: Any, build_other: Callable[[SimpleNamespace], Any] = build_plain) -> Any:
+    if isinstance(value, dict):
+        return type(value)((key, build(entry, build_other)) for key, entry in value.items())
+    if isinstance(value, list | tuple):
+        return type(value)(build(entry, build_other) for entry in value)
+    if not isinstance(value, SimpleNamespace):
+        return value
+    if value.kind == "distributed":
+        return build_distributed(value, mesh_of(value.mesh), dist.get_rank())
+    return {"plain": build_plain, "sharded": build_sharded}.get(value.kind, build_other)(value)
+
+
+def describe_plain(tensor: Any) -> str:
+    tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
+    values = "meta" if tensor.is_meta else tensor.tolist()
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} {values}"
+
+
+def describe(value: Any, plain: Callable[[Any], str] = describe_plain) -> Any:
+    if isinstance(value, dict):
+        return type(value)((key, describe(entry, plain)) for key, entry in value.items())
+    if isinstance(value, list | tuple):
+        return type(value)(describe(entry, plain) for entry in value)
+    if isinstance(value, DTensor):
+        return "distributed", tuple(value.shape), plain(value.to_local())
+    if hasattr(value, "local_shards"):
+        shards = [(tuple(each.metadata.shard_offsets), plain(each.tensor)) for each in value.local_shards()]
+        return "sharded", tuple(value.size()), shards
+    if hasattr(value, "pieces"):
+        return "sharded", tuple(value.size()), [(offsets, plain(piece)) for offsets, piece in value.pieces.items()]
+    return plain(value) if isinstance(value, torch.Tensor) else value
+
+
+def describe_boxes(shards: list[Any]) -> list[Any]:
+    return [(tuple(each.shard_offsets), tuple(each.shard_sizes), str(each.placement)) for each in shards]

@@ -1,0 +1,122 @@
+"""An area whose sides each answer with a dict of literals for every rank."""
+
+import abc
+import contextlib
+import tempfile
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from refshard.defects import Failure
+from refshard.errors import InputError, RefshardError, UnavailableError, UnsupportedError
+from refshard.releases import Release
+from refshard_sim.conformance import scripts
+from refshard_sim.conformance.area import Area, Case
+from refshard_sim.conformance.check import Check, Side
+from refshard_sim.conformance.literal.sources import standalone
+
+Answers: TypeAlias = list[dict[str, Any]]
+"""For each rank, what it sees, by name."""
+
+
+def attempt(call: Callable[[], Any]) -> Any:
+    """The call's value, or `refused`."""
+    try:
+        return call()
+    except (InputError, UnsupportedError):
+        return "refused"
+
+
+def _same_text(expected: object, actual: object) -> bool:
+    """Unlike `==`, this tells 1 from True and 1.0, and sees the type and order of a dict."""
+    return repr(expected) == repr(actual)
+
+
+def _column(answers: Answers, name: str) -> list[Any]:
+    return [each.get(name) for each in answers]
+
+
+def _names(answers: Answers) -> list[str]:
+    return list(dict.fromkeys(name for each in answers for name in each))
+
+
+class LiteralArea(Area[Case]):
+    """Holds the model and torch to each answer that the meaning gives, and to each other on the rest."""
+
+    metadata_names: frozenset[str] = frozenset()
+    """The meaning's answers that describe data, and are not data."""
+    refusal_pattern: str
+    """What torch's deliberate errors say."""
+    needs_folder = False
+
+    @abc.abstractmethod
+    def meaning(self, case: Case) -> Answers | None:
+        """What is right in every release, or None if the case must be refused."""
+
+    @abc.abstractmethod
+    def model(self, case: Case, release: Release) -> Answers:
+        """What the model answers."""
+
+    @abc.abstractmethod
+    def call(self, case: Case) -> tuple[str, SimpleNamespace]:
+        """Torch's side, as a `module:function` of `bridge.literal`, and its argument."""
+
+    def incomparable(self, case: Case, release: Release) -> str | None:
+        """Why torch's choices cannot be held to the model's here, even if its data is right."""
+        return None
+
+    def check(self, case: Case, check: Check) -> None:
+        if check.device != "cpu":
+            raise UnavailableError(f"area {self.name} builds its tensors on the CPU only")
+        meaning, ours = self.meaning(case), None
+        try:
+            ours = self.model(case, check.release)
+        except RefshardError as refusal:
+            if meaning is None:
+                self._on_torch(case, check, refusal)
+                return
+            check.fail(Side.MODEL, Failure.ERROR, f"the model refuses valid input: {refusal}")
+        if meaning is None:
+            check.fail(Side.MODEL, Failure.NO_REFUSAL, "the model accepts input that has no meaning")
+        if meaning is None or ours is None:
+            return
+        self._hold(check, Side.MODEL, meaning, ours)
+        theirs = self._on_torch(case, check, None)
+        if theirs is None or not self._hold(check, Side.TORCH, meaning, theirs):
+            return
+        if reason := self.incomparable(case, check.release):
+            check.unchecked.add(reason)
+            return
+        for name in _names(ours + theirs):
+            check.compare(
+                Side.BEHAVIOUR, Failure.WRONG_PLAN, name, _column(ours, name), _column(theirs, name), _same_text
+            )
+
+    def _on_torch(self, case: Case, check: Check, refusal: RefshardError | None) -> Answers | None:
+        name, call = self.call(case)
+        with contextlib.ExitStack() as stack:
+            folder = [stack.enter_context(tempfile.TemporaryDirectory(prefix="refshard-"))] if self.needs_folder else []
+            return check.on_ranks(f"bridge.literal.{name}", call, *folder, refusal=refusal, saying=self.refusal_pattern)
+
+    def _hold(self, check: Check, side: Side, meaning: Answers, answers: Answers) -> bool:
+        agreed = True
+        for name in _names(meaning):
+            failure = Failure.WRONG_METADATA if name in self.metadata_names else Failure.WRONG_DATA
+            agreed &= check.compare(
+                side, failure, f"{side}'s {name}", _column(meaning, name), _column(answers, name), _same_text
+            )
+        return agreed
+
+    def script(self, case: Case, release: Release) -> str:
+        name, call = self.call(case)
+        arguments = "call, folder" if self.needs_folder else "call"
+        body = [f"call = {call!r}", f"seen = {name.partition(':')[2]}({arguments})"]
+        meaning = self.meaning(case)
+        if meaning is None:
+            body = [body[0], "try:", f"    {body[1]}", "except Exception as error:", "    print(repr(error))", "else:"]
+            body.append('    expect("outcome", "an error", seen)')
+        else:
+            ours = meaning if self.incomparable(case, release) else self.model(case, release)
+            expected = [chosen | right for chosen, right in zip(ours, meaning)]
+            body += [f"for name, value in {expected!r}[rank].items():", "    expect(name, value, seen.get(name))"]
+        return scripts.script(self.world_size(case), body, standalone(name))
