@@ -29,23 +29,31 @@ def command(
     cases: Annotated[int, typer.Option(metavar="N", help="Cases per area.")] = 100,
     seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same cases.")] = 0,
     world: Annotated[
-        list[str] | None, typer.Option("--world", metavar="W", help="Ranks, up to 64. Repeatable. Default: 4, 6 and 8.")
+        list[str] | None,
+        typer.Option("--world", metavar="W", help="Ranks, up to 64. Repeatable. Default: 4, 6 and 8, or the job's."),
     ] = None,
     device: DeviceOption = "cpu",
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write reproducers.")] = Path("refshard-repro"),
+    scratch: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to save checkpoints. Every node of a job must see it.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check real torch.distributed, on local processes, against the model."""
+    """Check real torch.distributed, on local processes, against the model.
+
+    On a cluster: torchrun --nnodes N --nproc-per-node K -m refshard_sim conform
+    """
     require_simulator("conform")
     from refshard_sim.conformance.areas import AREA_NAMES
-    from refshard_sim.conformance.runner import DEFAULT_WORLDS, conform
+    from refshard_sim.conformance.runner import conform
+    from refshard_sim.conformance.worlds import open_worlds
 
     areas = [name for listed in area or () for name in listed.split(",")] or AREA_NAMES
-    sizes = [size for listed in world or () for size in parse_integers(listed, "world", "4")] or DEFAULT_WORLDS
-    with progress() as bar:
+    sizes = [size for listed in world or () for size in parse_integers(listed, "world", "4")]
+    with open_worlds(device, scratch) as worlds, progress() as bar:
         task = bar.add_task("starting ranks", total=cases * len(areas))
         report = conform(
-            areas, cases=cases, seed=seed, world_sizes=sizes, device=device,
+            areas, cases=cases, seed=seed, world_sizes=sizes, worlds=worlds,
             on_case=lambda name: bar.update(task, advance=1, description=name),
         )  # fmt: skip
     try:
@@ -72,7 +80,10 @@ def write_reproducers(report: "Report", folder: Path) -> None:
 def print_report(report: "Report") -> None:
     """The summary, the ledger's tallies, what was not checked, and then each divergence."""
     areas = report.areas
-    print(f"torch {report.torch} on {report.device}, against the record for {report.release}, seed {report.seed}\n")
+    print(f"torch {report.torch} on {report.device}, against the record for {report.release}, seed {report.seed}")
+    for size, world in report.worlds.items():
+        print(f"  {counted(sum(area.worlds[size] for area in areas.values()), 'case')}: {world}")
+    print(*(f"Note: {note}\n" for note in report.notes), sep="")
     counts = ("cases", "agree", "refused", "known", "diverged")
     rows = [(name, *(getattr(area, count) for count in counts), f"{area.seconds:.1f}") for name, area in areas.items()]
     print_table(("area", *counts, "seconds"), rows, right=(*counts, "seconds"))
@@ -87,19 +98,31 @@ def print_report(report: "Report") -> None:
         for name, area in areas.items()
         for what, count in area.unchecked.items()
     ]
+    notes += [
+        f"{name}, {counted(count, 'case')} could not run on {why}"
+        for name, area in areas.items()
+        for why, count in area.not_run.items()
+    ]
     notes += [f"{name}, skipped: {area.skipped}" for name, area in areas.items() if area.skipped]
     if notes:
         print("\nNot checked:", *(f"  {printable(note)}" for note in notes), sep="\n")
     for name, area in areas.items():
         for divergence in area.divergences:
             _print_divergence(name, divergence)
-    diverged, total = sum(area.diverged for area in areas.values()), sum(area.cases for area in areas.values())
+    print(f"\n{_verdict(report)}")
+
+
+def _verdict(report: "Report") -> str:
+    areas = report.areas.values()
+    diverged, total = sum(area.diverged for area in areas), sum(area.cases for area in areas)
+    if report.ended_early:
+        return f"INCOMPLETE: {printable(report.ended_early)}. Until then, {diverged:,} of {counted(total, 'case')} diverged."
     verdicts = (
         f"PASS: no divergence in {counted(total, 'case')}.",
         f"FAIL: {diverged:,} of {counted(total, 'case')} diverged.",
         f"INCOMPLETE: no divergence in {counted(total, 'case')}, but not every area ran.",
     )
-    print(f"\n{verdicts[report.exit_status]}")
+    return verdicts[report.exit_status]
 
 
 def _print_divergence(area: str, divergence: "Divergence") -> None:

@@ -1,16 +1,17 @@
 """The hardware under a mesh, and torch's price for one move on it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from refshard.errors import InputError
 from refshard.layout.integers import as_int
 from refshard.layout.mesh import Mesh
 from refshard.layout.placements import Partial, Placement, Replicate, Shard
+from refshard.redistribute.timings import GIB as GIB
+from refshard.redistribute.timings import Timings
 from refshard.text import quoted, suggestion
 
-GIB = 2**30
 LAUNCH_MICROSECONDS = 6.6
 ALL_TO_ALL_PENALTY = 1.0
 _DEFAULT_DEVICES_PER_HOST = {"cpu": 1, "cuda": 8}
@@ -51,12 +52,16 @@ class Topology:
     """A mesh's device type, which decides torch's collectives, and its host size, which decides their price.
 
     Torch counts one CPU device per host. On CUDA it asks the host; the default here is 8.
+    `timings`, which `load_topology` gives, are for our own `predicted_time`. Torch's plans and costs never see them.
     """
 
     device_type: str
     devices_per_host: int
+    timings: Timings | None = field(repr=False)
 
-    def __init__(self, device_type: str = "cpu", devices_per_host: int | None = None) -> None:
+    def __init__(
+        self, device_type: str = "cpu", devices_per_host: int | None = None, *, timings: Timings | None = None
+    ) -> None:
         name = str(device_type).strip().lower()
         if name not in _DEFAULT_DEVICES_PER_HOST:
             raise InputError(
@@ -67,6 +72,15 @@ class Topology:
             raise InputError(f"devices_per_host is {count}, but a host has 1 device or more. Try 8.")
         object.__setattr__(self, "device_type", name)
         object.__setattr__(self, "devices_per_host", int(count))
+        object.__setattr__(self, "timings", timings)
+
+    def measured(self) -> Timings:
+        """The timings, for a use that needs them."""
+        if self.timings is None:
+            raise InputError(
+                f"{self!r} has no timings. Run `refshard calibrate`, and read its file with load_topology."
+            )
+        return self.timings
 
     @property
     def backend(self) -> str:

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from refshard_sim.conformance.check import Check, Mismatch
+from refshard_sim.conformance.worlds import World
+
+_NOT_RUN_PER_CASE, _LEAST_NOT_RUN = 3, 30
 
 
 @dataclass
@@ -44,7 +47,10 @@ class AreaReport:
     defects: dict[str, dict[str, int]] = field(default_factory=dict)
     """Per ledger id, the cases that its predicate `matched`, and those of them that torch `failed`."""
     worlds: Counter[int] = field(default_factory=Counter)
+    """Cases per world size. `Report.worlds` says what each size ran on."""
     unchecked: Counter[str] = field(default_factory=Counter)
+    not_run: Counter[str] = field(default_factory=Counter)
+    """Per reason, the cases that could not run. They are no part of `cases`."""
     skipped: str | None = None
     divergences: list[Divergence] = field(default_factory=list)
     seconds: float = 0.0
@@ -67,8 +73,15 @@ class AreaReport:
             tally["matched"] += 1
             tally["failed"] += defect.id in failed
 
-    def to_json(self) -> dict[str, Any]:
+    def record_not_run(self, reason: str, wanted: int) -> None:
+        """Count a case that could not run. Others take its place, until too many have failed to."""
+        self.not_run[reason] += 1
+        if self.not_run.total() > max(_NOT_RUN_PER_CASE * wanted, _LEAST_NOT_RUN):
+            self.skipped = f"too few of its cases can run here: {self.not_run.most_common(1)[0][0]}"
+
+    def to_json(self, worlds: Mapping[int, World]) -> dict[str, Any]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        fields["worlds"] = [{**worlds[size]._asdict(), "cases": count} for size, count in sorted(self.worlds.items())]
         return {"cases": self.cases, **fields, "divergences": [each.to_json() for each in self.divergences]}
 
 
@@ -81,12 +94,24 @@ class Report:
     device: str
     seed: int
     areas: dict[str, AreaReport] = field(default_factory=dict)
+    worlds: dict[int, World] = field(default_factory=dict)
+    """The backend and devices of each world size."""
+    notes: list[str] = field(default_factory=list)
+    """What limits the whole run's worth."""
+    ended_early: str | None = None
+    """Why, if a job lost a rank."""
 
     @property
     def exit_status(self) -> int:
-        """1 for a divergence; else 2 if an area could not run, since that is no pass; else 0."""
+        """1 for a divergence; else 2 if an area could not run, since that is no pass; else 0.
+
+        A run that ended early gives 2 whatever it had found: its ranks can no longer agree on anything else.
+        """
+        if self.ended_early:
+            return 2
         areas = self.areas.values()
         return 1 if any(area.diverged for area in areas) else 2 if any(area.skipped for area in areas) else 0
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "areas": {name: area.to_json() for name, area in self.areas.items()}}
+        areas = {name: area.to_json(self.worlds) for name, area in self.areas.items()}
+        return {**vars(self), "areas": areas, "worlds": [world._asdict() for world in self.worlds.values()]}

@@ -1,0 +1,140 @@
+"""The topology file that `refshard calibrate` writes and `--topology` reads."""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from refshard.errors import InputError
+from refshard.redistribute.steps import Collective
+from refshard.redistribute.timings import DimTiming, Rate, Timings
+from refshard.redistribute.topology import Topology
+from refshard.text import printable, quoted, suggestion
+
+FORMAT = "refshard-topology"
+VERSION = 1
+_MOST_BYTES = 2**20
+_LEAST_BANDWIDTH, _MOST = 1e-12, 10**12
+_RATE = ("latency_us", "bandwidth_gib_s")
+_COLLECTIVES = tuple(str(each) for each in Collective if each is not Collective.NONE)
+
+
+class _Object:
+    """A JSON object with just these fields. Its errors give a field's whole path, such as `mesh_dims[1].size`."""
+
+    def __init__(self, value: object, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> None:
+        if not isinstance(value, dict):
+            raise InputError(f"{path} is {quoted(value)}, but must be an object, in braces.")
+        self.fields: dict[str, Any] = value
+        self._prefix, known = path and f"{path}.", (*required, *optional)
+        for name in (name for name in value if name not in known):
+            raise InputError(f"{quoted(self.path(name))} is not a field. {suggestion(name, known)}")
+        for name in (name for name in required if name not in value):
+            raise InputError(f"{self.path(name)} is missing. Add it, or write the file with `refshard calibrate`.")
+
+    def path(self, name: str) -> str:
+        return self._prefix + name
+
+    def refuse(self, name: str, rule: str) -> NoReturn:
+        raise InputError(f"{self.path(name)} is {quoted(self.fields[name])}, but must be {rule}.")
+
+    def number(self, name: str, least: float, default: float = 0.0) -> float:
+        if name not in self.fields:
+            return default
+        value = self.fields[name]
+        if type(value) not in (int, float) or not least <= value <= _MOST:
+            self.refuse(name, f"a number from {least:g} to {_MOST:g}, without quotes")
+        return float(value)
+
+    def count(self, name: str) -> int:
+        value = self.number(name, 1)
+        if not value.is_integer():
+            self.refuse(name, "a whole number")
+        return int(value)
+
+    def rate(self) -> Rate:
+        return Rate(self.number("latency_us", 0), self.number("bandwidth_gib_s", _LEAST_BANDWIDTH))
+
+
+def load_topology(path: str | os.PathLike[str]) -> Topology:
+    """The topology in a file, with its timings."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise InputError("it is above the limit of 1 MiB. Name the file that `refshard calibrate` wrote.")
+        return _topology(json.loads(data, object_pairs_hook=_without_repeats))
+    except OSError as error:
+        problem = f"{error.strerror}. Write one with `refshard calibrate`."
+    except InputError as error:
+        problem = str(error)
+    except (ValueError, RecursionError) as error:
+        problem = f"it is not JSON ({error}). Repair it, or write it again with `refshard calibrate`."
+    raise InputError(f"topology file {printable(os.fspath(path))}: {problem}")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name in (name for name, count in Counter(name for name, _ in pairs).items() if count > 1):
+        raise InputError(f"the field {quoted(name)} stands twice in one object. Keep one of them.")
+    return dict(pairs)
+
+
+def _topology(document: object) -> Topology:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f'format must be "{FORMAT}", in an object. Name the file that `refshard calibrate` wrote.')
+    # The version comes first, since a later one may have other fields.
+    if type(version := document.get("version", VERSION)) is not int or version != VERSION:
+        raise InputError(f"version is {quoted(version)}, but this refshard reads version {VERSION}. Calibrate again.")
+    top = _Object(document, "", ("format", "version", "device_type", "mesh_dims"), ("devices_per_host", "local"))
+    if str(top.fields["device_type"]).strip().lower() not in ("cpu", "cuda"):
+        top.refuse("device_type", '"cpu" or "cuda"')
+    if not isinstance(dims := top.fields["mesh_dims"], list) or not dims:
+        top.refuse("mesh_dims", "a list of one object or more, outermost dim first")
+    local = _Object(top.fields.get("local", {}), "local", (), ("call_us", "step_us", "copy_gib_s"))
+    timings = Timings(
+        tuple(_dim(dim, index) for index, dim in enumerate(dims)),
+        local.number("call_us", 0),
+        Rate(local.number("step_us", 0), local.number("copy_gib_s", _LEAST_BANDWIDTH, math.inf)),
+    )
+    devices_per_host = top.count("devices_per_host") if "devices_per_host" in top.fields else None
+    return Topology(top.fields["device_type"], devices_per_host, timings=timings)
+
+
+def _dim(value: object, index: int) -> DimTiming:
+    dim = _Object(value, f"mesh_dims[{index}]", ("size", *_RATE), ("name", "collectives"))
+    if not isinstance(name := dim.fields.get("name", str(index)), str):
+        dim.refuse("name", "text, in quotes")
+    listed = _Object(dim.fields.get("collectives", {}), dim.path("collectives"), (), _COLLECTIVES)
+    rates = [(Collective(key), _Object(rate, listed.path(key), _RATE).rate()) for key, rate in listed.fields.items()]
+    return DimTiming(name, dim.count("size"), dim.rate(), tuple(rates))
+
+
+def topology_json(topology: Topology) -> dict[str, Any]:
+    """The file's document."""
+    timings = topology.measured()
+    dims = [
+        {
+            "name": dim.name,
+            "size": dim.size,
+            **dict(zip(_RATE, dim.rate)),
+            "collectives": {str(collective): dict(zip(_RATE, rate)) for collective, rate in dim.collectives},
+        }
+        for dim in timings.dims
+    ]
+    local = {"call_us": timings.call, "step_us": timings.local.latency, "copy_gib_s": timings.local.bandwidth}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "device_type": topology.device_type,
+        "devices_per_host": topology.devices_per_host,
+        "mesh_dims": dims,
+        "local": {name: value for name, value in local.items() if math.isfinite(value)},
+    }
+
+
+def save_topology(topology: Topology, path: str | os.PathLike[str]) -> None:
+    """Write a topology that has timings."""
+    Path(path).write_text(json.dumps(topology_json(topology), indent=2) + "\n", encoding="utf-8")

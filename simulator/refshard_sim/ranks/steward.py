@@ -1,0 +1,130 @@
+"""What each process of a torchrun job does for rank 0: it keeps a child that can be killed, and has it run the calls.
+
+A case can strand, abort or hang the ranks that run it, and torchrun would end the whole job for any of those.
+"""
+
+import contextlib
+import os
+import pickle
+from typing import NamedTuple
+
+from multiprocess.connection import Connection
+
+from refshard_sim.ranks.processes import RankProcess, dump_stacks, fork_server
+from refshard_sim.ranks.progress import Progress
+from refshard_sim.ranks.reply import Reply
+
+_PROBE_SECONDS = 1.0
+
+
+class Remains(NamedTuple):
+    """What is left of a child."""
+
+    exit_code: int | None
+    stack: str
+    output: str
+
+
+class Answer(NamedTuple):
+    """A child's reply to a call, and what it printed."""
+
+    reply: Reply
+    output: str
+
+
+class Steward:
+    """One child for each world that this rank is in. A world is named by its members, the job's ranks in order."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._children: dict[tuple[int, ...], RankProcess] = {}
+        self._busy: RankProcess | None = None
+
+    def gpu(self) -> str:
+        """The id of the GPU that this rank's children take."""
+        from refshard_sim.bridge.cuda import visible_gpus
+
+        gpus = visible_gpus()
+        return gpus[int(os.environ.get("LOCAL_RANK", "0")) % len(gpus)]
+
+    def sees(self, folder: str) -> bool:
+        """Whether this rank's host has the folder, and can write to it."""
+        return os.access(folder, os.W_OK)
+
+    def start(self, world: tuple[int, ...]) -> None:
+        """Fork this rank's child for a world."""
+        if self._rank in world:
+            environment = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "LOCAL_RANK")}
+            environment |= {"RANK": str(world.index(self._rank)), "WORLD_SIZE": str(len(world))}
+            (self._children[world],) = fork_server().start_ranks(1, f"{__name__}:serve_in", environment)
+
+    def send(self, world: tuple[int, ...], packed: bytes, seconds: float) -> Answer | Remains | Progress | None:
+        """Hand the child a call, and `poll`."""
+        self._busy = self._children.get(world)
+        if self._busy:
+            with contextlib.suppress(ConnectionError):  # A dead child shows when its reply is read.
+                self._busy.connection.send_bytes(packed)
+        return self.poll(seconds, probe=False)
+
+    def poll(self, seconds: float, probe: bool) -> Answer | Remains | Progress | None:
+        """How the call ended, once, if it does so in time. Otherwise, with `probe`, how far it has got."""
+        child = self._busy
+        if child is None:
+            return None
+        try:
+            if child.connection.poll(seconds):
+                reply, self._busy = pickle.loads(child.connection.recv_bytes()), None
+                fork_server().expect_imports(reply.imported)
+                return Answer(reply, child.take_output())
+            if probe:
+                child.side.send_bytes(b"?")
+                progress: Progress | None = (
+                    pickle.loads(child.side.recv_bytes()) if child.side.poll(_PROBE_SECONDS) else None
+                )
+                return progress
+        except (EOFError, OSError):
+            self._busy = None
+            return Remains(fork_server().kill([child])[0], child.dumped_stack(), child.take_output())
+        return None
+
+    def abandon(self) -> Remains | None:
+        """Where the child stands, if it is still in its call."""
+        child, self._busy = self._busy, None
+        if child is None:
+            return None
+        dump_stacks([child])
+        return Remains(None, child.dumped_stack(), child.take_output())
+
+    def stop(self, world: tuple[int, ...]) -> None:
+        """End this rank's child in a world."""
+        if world in self._children:
+            fork_server().discard([self._children.pop(world)])
+
+
+def serve_in(connection: Connection, side: Connection, environment: dict[str, str | None]) -> None:
+    """On a child: serve with the job's network and its own rank, in place of a local pool's."""
+    from refshard_sim.ranks.worker import serve
+
+    for name, value in environment.items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = value
+    serve(connection, side)
+
+
+def join_through_store(prefix: str, device: str, backend: str) -> None:
+    """On a child: join the others in a default process group. They meet at the job's own store."""
+    import torch
+    import torch.distributed as dist
+
+    from refshard_sim.bridge.cuda import take_gpu
+    from refshard_sim.ranks.worker import reseed
+
+    torch.set_num_threads(1)
+    reseed()
+    if device == "cuda":
+        backend = take_gpu(int(os.environ.get("LOCAL_RANK", "0")), backend)
+    store = dist.PrefixStore(prefix, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+    dist.init_process_group(
+        backend, store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
+    )
