@@ -46,6 +46,34 @@ class Release:
     """The reduce ops that a replicated value can become a Partial of."""
     gloo_missing_dtypes: frozenset[str] = frozenset({"int16", "uint16", "uint32", "uint64", *_FLOAT8})
     """The dtypes that Gloo's collectives cannot carry."""
+    gloo_averages: bool = True
+    gloo_has_all_to_all: bool = True
+    nccl_missing_dtypes: frozenset[str] = frozenset({"int16", "uint16", "uint32", "uint64", "float8_e8m0fnu"})
+
+    empty_offset_is_length: bool = True
+    """Whether an empty shard's offset is its dim's length, and not a sum over its splits."""
+    strides_follow_shape: bool = True
+    """Whether local strides come from the local shape, and not from dividing the global strides."""
+    strided_is_shard: bool = False
+    """Whether `_StridedShard` is a `Shard`, equals one, and cuts only evenly."""
+    distributes_partial: bool = True
+    """Whether `distribute_tensor` can make a Partial."""
+
+    has_shard_order: bool = True
+    """Whether specs have shard orders, and there is a graph planner."""
+    plans_undecodable_strided: bool = True
+    """Whether strided placements that encode no shard order go to the greedy planner, or are refused."""
+    merges_collectives: bool = True
+    """Whether like steps merge on a flattened mesh."""
+    skips_one_rank_steps: bool = True
+    public_keeps_partial: bool = True
+    """Whether `DTensor.redistribute` takes a target that leaves a Partial as it is."""
+    zero_fills_shards: bool = False
+    """Whether a plain shard can become P(sum), with zeros for what other ranks hold."""
+    cost_follows_plan: bool = True
+    """Whether the cost adds up the planner's moves, and not one move per mesh dim."""
+    sweeps_reads: bool = True
+    """Whether read items follow a sweep along the longest dim, and not the order of the chunk lists."""
 
     empty_shards_overlap_at_origin: bool = False
     """Whether two identical empty shards at offset zero count as overlapping."""
@@ -67,14 +95,33 @@ _RECORDS = (
             pointwise="follow-first",
             partial_matmuls=frozenset(),
         ),
+        partition_ops=frozenset({"sum"}),
+        gloo_averages=False,
+        gloo_has_all_to_all=False,
+        empty_offset_is_length=False,
+        strides_follow_shape=False,
+        strided_is_shard=True,
+        distributes_partial=False,
+        has_shard_order=False,
+        merges_collectives=False,
+        skips_one_rank_steps=False,
+        public_keeps_partial=False,
+        cost_follows_plan=False,
+        sweeps_reads=False,
         empty_shards_overlap_at_origin=True,
         validates_lone_plan_volume=True,
         cpu_copy_allocates_sharded=False,
     ),
-    Release("2.11", ops=OpBehaviour(drops_mixed_partials=False, inplace_keeps_output=False, pointwise="follow-widest")),
+    Release(
+        "2.11",
+        strides_follow_shape=False,
+        plans_undecodable_strided=False,
+        ops=OpBehaviour(drops_mixed_partials=False, inplace_keeps_output=False, pointwise="follow-widest"),
+    ),
     Release("2.13"),
     Release(
         "2.16",
+        zero_fills_shards=True,
         ops=OpBehaviour(
             refuses_empty_expansion=True,
             trusts_extrema=False,

@@ -2,42 +2,85 @@
 
 import importlib.util
 import textwrap
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from refshard.cli.options import TorchOption
 from refshard.cli.output import JsonFlag, print_json, print_table
 from refshard.defects import Defect, get_defect, ledger
 from refshard.errors import InputError, UnavailableError
-from refshard.releases import DEFAULT_RELEASE, get_release
+from refshard.releases import DEFAULT_RELEASE, Release, get_release
+from refshard.text import counted
+
+
+def _version_option(flag: str, help_text: str) -> Any:
+    return typer.Option(flag, metavar="VERSION", help=help_text)
 
 
 def command(
     defect_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Show one entry in full.")] = None,
-    torch: TorchOption = DEFAULT_RELEASE,
+    torch: Annotated[str | None, _version_option("--torch", f"The torch release. Default: {DEFAULT_RELEASE}.")] = None,
+    old: Annotated[str | None, _version_option("--from", "With --to: what an upgrade fixes and breaks.")] = None,
+    new: Annotated[str | None, _version_option("--to", "The release that --from is compared with.")] = None,
     reproducer: Annotated[bool, typer.Option("--reproducer", help="Print the entry's torch-only script.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List where torch gives wrong data, hangs, or fails on valid input."""
-    release = get_release(torch)
     if reproducer and defect_id is None:
         raise InputError("--reproducer needs an entry. Run `refshard defects` to list them, and give one's id.")
-    entries = ledger(release) if defect_id is None else (get_defect(defect_id),)
-    if as_json:
-        script = {"reproducer": _reproducer(entries[0])} if reproducer else {}
-        print_json({"torch": release.name, "defects": [_as_json(entry) | script for entry in entries]})
-    elif reproducer:
-        print(_reproducer(entries[0]), end="")
-    elif defect_id:
-        for key, value in _as_json(entries[0]).items():
-            text = ", ".join(value) if isinstance(value, tuple) else value or "none known"
-            print(
-                textwrap.fill(text, 80, initial_indent=f"{key:<10}", subsequent_indent=" " * 10, break_on_hyphens=False)
-            )
+    release = get_release(DEFAULT_RELEASE if torch is None else torch)
+    if old is not None or new is not None:
+        if old is None or new is None or torch is not None or defect_id is not None:
+            raise InputError("--from and --to go together, without --torch or an id. Write --from 2.11 --to 2.16.")
+        _show_upgrade(get_release(old), get_release(new), as_json)
+    elif defect_id is not None:
+        _show_entry(get_defect(defect_id.strip().lower()), release, reproducer, as_json)
+    elif as_json:
+        print_json({"torch": release.name, "defects": list(map(_as_json, ledger(release)))})
     else:
-        print(f"{len(entries)} known defects in torch {release.name}. `refshard defects ID` shows one in full.\n")
-        print_table(("id", "cause"), [(entry.id, entry.cause) for entry in entries])
+        count = counted(len(ledger(release)), "known defect")
+        print(f"{count} in torch {release.name}. `refshard defects ID` shows one in full.\n")
+        _print_entries(ledger(release))
+
+
+def _show_upgrade(old: Release, new: Release, as_json: bool) -> None:
+    before, after = ledger(old), ledger(new)
+    groups = {
+        "fixed": [entry for entry in before if entry not in after],
+        "introduced": [entry for entry in after if entry not in before],
+        "remaining": [entry for entry in after if entry in before],
+    }
+    if as_json:
+        listed = {name: list(map(_as_json, entries)) for name, entries in groups.items()}
+        print_json({"from": old.name, "to": new.name, **listed})
+        return
+    fixed, introduced, remaining = groups.values()
+    print(
+        f"From torch {old.name} to {new.name}: {counted(len(fixed), 'known defect')} fixed, "
+        f"{len(introduced)} introduced, {len(remaining)} in both."
+    )
+    for title, entries in (f"Fixed, or refused outright, in {new.name}", fixed), (f"New in {new.name}", introduced):
+        if entries:
+            print(f"\n{title}:\n")
+            _print_entries(entries)
+    print(f"\n`refshard defects --torch {new.name}` lists all that are in {new.name}.")
+
+
+def _show_entry(entry: Defect, release: Release, reproducer: bool, as_json: bool) -> None:
+    script = {"reproducer": _reproducer(entry, release)} if reproducer else {}
+    if as_json:
+        print_json({"torch": release.name, "defects": [_as_json(entry) | script]})
+    elif reproducer:
+        print(script["reproducer"], end="")
+    else:
+        for key, value in _as_json(entry).items():
+            text = ", ".join(value) if isinstance(value, tuple) else value or "none known"
+            print(textwrap.fill(f"{key:<10}{text}", 80, subsequent_indent=" " * 10, break_on_hyphens=False))
+
+
+def _print_entries(entries: Sequence[Defect]) -> None:
+    print_table(("id", "cause"), [(entry.id, entry.cause) for entry in entries])
 
 
 def _as_json(entry: Defect) -> dict[str, Any]:
@@ -45,9 +88,11 @@ def _as_json(entry: Defect) -> dict[str, Any]:
     return fields | {"pinned": repr(entry.pinned)}
 
 
-def _reproducer(entry: Defect) -> str:
-    if importlib.util.find_spec("hypothesis") is None or importlib.util.find_spec("multiprocess") is None:
-        raise UnavailableError("reproducers are written by the simulator. In a clone: pip install '.[torch]'")
+def _reproducer(entry: Defect, release: Release) -> str:
+    """The script for `release`, or for the newest release that has the defect. Writing it needs no torch."""
+    if missing := [name for name in ("hypothesis", "multiprocess") if importlib.util.find_spec(name) is None]:
+        raise UnavailableError(f"the simulator writes reproducers. It needs: pip install {' '.join(missing)}")
     from refshard_sim.conformance.areas import get_area
 
-    return get_area(entry.area).script(entry.pinned, get_release(entry.releases[-1]))
+    affected = release if release.name in entry.releases else get_release(entry.releases[-1])
+    return get_area(entry.area).script(entry.pinned, affected)

@@ -28,6 +28,7 @@ class Flaw(enum.Enum):
     MERGED_GATHER = "a merged all-gather treats nested pieces as one flat split"
     MERGED_SCATTER = "a merged reduce-scatter cuts one flat split where nested pieces are wanted"
     MERGED_STRIDED = "steps with a strided shard are merged, which torch cannot run"
+    STRIDED_UNEVEN_ON_SOME = "a strided shard divides evenly on some ranks only, so the others fail alone"
 
 
 @dataclass(frozen=True)

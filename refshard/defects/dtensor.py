@@ -8,15 +8,16 @@ from refshard.layout.readings import decode_order, encode_order, readings_differ
 from refshard.layout.splits import piece_lengths
 
 _UPSTREAM = "https://github.com/pytorch/pytorch"
-_RELEASES = ("2.13",)
 # Once one step leaves a shard of the wrong length, the next collective is mismatched, with any of these results.
-_WRONG_LENGTHS = (Failure.WRONG_DATA, Failure.ERROR, Failure.CRASH, Failure.HANG)
-_LENGTH_ERRORS = (
+WRONG_LENGTHS = (Failure.WRONG_DATA, Failure.ERROR, Failure.CRASH, Failure.HANG)
+LENGTH_ERRORS = (
     "narrow|Expected cond to be True|must be non-negative|negative output size|index out of range|out of bounds"
 )
 
 
-def _redistribute(shape: tuple[int, ...], mesh: Mesh, src: str, dst: str, dtype: str = "float32") -> RedistributeCase:
+def pinned_redistribute(
+    shape: tuple[int, ...], mesh: Mesh, src: str, dst: str, dtype: str = "float32"
+) -> RedistributeCase:
     return RedistributeCase(Layout(shape, mesh, src), Layout(shape, mesh, dst), dtype)
 
 
@@ -56,10 +57,10 @@ ENTRIES = (
         id="unsorted-mesh-collective",
         area="redistribute",
         cause="Slices follow mesh coordinates, but collectives follow sorted ranks, so pieces change places.",
-        releases=_RELEASES,
-        failures=_WRONG_LENGTHS,
-        error_pattern=_LENGTH_ERRORS,
-        pinned=_redistribute((2,), Mesh(ranks=[1, 0]), "S(0)", "R"),
+        releases=("2.7", "2.11", "2.13", "2.16"),
+        failures=WRONG_LENGTHS,
+        error_pattern=LENGTH_ERRORS,
+        pinned=pinned_redistribute((2,), Mesh(ranks=[1, 0]), "S(0)", "R"),
         predicate=_moves_pieces_in_an_unsorted_group,
         upstream=f"{_UPSTREAM}/pull/193224",
     ),
@@ -67,7 +68,7 @@ ENTRIES = (
         id="unsorted-mesh-scatter",
         area="layout",
         cause="distribute_tensor scatters pieces in sorted rank order, then trims them by mesh coordinate.",
-        releases=_RELEASES,
+        releases=("2.7", "2.11", "2.13", "2.16"),
         failures=(Failure.WRONG_DATA,),
         pinned=LayoutCase(Layout((2,), Mesh(ranks=[1, 0]), "S(0)"), scatter=True),
         predicate=_scatters_in_an_unsorted_group,
@@ -77,7 +78,7 @@ ENTRIES = (
         id="strided-uneven-scatter",
         area="layout",
         cause="distribute_tensor does not pad unequal strided pieces, and fails a bare assertion.",
-        releases=_RELEASES,
+        releases=("2.11", "2.13", "2.16"),
         failures=(Failure.ERROR,),
         pinned=LayoutCase(Layout((1,), Mesh(2), "SS(0,2)"), scatter=True),
         predicate=_scatters_unequal_strided_pieces,
@@ -87,7 +88,7 @@ ENTRIES = (
         id="shard-order-offsets",
         area="layout",
         cause="Offsets and distribute_tensor read a shard order's strided placements left to right, not as the order.",
-        releases=_RELEASES,
+        releases=("2.7", "2.11", "2.13", "2.16"),
         failures=(Failure.WRONG_DATA, Failure.WRONG_METADATA),
         pinned=LayoutCase(Layout((7,), Mesh((3, 2)), "S(0)[1],S(0)[0]")),
         predicate=lambda case: not case.layout.has_default_order and readings_differ(case.layout),
@@ -96,30 +97,30 @@ ENTRIES = (
         id="strided-read-as-order",
         area="redistribute",
         cause="redistribute reads strided placements as a shard order, which owns other indices at this uneven size.",
-        releases=_RELEASES,
-        failures=_WRONG_LENGTHS,
-        error_pattern=_LENGTH_ERRORS,
-        pinned=_redistribute((7,), Mesh((3, 2)), "R,R", "SS(0,2),S(0)"),
+        releases=("2.11", "2.13", "2.16"),
+        failures=WRONG_LENGTHS,
+        error_pattern=LENGTH_ERRORS,
+        pinned=pinned_redistribute((7,), Mesh((3, 2)), "R,R", "SS(0,2),S(0)"),
         predicate=lambda case: Flaw.OWNERSHIP in case.flaws and not _is_undecodable(case),
     ),
     Defect(
         id="strided-greedy-plan",
         area="redistribute",
         cause="Strided placements that encode no shard order go to the greedy planner, which overlooks their splits.",
-        releases=_RELEASES,
-        failures=_WRONG_LENGTHS,
-        error_pattern=_LENGTH_ERRORS,
-        pinned=_redistribute((4,), Mesh((2, 2)), "SS(0,2),R", "R,S(0)"),
+        releases=("2.13", "2.16"),
+        failures=WRONG_LENGTHS,
+        error_pattern=LENGTH_ERRORS,
+        pinned=pinned_redistribute((4,), Mesh((2, 2)), "SS(0,2),R", "R,S(0)"),
         predicate=lambda case: Flaw.OWNERSHIP in case.flaws and _is_undecodable(case),
     ),
     Defect(
         id="merged-uneven-gather",
         area="redistribute",
         cause="After _flatten(), nested all-gathers merge into one that takes uneven pieces for a flat split.",
-        releases=_RELEASES,
-        failures=_WRONG_LENGTHS,
-        error_pattern=_LENGTH_ERRORS,
-        pinned=_redistribute((2,), Mesh((2, 2)).flatten(), "S(0),S(0)", "R,R"),
+        releases=("2.11", "2.13", "2.16"),
+        failures=WRONG_LENGTHS,
+        error_pattern=LENGTH_ERRORS,
+        pinned=pinned_redistribute((2,), Mesh((2, 2)).flatten(), "S(0),S(0)", "R,R"),
         predicate=lambda case: Flaw.MERGED_GATHER in case.flaws,
         upstream=f"{_UPSTREAM}/pull/194457",
     ),
@@ -127,18 +128,18 @@ ENTRIES = (
         id="merged-uneven-scatter",
         area="redistribute",
         cause="After _flatten(), reduce-scatters merge if the global length is even, though the shard's is not.",
-        releases=_RELEASES,
+        releases=("2.11", "2.13", "2.16"),
         failures=(Failure.WRONG_DATA,),
-        pinned=_redistribute((4,), Mesh((2, 2, 2)).flatten(1, 2), "R,P,P", "S(0),S(0),S(0)"),
+        pinned=pinned_redistribute((4,), Mesh((2, 2, 2)).flatten(1, 2), "R,P,P", "S(0),S(0),S(0)"),
         predicate=lambda case: Flaw.MERGED_SCATTER in case.flaws,
     ),
     Defect(
         id="merged-strided-steps",
         area="redistribute",
         cause="After _flatten(), like steps on strided shards merge, and the merged step fails an assertion.",
-        releases=_RELEASES,
+        releases=("2.13", "2.16"),
         failures=(Failure.ERROR,),
-        pinned=_redistribute((1,), Mesh((2, 2)).flatten(), "SS(0,2),SS(0,2)", "R,R"),
+        pinned=pinned_redistribute((1,), Mesh((2, 2)).flatten(), "SS(0,2),SS(0,2)", "R,R"),
         predicate=lambda case: Flaw.MERGED_STRIDED in case.flaws,
         error_pattern="assumes no flattened transforms",
     ),
@@ -146,9 +147,9 @@ ENTRIES = (
         id="complex-reduce-scatter",
         area="redistribute",
         cause="Gloo's reduce-scatter applies product, min or max to real and imaginary parts separately.",
-        releases=_RELEASES,
+        releases=("2.7", "2.11", "2.13", "2.16"),
         failures=(Failure.WRONG_DATA, Failure.NO_REFUSAL),
-        pinned=_redistribute((2,), Mesh(2), "P(product)", "S(0)", "complex64"),
+        pinned=pinned_redistribute((2,), Mesh(2), "P(product)", "S(0)", "complex64"),
         predicate=_scatters_a_complex_nonlinear_reduction,
     ),
 )

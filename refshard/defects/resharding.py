@@ -6,8 +6,9 @@ from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.readings import encode_order, readings_differ
 
-_RELEASES = ("2.13",)
-_INVALID_PLAN = "Failed to validate global plan"
+_RELEASES = ("2.7", "2.11", "2.13", "2.16")
+INVALID_PLAN = "Failed to validate global plan"
+BOX_ERRORS = f"{INVALID_PLAN}|exceeds dimension size|mismatch sizes|start out of range"
 
 
 def _has_holes(layout: Layout) -> bool:
@@ -28,7 +29,7 @@ ENTRIES = (
         failures=(Failure.ERROR,),
         pinned=ReadsCase(Layout((3,), Mesh(2), "SS(0,2)"), Layout((3,), Mesh(2), "R")),
         predicate=lambda case: _has_holes(case.saved),
-        error_pattern=_INVALID_PLAN,
+        error_pattern=INVALID_PLAN,
     ),
     Defect(
         id="dcp-load-strided",
@@ -47,6 +48,6 @@ ENTRIES = (
         failures=(Failure.WRONG_DATA, Failure.ERROR),
         pinned=ReadsCase(Layout((7,), Mesh((3, 2)), "S(0)[1],S(0)[0]"), Layout((7,), Mesh(6), "R")),
         predicate=lambda case: _is_misdescribed(case.saved) or _is_misdescribed(case.wanted),
-        error_pattern=f"{_INVALID_PLAN}|exceeds dimension size|mismatch sizes|start out of range",
+        error_pattern=BOX_ERRORS,
     ),
 )

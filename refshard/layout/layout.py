@@ -17,7 +17,8 @@ from refshard.layout.mesh import Mesh, read_only
 from refshard.layout.notation import Turns, format_placements, parse_placements, parse_shape
 from refshard.layout.placements import LINEAR_OPS, AnyShard, Partial, Placement, Replicate, StridedShard
 from refshard.layout.segments import Segments
-from refshard.layout.splits import Chain, Ints, Split, local_length, to_global
+from refshard.layout.splits import Chain, Ints, Split, chunk_length, local_length, to_global
+from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import counted, format_shape, quoted
 
 PlacementsLike: TypeAlias = str | Placement | Iterable[Placement | str]
@@ -198,6 +199,29 @@ class Layout(Drawable):
             for dim, lengths in enumerate(self._grid_lengths)
         )
 
+    def reported_offsets(self, torch: str | Release = DEFAULT_RELEASE) -> IntArray:
+        """`offsets`, with empty shards where this torch release puts them.
+
+        >>> layout = Layout((5,), Mesh((2, 4)), "S(0),S(0)")
+        >>> layout.reported_offsets("2.13")[3].tolist(), layout.reported_offsets("2.7")[3].tolist()
+        ([5], [3])
+        """
+        if get_release(torch).empty_offset_is_length or self.is_strided:
+            return self.offsets
+        return self._by_rank(
+            _summed_offset(length, chain, self._axes) for length, chain in zip(self.shape, self.splits)
+        )
+
+    def first_holders(self, offsets: IntArray) -> IntArray:
+        """The lowest rank of the mesh at each distinct row of `offsets`, in rank order. A checkpoint keeps these."""
+        members = np.flatnonzero(self.mesh.on_mesh)
+        return members[np.sort(np.unique(offsets[members], axis=0, return_index=True)[1])]
+
+    def hides_a_shard(self, offsets: IntArray) -> bool:
+        """Whether keeping one shard per row of `offsets` keeps an empty one in place of one with elements."""
+        kept = self.first_holders(offsets)
+        return np.count_nonzero(self.local_numels[kept]) < len(np.unique(offsets[self.local_numels > 0], axis=0))
+
     @cached_property
     def pieces(self) -> IntArray:
         """`(ranks, ndim)`: which piece of each tensor dim a rank holds, numbered as its chain numbers them."""
@@ -220,7 +244,7 @@ class Layout(Drawable):
                 f"stride {quoted(stride)} does not fit shape {format_shape(self.shape)}. Give one per dim."
             )
         strides, step = np.empty_like(self.local_shapes), self.mesh.on_mesh.astype(np.int64)
-        for dim in reversed(sorted(range(self.ndim), key=lambda dim: -stride[dim])):
+        for dim in sorted(range(self.ndim), key=lambda dim: (stride[dim], -dim)):
             strides[:, dim] = step
             step = step * self.local_shapes[:, dim]
         return strides
@@ -244,6 +268,16 @@ class Layout(Drawable):
 
     def __repr__(self) -> str:
         return f"Layout({self.shape}, {self.mesh!r}, {str(self)!r})"
+
+
+def _summed_offset(length: Ints, chain: Chain, coordinate: Sequence[Ints]) -> Ints:
+    """Each split's start is added, or replaces a sum that does not exceed it, which only an empty shard can reach."""
+    offset: Ints = 0
+    for split in chain:
+        at = coordinate[split.mesh_dim]
+        start = np.minimum(at * chunk_length(length, split.parts), length)
+        offset, length = np.where(offset <= start, start, offset + start), split.size(length, at)
+    return offset
 
 
 def split_of(placement: AnyShard, mesh: Mesh, mesh_dim: int) -> Split:

@@ -1,12 +1,15 @@
 """Torch's two readings of `_StridedShard`: a left-to-right split, or the encoding of a shard order."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from refshard.dtypes import IntArray
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
-from refshard.layout.placements import AnyShard, Placement, Shard, StridedShard
+from refshard.layout.placements import REPLICATE, Placement, Shard, StridedShard
 from refshard.layout.segments import Segments
 from refshard.layout.splits import Chain, Split, piece_lengths
 
@@ -40,10 +43,12 @@ def decode_order(layout: Layout) -> Layout | None:
                 return None
             order.insert(made.index(split.blocks), Split(split.mesh_dim, split.parts))
         chains.append(tuple(order))
-    placements: list[Placement] = [
-        Shard(each.dim) if isinstance(each, AnyShard) else each for each in layout.placements
-    ]
-    return Layout.from_splits(layout.shape, layout.mesh, tuple(placements), tuple(chains))
+    return Layout.from_splits(layout.shape, layout.mesh, tuple(map(as_plain, layout.placements)), tuple(chains))
+
+
+def as_plain(placement: Placement) -> Placement:
+    """The placement without its stride."""
+    return Shard(placement.dim) if isinstance(placement, StridedShard) else placement
 
 
 def same_split(length: int, mesh: Mesh, first: Chain, second: Chain) -> bool:
@@ -68,3 +73,33 @@ def readings_differ(layout: Layout) -> bool:
     """Whether torch's placements for `layout` own other indices under their other reading."""
     other = decode_order(layout) if layout.is_strided else encode_order(layout)
     return other is not None and not same_ownership(layout, other)
+
+
+class UnevenCut(NamedTuple):
+    """A strided shard whose `pieces` do not divide the `length` that some rank cuts, or that every rank does."""
+
+    placement: StridedShard
+    pieces: int
+    length: int
+    everywhere: bool
+
+
+def uneven_cut(
+    whole: Layout, mesh_dim: int, placement: StridedShard, among: IntArray | bool = True
+) -> UnevenCut | None:
+    """How cutting `whole`'s shards by `placement` is uneven, on the ranks that are nonzero in `among`."""
+    pieces, lengths = whole.mesh.shape[mesh_dim] * placement.split_factor, whole.local_shapes[:, placement.dim]
+    uneven = np.logical_and(lengths % pieces, among)
+    if not uneven.any():
+        return None
+    return UnevenCut(placement, pieces, int(lengths[uneven][0]), bool(uneven[whole.mesh.on_mesh].all()))
+
+
+def uneven_strided_cuts(layout: Layout) -> Iterator[UnevenCut]:
+    """The uneven cuts among torch's placements for `layout`, applied left to right."""
+    placements = encode_order(layout).placements
+    for mesh_dim, placement in enumerate(placements):
+        if isinstance(placement, StridedShard):
+            outer = [*placements[:mesh_dim], *[REPLICATE] * (len(placements) - mesh_dim)]
+            if cut := uneven_cut(Layout(layout.shape, layout.mesh, outer), mesh_dim, placement):
+                yield cut

@@ -12,6 +12,7 @@ from refshard.dtypes import IntArray
 from refshard.errors import InputError
 from refshard.layout.boxes import meeting_pairs
 from refshard.layout.integers import MAX_ELEMENTS, as_ints
+from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import quoted
 
 
@@ -139,12 +140,20 @@ def chunk_arrays(chunks: Sequence[Chunk], ndim: int, fqn: str) -> tuple[IntArray
 
 
 def read_items_between(
-    fqn: str, saved_offsets: IntArray, saved_sizes: IntArray, wanted_offsets: IntArray, wanted_sizes: IntArray
+    fqn: str,
+    saved_offsets: IntArray,
+    saved_sizes: IntArray,
+    wanted_offsets: IntArray,
+    wanted_sizes: IntArray,
+    torch: str | Release = DEFAULT_RELEASE,
 ) -> ReadItems:
     """`create_read_items_for_chunk_list` on arrays."""
     saved_ends, wanted_ends = saved_offsets + saved_sizes, wanted_offsets + wanted_sizes
     wanted, saved = meeting_pairs(wanted_offsets, wanted_sizes, saved_offsets, saved_sizes)
-    if len(wanted) and saved_offsets.shape[1]:
+    if not get_release(torch).sweeps_reads:
+        order = np.lexsort((saved, wanted))
+        wanted, saved = wanted[order], saved[order]
+    elif len(wanted) and saved_offsets.shape[1]:
         # Torch sweeps the longest dim: wanted chunks by start, then saved chunks by end; ties keep list order.
         sweep = np.maximum(saved_ends.max(axis=0), wanted_ends.max(axis=0)).argmax()
         turns = [np.argsort(np.argsort(key[:, sweep], kind="stable")) for key in (wanted_offsets, saved_ends)]
@@ -157,7 +166,11 @@ def read_items_between(
 
 
 def create_read_items_for_chunk_list(
-    fqn: str, checkpoint_md: Chunked | Sequence[Chunk], local_chunks: Sequence[Chunk]
+    fqn: str,
+    checkpoint_md: Chunked | Sequence[Chunk],
+    local_chunks: Sequence[Chunk],
+    *,
+    torch: str | Release = DEFAULT_RELEASE,
 ) -> ReadItems:
     """The reads that fill `local_chunks` from a saved tensor, given as its metadata or as its chunks.
 
@@ -168,4 +181,4 @@ def create_read_items_for_chunk_list(
     """
     saved = checkpoint_md if isinstance(checkpoint_md, Sequence) else checkpoint_md.chunks
     ndim = next((len(chunk.offsets) for chunk in itertools.chain(local_chunks, saved)), 0)
-    return read_items_between(fqn, *chunk_arrays(saved, ndim, fqn), *chunk_arrays(local_chunks, ndim, fqn))
+    return read_items_between(fqn, *chunk_arrays(saved, ndim, fqn), *chunk_arrays(local_chunks, ndim, fqn), torch)

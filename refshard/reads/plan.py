@@ -10,11 +10,12 @@ from refshard.defects import Defect, ReadsCase, matching
 from refshard.drawable import Drawable
 from refshard.dtypes import Array, IntArray, as_dtype
 from refshard.errors import InputError, UnsupportedError
+from refshard.layout.boxes import meeting_pairs
 from refshard.layout.integers import check_byte_count
 from refshard.layout.layout import Layout
 from refshard.layout.overlap import LayoutOverlap, box_slices, check_same_shape
 from refshard.layout.segments import sum_by
-from refshard.reads.chunks import ReadItems
+from refshard.reads.chunks import ReadItems, read_items_between
 from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import format_shape
 
@@ -37,10 +38,35 @@ class ReadPlan(Drawable):
         return matching(ReadsCase(self.saved, self.wanted, self.dtype.name), self.release)
 
     @cached_property
+    def saved_offsets(self) -> IntArray:
+        """Where each saved rank's chunk is: as torch reports it, unless that would lose a shard."""
+        reported = self.saved.reported_offsets(self.release)
+        return self.saved.offsets if reported is self.saved.offsets or self.saved.hides_a_shard(reported) else reported
+
+    @cached_property
+    def _wanted_offsets(self) -> IntArray:
+        return self.wanted.reported_offsets(self.release)
+
+    @cached_property
     def writers(self) -> IntArray:
         """The rank that wrote each saved chunk. Like torch, this keeps one chunk per offset, even an empty one."""
-        members = np.flatnonzero(self.saved.mesh.on_mesh)
-        return members[np.sort(np.unique(self.saved.offsets[members], axis=0, return_index=True)[1])]
+        return self.saved.first_holders(self.saved_offsets)
+
+    @cached_property
+    def _empty_reads(self) -> tuple[IntArray, IntArray]:
+        """The readers and writers of reads of length zero, which an empty shard inside another chunk makes."""
+        none = np.zeros(0, np.int64)
+        if self.release.empty_offset_is_length or not (self.saved.is_box.all() and self.wanted.is_box.all()):
+            return none, none
+        ranks, writers = np.flatnonzero(self.wanted.mesh.on_mesh), self.writers
+        needs, holds = self.wanted.local_numels[ranks] > 0, self.saved.local_numels[writers] > 0
+        found = []
+        for takers, givers in (ranks[~needs], writers), (ranks[needs], writers[~holds]):
+            wanted = self._wanted_offsets[takers], self.wanted.local_shapes[takers]
+            taker, giver = meeting_pairs(*wanted, self.saved_offsets[givers], self.saved.local_shapes[givers])
+            found.append(np.stack([takers[taker], givers[giver]]))
+        readers, written = np.hstack(found)
+        return readers, written
 
     @cached_property
     def _writer_of_cell(self) -> IntArray:
@@ -55,7 +81,9 @@ class ReadPlan(Drawable):
     @cached_property
     def counts(self) -> IntArray:
         """How many reads each rank makes."""
-        return self._per_rank([np.diff(dim.bounds) for dim in self._overlap.dims])
+        counts = self._per_rank([np.diff(dim.bounds) for dim in self._overlap.dims])
+        np.add.at(counts, self._empty_reads[0], 1)
+        return counts
 
     @cached_property
     def bytes_needed(self) -> IntArray:
@@ -69,23 +97,33 @@ class ReadPlan(Drawable):
             sum_by(dim.overlaps.target, dim.source_lengths[dim.overlaps.source], dim.target_count)
             for dim in self._overlap.dims
         ]
-        return self._per_rank(touched) * self.dtype.itemsize
+        elements, (readers, writers) = self._per_rank(touched), self._empty_reads
+        if len(readers):
+            np.add.at(elements, readers, self.saved.local_numels[writers])
+        return elements * self.dtype.itemsize
 
     @cached_property
     def readers(self) -> IntArray:
         """For each rank of the saved world, how many ranks read the chunk that it wrote."""
         readers = np.zeros(self.saved.mesh.world_size, np.int64)
         readers[self._writer_of_cell] = self._overlap.count_takers()
+        np.add.at(readers, self._empty_reads[1], 1)
         return readers
 
     def for_rank(self, rank: int, fqn: str = "") -> ReadItems:
         """One rank's reads, in torch's order. A strided shard takes one read per run."""
         blocks = self._overlap.blocks(rank)
+        if rank in self._empty_reads[0]:
+            saved = self.saved_offsets[self.writers], self.saved.local_shapes[self.writers]
+            wanted = self._wanted_offsets[[rank]], self.wanted.local_shapes[[rank]]
+            return read_items_between(fqn, *saved, *wanted, self.release)
         writers = self._writer_of_cell[blocks.cells]
         chunks = np.searchsorted(self.writers, writers)
         saved_at = self.saved.offsets[writers]
         order = np.arange(len(chunks))
-        if self.saved.ndim:
+        if not self.release.sweeps_reads:
+            order = np.argsort(chunks, kind="stable")
+        elif self.saved.ndim:
             sweep = int(np.argmax(self.saved.shape))
             order = np.lexsort((chunks, saved_at[:, sweep] + self.saved.local_shapes[writers, sweep]))
         wanted_at = self.wanted.offsets[np.full(len(chunks), rank)]

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from refshard.dtypes import as_dtype
 from refshard.layout.layout import Layout
 from refshard.layout.overlap import check_same_shape
+from refshard.layout.readings import as_plain, encode_order
 from refshard.redistribute.route import torch_route
 from refshard.redistribute.steps import Move
+from refshard.redistribute.strided_as_shard import compare_equal
 from refshard.redistribute.topology import CPU, GIB, Link, Topology
-from refshard.releases import DEFAULT_RELEASE, get_release
+from refshard.releases import DEFAULT_RELEASE, Release, get_release
 
 
 class CostTerm(NamedTuple):
@@ -23,17 +25,38 @@ class CostTerm(NamedTuple):
 
 
 def cost_terms(
-    src: Layout, dst: Layout, dtype: object, topology: Topology, *, always_search: bool = False
+    src: Layout,
+    dst: Layout,
+    dtype: object,
+    topology: Topology,
+    *,
+    always_search: bool = False,
+    torch: str | Release = DEFAULT_RELEASE,
 ) -> list[CostTerm]:
-    """The terms between two unstrided layouts on one mesh."""
-    dtype = as_dtype(dtype)
+    """The terms between two layouts on one mesh that torch has a price for."""
+    dtype, release = as_dtype(dtype), get_release(torch)
     links, terms = topology.links(src.mesh), []
     gib = src.numel * dtype.itemsize / src.num_shards / GIB
-    for move in torch_route(src, dst, dtype, topology, always_search=always_search).moves:
+    if release.cost_follows_plan or always_search:
+        moves = torch_route(src, dst, dtype, topology, release, always_search=always_search).moves
+    else:
+        moves = _move_per_mesh_dim(src, dst)
+    for move in moves:
         microseconds, after = links[move.mesh_dim].move_cost(move.before, move.after, gib)
         terms.append(CostTerm(move, links[move.mesh_dim], gib, microseconds))
-        gib = after
+        if release.cost_follows_plan or not move.before.is_replicate():
+            gib = after
     return terms
+
+
+def _move_per_mesh_dim(src: Layout, dst: Layout) -> list[Move]:
+    """What is priced where the cost ignores the plan. It sees no stride, and no change from one Partial to another."""
+    pairs = enumerate(zip(encode_order(src).placements, encode_order(dst).placements))
+    return [
+        Move(mesh_dim, as_plain(before), as_plain(after))
+        for mesh_dim, (before, after) in pairs
+        if not (compare_equal(before, after) or (before.is_partial() and after.is_partial()))
+    ]
 
 
 def redistribute_cost(
@@ -45,7 +68,7 @@ def redistribute_cost(
     torch: str = DEFAULT_RELEASE,
     min_cost: bool = False,
 ) -> float:
-    """Torch's number, in microseconds. It ignores padding and merging, and is infinite for strided shards.
+    """Torch's number, in microseconds. It ignores padding and merging, and in most releases is infinite for strides.
 
     `min_cost` stands for torch's `use_min_cost_redistribution_plan()`.
 
@@ -54,12 +77,12 @@ def redistribute_cost(
     15.293
     """
     check_same_shape(src, dst)
-    dtype = as_dtype(dtype)
-    get_release(torch)
+    dtype, release = as_dtype(dtype), get_release(torch)
     if not src.mesh.same_grid(dst.mesh):
         return math.inf
     if len(src.replica_dims) == src.mesh.ndim or (src.placements, src.splits) == (dst.placements, dst.splits):
         return 0.0
-    if src.is_strided or dst.is_strided:
+    if (src.is_strided or dst.is_strided) and not release.strided_is_shard:
         return math.inf
-    return sum((term.microseconds for term in cost_terms(src, dst, dtype, topology, always_search=min_cost)), 0.0)
+    terms = cost_terms(src, dst, dtype, topology, always_search=min_cost, torch=release)
+    return sum((term.microseconds for term in terms), 0.0)

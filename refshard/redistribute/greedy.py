@@ -17,7 +17,9 @@ def greedy_moves(src: Sequence[Placement], dst: Sequence[Placement], mesh_shape:
         for mesh_dim in reversed(range(len(src))):
             target = dst[mesh_dim]
             # A piece of the wrong outer piece is of no use, so this dim waits as R until the outer ones are right.
-            if isinstance(target, Shard) and any((src[at] == target) != (dst[at] == target) for at in range(mesh_dim)):
+            if isinstance(target, Shard) and any(
+                src[at].is_shard(target.dim) != dst[at].is_shard(target.dim) for at in range(mesh_dim)
+            ):
                 target = REPLICATE
             if current[mesh_dim] != target:
                 moves.append(Move(mesh_dim, current[mesh_dim], target))

@@ -60,6 +60,11 @@ class RedistributePlan(Drawable):
         """Why torch's backend for this device would refuse the dtype, if it would. The model moves every dtype."""
         return self._torch_plan and backend_limit(self._torch_plan.attempted, self.topology.backend, self.release)
 
+    @property
+    def predicted_time(self) -> float | None:
+        """Our estimate in microseconds, from the real traffic, where the topology has timings."""
+        return None if self.topology.timings is None else self.topology.timings.predict(self.steps)
+
     @cached_property
     def _traffic(self) -> traffic.Traffic:
         world_size = max(self.src.mesh.world_size, self.dst.mesh.world_size)
@@ -92,7 +97,8 @@ class RedistributePlan(Drawable):
         return "\n".join(map(str, self.steps)) or f"{self.src} -> {self.dst}: nothing to do"
 
     def __repr__(self) -> str:
-        return f"<RedistributePlan {self.src} to {self.dst}: {', '.join(step.action for step in self.steps) or 'no steps'}>"
+        actions = ", ".join(step.action for step in self.steps)
+        return f"<RedistributePlan {self.src} to {self.dst}: {actions or 'no steps'}>"
 
 
 def plan_redistribute(

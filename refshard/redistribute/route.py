@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 from refshard.dtypes import DType
+from refshard.errors import UnsupportedError
 from refshard.layout.layout import Layout
 from refshard.layout.placements import REPLICATE, Shard
-from refshard.layout.readings import decode_order, encode_order
+from refshard.layout.readings import as_plain, decode_order, encode_order
 from refshard.redistribute.graph import cheapest_moves
 from refshard.redistribute.greedy import greedy_moves
 from refshard.redistribute.steps import Move
+from refshard.redistribute.strided_as_shard import listed_moves
 from refshard.redistribute.topology import Topology
+from refshard.releases import Release
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Route:
     """The source as the planner reads it."""
     searched: bool
     """Whether the graph search made it; otherwise the greedy planner did."""
+    strided_is_shard: bool = False
+    """Whether the planner takes a strided shard for a plain one."""
 
     def believed_whole(self, index: int) -> Layout:
         """The layout whose local shapes torch pads and trims to in move `index`."""
@@ -30,18 +35,36 @@ class Route:
                 layout = layout.with_placement(move.mesh_dim, move.after)
             return layout.with_placement(mesh_dim, REPLICATE)
         # The greedy planner looks only at the source's plain shards on earlier mesh dims.
-        outer = [
-            each if at < mesh_dim and isinstance(each, Shard) else REPLICATE
-            for at, each in enumerate(layout.placements)
-        ]
+        seen = map(as_plain, layout.placements) if self.strided_is_shard else layout.placements
+        outer = [each if at < mesh_dim and isinstance(each, Shard) else REPLICATE for at, each in enumerate(seen)]
         return Layout(layout.shape, layout.mesh, outer)
 
 
-def torch_route(src: Layout, dst: Layout, dtype: DType, topology: Topology, *, always_search: bool = False) -> Route:
+def torch_route(
+    src: Layout,
+    dst: Layout,
+    dtype: DType,
+    topology: Topology,
+    release: Release,
+    *,
+    always_search: bool = False,
+) -> Route:
     """Shard orders take the search, and so do strided shards that encode one. Everything else is greedy."""
     if always_search or src.is_strided or dst.is_strided or not (src.has_default_order and dst.has_default_order):
+        if always_search and not release.has_shard_order:
+            raise UnsupportedError(f"torch {release.name} has no graph planner. Use its default, or a later torch.")
         start, goal = decode_order(src), decode_order(dst)
-        if start and goal:
-            return Route(cheapest_moves(start, goal, dtype.itemsize, topology.links(src.mesh)), start, searched=True)
+        if start and goal and release.has_shard_order:
+            moves = cheapest_moves(
+                start, goal, dtype.itemsize, topology.links(src.mesh), *([True] if release.zero_fills_shards else [])
+            )
+            return Route(moves, start, searched=True)
         src, dst = encode_order(src), encode_order(dst)
+        if release.strided_is_shard:
+            return Route(listed_moves(src, dst), src, searched=False, strided_is_shard=True)
+        if src.placements != dst.placements and not release.plans_undecodable_strided:
+            raise UnsupportedError(
+                f"torch {release.name} moves strided shards only where they encode a shard order, and "
+                f"{dst if start else src} encodes none. Use the direct planner, or a later torch."
+            )
     return Route(greedy_moves(src.placements, dst.placements, src.mesh.shape), src, searched=False)

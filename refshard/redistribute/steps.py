@@ -13,7 +13,7 @@ class Collective(enum.StrEnum):
     """What a step puts on the wire."""
 
     NONE = "none"
-    """Nothing: a local slice, a local division, or a mesh dim of one rank."""
+    """Nothing: a local slice, division or filling with zeros, or a step that is skipped."""
     ALL_GATHER = "all_gather"
     ALL_REDUCE = "all_reduce"
     REDUCE_SCATTER = "reduce_scatter"
@@ -49,6 +49,8 @@ class Step:
     unmerged: tuple["Step", ...] = field(default=(), repr=False)
     unmerged_ranks: frozenset[int] = field(default=frozenset(), repr=False)
     """Each group decides by itself whether to merge. These ranks don't, and run the steps in `unmerged`."""
+    skipped: bool = field(default=False, repr=False)
+    """Whether torch passes over the step, as most releases do on a mesh dim of one rank."""
 
     @property
     def group_size(self) -> int:
@@ -58,10 +60,19 @@ class Step:
         return size
 
     @property
+    def divides(self) -> bool:
+        """Whether the step makes terms of a sum by division, which turns integers into floats."""
+        return self.after.is_partial("sum") and self.before.is_replicate() and not self.skipped
+
+    @property
     def action(self) -> str:
         """The step in a word or two."""
+        if self.skipped:
+            return "skip"
+        if self.collective is Collective.NONE and isinstance(self.after, Partial):
+            return "partition" if self.before.is_replicate() else "zero-fill"
         if self.collective is Collective.NONE:
-            return "skip" if self.group_size == 1 else "slice" if isinstance(self.after, AnyShard) else "partition"
+            return "slice"
         whole_first = self.collective in (Collective.ALL_GATHER, Collective.ALL_REDUCE)
         return (
             f"{self.collective} + slice" if whole_first and isinstance(self.after, AnyShard) else str(self.collective)
@@ -71,11 +82,13 @@ class Step:
         return f"{self.src} -> {self.dst}: {self.action} on {','.join(map(self.src.mesh.dim_name, self.mesh_dims))}"
 
 
-def make_step(layout: Layout, move: Move, dtype: DType, device_type: str) -> Step:
+def make_step(layout: Layout, move: Move, dtype: DType, device_type: str, skips_one_rank: bool = True) -> Step:
     """The step that carries out `move`. A CPU mesh has no all-to-all, and gathers instead."""
     mesh_dim, before, after = move
     whole = layout if before.is_replicate() else layout.with_placement(mesh_dim, REPLICATE)
-    if layout.mesh.shape[mesh_dim] == 1 or before.is_replicate():
+    # From one Partial to another there is never anything to run.
+    skipped = layout.mesh.shape[mesh_dim] == 1 and (skips_one_rank or (before.is_partial() and after.is_partial()))
+    if skipped or before.is_replicate() or isinstance(after, Partial):
         collective = Collective.NONE
     elif isinstance(before, Partial):
         collective = Collective.REDUCE_SCATTER if isinstance(after, Shard) else Collective.ALL_REDUCE
@@ -84,16 +97,18 @@ def make_step(layout: Layout, move: Move, dtype: DType, device_type: str) -> Ste
     else:
         collective = Collective.ALL_GATHER
     dst = whole if after.is_replicate() else whole.with_placement(mesh_dim, after)
-    return Step((mesh_dim,), layout, dst, collective, dtype, before, after, whole)
+    return Step((mesh_dim,), layout, dst, collective, dtype, before, after, whole, skipped=skipped)
 
 
-def make_steps(layout: Layout, moves: list[Move], dtype: DType, device_type: str) -> list[Step]:
+def make_steps(
+    layout: Layout, moves: list[Move], dtype: DType, device_type: str, skips_one_rank: bool = True
+) -> list[Step]:
     """One step per move, each starting where the last ended."""
     steps = []
     for move in moves:
-        steps.append(make_step(layout, move, dtype, device_type))
+        steps.append(make_step(layout, move, dtype, device_type, skips_one_rank))
         layout = steps[-1].dst
-        if move.after.is_partial("sum") and layout.mesh.shape[move.mesh_dim] > 1:
+        if steps[-1].divides:
             dtype = after_division(dtype)
     return steps
 

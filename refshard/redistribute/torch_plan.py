@@ -7,12 +7,14 @@ from refshard.defects.cases import Flaw, RedistributeCase
 from refshard.dtypes import DType
 from refshard.errors import UnsupportedError
 from refshard.layout.layout import Layout
-from refshard.layout.placements import REPLICATE, Partial
+from refshard.layout.placements import REPLICATE, Partial, StridedShard
+from refshard.layout.readings import UnevenCut, encode_order, uneven_cut
 from refshard.redistribute.audit import as_believed, is_sound
 from refshard.redistribute.merge import merge_steps
-from refshard.redistribute.refusals import check_step
-from refshard.redistribute.route import torch_route
+from refshard.redistribute.refusals import check_step, refusal_of
+from refshard.redistribute.route import Route, torch_route
 from refshard.redistribute.steps import Move, Step, make_steps
+from refshard.redistribute.strided_as_shard import changes_split_factor, executed_moves
 from refshard.redistribute.topology import Topology
 from refshard.releases import Release
 
@@ -38,30 +40,57 @@ def plan_like_torch(
     src: Layout, dst: Layout, dtype: DType, topology: Topology, release: Release, *, always_search: bool = False
 ) -> TorchPlan:
     """Plan between two layouts on one mesh. A refusal is returned, since torch may go wrong before it gets there."""
-    route = torch_route(src, dst, dtype, topology, always_search=always_search)
-    strided = src.is_strided or dst.is_strided
+    try:
+        route = torch_route(src, dst, dtype, topology, release, always_search=always_search)
+    except UnsupportedError as error:
+        return TorchPlan((), (), False, frozenset(), error)
+    flaws, refusal = set(), None
+    if route.strided_is_shard:
+        # Such a move does nothing, and torch fails an assertion if it comes first.
+        if route.moves and changes_split_factor(route.moves[0]):
+            flaws.add(Flaw.OWNERSHIP)
+        route = dataclasses.replace(route, moves=executed_moves(route.moves))
+    strided = src.is_strided or dst.is_strided or route.strided_is_shard
     start = as_believed(src, route.start) if strided else src
-    attempted = make_steps(start, route.moves, dtype, topology.device_type)
-    flaws = set()
+    lay_out = dtype, topology.device_type, release.skips_one_rank_steps
+    attempted = make_steps(start, route.moves, *lay_out)
     if strided and not is_sound(route, attempted, start, dst):
         flaws.add(Flaw.OWNERSHIP)
-    if src.mesh.flattened:
+    if route.strided_is_shard and (cut := _first_uneven_cut(route, attempted, encode_order(dst))):
+        if cut.everywhere:
+            refusal = refusal_of(cut, release)
+        else:
+            flaws.add(Flaw.STRIDED_UNEVEN_ON_SOME)
+    if src.mesh.flattened and release.merges_collectives:
         attempted, merge_flaws = merge_steps(attempted, route)
         flaws |= merge_flaws
-    refusal = None
     try:
         for step in attempted:
             check_step(step, topology.device_type, release)
     except UnsupportedError as error:
         refusal = error
-    steps = (
-        make_steps(src, _plain_moves(src, dst), dtype, topology.device_type) if Flaw.OWNERSHIP in flaws else attempted
-    )
+    steps = make_steps(src, _plain_moves(src, dst), *lay_out) if Flaw.OWNERSHIP in flaws else attempted
     return TorchPlan(_with_ends(steps, src, dst), tuple(attempted), route.searched, frozenset(flaws), refusal)
 
 
+def _first_uneven_cut(route: Route, steps: list[Step], dst: Layout) -> UnevenCut | None:
+    for index, step in enumerate(steps):
+        mesh_dim, cut = step.mesh_dims[0], None
+        target = dst.placements[mesh_dim]
+        if isinstance(step.before, StridedShard):
+            cut = uneven_cut(route.believed_whole(index), mesh_dim, step.before)
+        elif isinstance(step.after, StridedShard):
+            cut = uneven_cut(step.whole, mesh_dim, step.after)
+        elif step.before.is_partial() and step.after.is_shard() and isinstance(target, StridedShard):
+            # A reduce-scatter cuts its input only to pad it.
+            cut = uneven_cut(step.whole, mesh_dim, target, step.whole.local_shapes[:, target.dim] % step.group_size)
+        if cut:
+            return cut
+    return None
+
+
 def _plain_moves(src: Layout, dst: Layout) -> list[Move]:
-    """Moves that are always right: reduce, undo splits from the inside out, then make the new ones from the outside in."""
+    """Moves that are always right: reduce, undo splits from the inside out, then make new ones from the outside in."""
     moves = [Move(at, src.placements[at], REPLICATE) for at in src.partials if src.placements[at] != dst.placements[at]]
     additions = []
     for old, new in zip(src.splits, dst.splits):

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from refshard.defects import LayoutCase, RedistributeCase
 from refshard.dtypes import Array
 from refshard.layout import Layout
+from refshard.layout.readings import encode_order
 from refshard.redistribute import Topology
 from refshard_sim.bridge.collective_log import CollectiveLog
 from refshard_sim.bridge.convert import from_torch_placement, to_numpy, to_torch, to_torch_placements, torch_dtype
 from refshard_sim.bridge.meshes import as_if_on, device_mesh
-from refshard_sim.bridge.private import private
+from refshard_sim.bridge.private import RELEASE, private
 
 
 def dense_strides(shape: tuple[int, ...], memory_order: tuple[int, ...] | None = None) -> tuple[int, ...]:
@@ -30,12 +31,11 @@ def _shard_order(layout: Layout) -> tuple[Any, ...]:
 
 
 def strided_placements(layout: Layout, mesh: Any) -> tuple[Any, ...]:
-    """Torch's placements for `layout`, with a shard order encoded by torch itself."""
-    placements = to_torch_placements(layout.placements)
-    if layout.has_default_order:
-        return placements
+    """Torch's placements for `layout`, with a shard order encoded by torch itself where it can."""
+    if layout.has_default_order or not RELEASE.has_shard_order:
+        return to_torch_placements(encode_order(layout).placements)
     encode = private("tensor._dtensor_spec:DTensorSpec._convert_shard_order_to_StridedShard")
-    return tuple(encode(_shard_order(layout), placements, mesh))
+    return tuple(encode(_shard_order(layout), to_torch_placements(layout.placements), mesh))
 
 
 def spec_of(layout: Layout, dtype: str, mesh: Any, as_strided: bool) -> Any:
@@ -59,10 +59,12 @@ def describe_layout(case: LayoutCase, device: str) -> dict[str, Any]:
     """This rank's shape, offset and strides, as torch computes them."""
     layout, mesh = case.layout, device_mesh(case.layout.mesh, device)
     compute = private("tensor._utils:compute_local_shape_and_global_offset")
-    shape, offset = compute(layout.shape, mesh, strided_placements(layout, mesh))
+    placements = strided_placements(layout, mesh)
+    shape, offset = compute(layout.shape, mesh, placements)
     global_stride, stride = dense_strides(layout.shape, case.memory_order), None
     if mesh.get_coordinate() is not None:
-        stride = tuple(private("tensor._utils:compute_local_stride")(global_stride, shape))
+        given = (shape,) if RELEASE.strides_follow_shape else (mesh, placements)
+        stride = tuple(private("tensor._utils:compute_local_stride")(global_stride, *given))
     return {"shape": tuple(shape), "offset": tuple(offset), "global_stride": global_stride, "stride": stride}
 
 
@@ -71,7 +73,9 @@ def distribute(case: LayoutCase, array: Array, device: str) -> Array:
     mesh, source = device_mesh(case.layout.mesh, device), to_torch(array, device)
     tensor = source.new_empty_strided(array.shape, dense_strides(array.shape, case.memory_order)).copy_(source)
     placements = strided_placements(case.layout, mesh)
-    return to_numpy(distribute_tensor(tensor, mesh, placements, src_data_rank=0 if case.scatter else None).to_local())
+    local = distribute_tensor(tensor, mesh, placements, src_data_rank=0 if case.scatter else None).to_local()
+    assert local.device == tensor.device, f"the shard is on {local.device}, and the tensor on {tensor.device}"
+    return to_numpy(local)
 
 
 @contextlib.contextmanager
@@ -79,7 +83,8 @@ def _planning(case: RedistributeCase, mesh: Any) -> Iterator[None]:
     """Torch's plan caches see neither the topology nor the forced search, and keep state from case to case."""
     topology = Topology(case.device_type, case.devices_per_host)
     private("tensor._redistribute:_gen_transform_infos").cache_clear()
-    private("tensor._redistribute:clear_redistribute_planner_cache")()
+    if RELEASE.has_shard_order:
+        private("tensor._redistribute:clear_redistribute_planner_cache")()
     search = (
         private("tensor._redistribute:use_min_cost_redistribution_plan") if case.min_cost else contextlib.nullcontext
     )
@@ -99,7 +104,9 @@ def redistribute(case: RedistributeCase, shards: Mapping[int, Array], public: bo
         else:
             current = spec_of(case.src, case.dtype, mesh, case.as_strided)
             move = private("tensor._redistribute:redistribute_local_tensor")
-            local, labelled = move(source.to_local(), current, target), True
+            # As ops do, leave alone what is already in place.
+            local, labelled = source.to_local() if current == target else move(source.to_local(), current, target), True
+    labelled = labelled and local.device == source.to_local().device
     return {"shard": to_numpy(local), "labelled": labelled, "collectives": log.issued}
 
 
@@ -111,6 +118,16 @@ def price(case: RedistributeCase, device: str) -> dict[str, Any] | None:
     src, dst = (spec_of(layout, case.dtype, mesh, case.as_strided) for layout in (case.src, case.dst))
     with _planning(case, mesh):
         cost = private("tensor._collective_utils:redistribute_cost")(src, dst)
+        return {"cost": float(cost), "moves": _moves(src, dst)}
+
+
+def _moves(src: Any, dst: Any) -> list[tuple[Any, ...]] | None:
+    """None where the planner refuses strided placements. Some releases list a move that changes nothing."""
+    try:
         infos = private("tensor._redistribute:_gen_transform_infos")(src, dst)
-    moves = [(info.mesh_dim, *map(from_torch_placement, info.src_dst_placements)) for info in infos]
-    return {"cost": float(cost), "moves": moves}
+    except ValueError as error:
+        if "unable to be interpreted into a" not in str(error):
+            raise
+        return None if src != dst else []
+    pairs = [(info.mesh_dim, *info.src_dst_placements) for info in infos]
+    return [(at, from_torch_placement(old), from_torch_placement(new)) for at, old, new in pairs if old != new]

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 
 from refshard.errors import UnavailableError
+from refshard.releases import nearest_release
+
+RELEASE = nearest_release(torch.__version__)
+"""Says which features to look for, so that one which is missing where it should be is reported, not passed over."""
 
 
 def private(*spellings: str) -> Any:

@@ -60,6 +60,7 @@ class Check:
         self._worlds = worlds
         self.world_size, self.release, self.defects = world_size, release, defects
         self.device, self.backend = worlds.device, worlds.backend(world_size)
+        self.shared_folder = worlds.shared_folder
         self.mismatches: list[Mismatch] = []
         self.refused = False
         self.unchecked: set[str] = set()
@@ -98,8 +99,8 @@ class Check:
     ) -> list[Any] | None:
         """Call the simulator's `module:function` on every rank. Returns each rank's value, or None if there are none.
 
-        Give `refusal` where the model refused, and `may_refuse` where it says that the backend might. An error counts as
-        a refusal only if every one of `refusing_ranks` (by default, all) raises it, with a message that matches
+        Give `refusal` where the model refused, and `may_refuse` where it says that the backend might. An error counts
+        as a refusal only if every one of `refusing_ranks` (by default, all) raises it, with a message that matches
         `saying`. Any other failure is recorded as a mismatch.
         """
         hang_expected = any(Failure.HANG in defect.failures for defect in self.defects)

@@ -1,5 +1,7 @@
 """Cases of one redistribute, which the `redistribute` and `cost` areas share."""
 
+import dataclasses
+
 from hypothesis import strategies as st
 
 from refshard import strategies
@@ -34,6 +36,19 @@ def redistribute_cases(
     )
 
 
+def runnable(
+    case: RedistributeCase, release: Release, device: str = "cpu", unchecked: set[str] | None = None
+) -> RedistributeCase:
+    """`case` without the options that this release lacks. What that leaves out is added to `unchecked`."""
+    left_out = set() if unchecked is None else unchecked
+    if not release.has_shard_order:
+        case = dataclasses.replace(case, min_cost=False, as_strided=True)
+    if case.device_type != device and not release.gloo_has_all_to_all:
+        left_out.add("CUDA's all-to-all, which this release's Gloo cannot stand in for")
+        case = dataclasses.replace(case, device_type=device, devices_per_host=topology_of(case).devices_per_host)
+    return case
+
+
 def topology_of(case: RedistributeCase) -> Topology:
     return Topology(case.device_type, case.devices_per_host)
 
@@ -63,9 +78,9 @@ def spec_lines(case: RedistributeCase) -> list[str]:
 def redistribute_script(case: RedistributeCase, body: list[str], imports: list[str]) -> str:
     """A reproducer that builds the case's mesh and planning options, then runs `body`."""
     setup = scripts.mesh_lines(case.src.mesh)
-    if case.device_type == "cuda":
-        hosts = topology_of(case).devices_per_host
+    if (hosts := topology_of(case).devices_per_host) != 1:
         setup.append(f"dist.device_mesh._mesh_resources.num_devices_per_host = lambda _: {hosts}  # as on CUDA hosts")
+    if case.device_type == "cuda":
         setup.append("_collective_utils.local_tensor_mode = lambda: True  # take CUDA's all-to-all path")
     if case.min_cost:
         setup.append("_redistribute._FORCE_MIN_COST_REDISTRIBUTION_PLAN = True")

@@ -9,6 +9,7 @@ from refshard.defects import Failure
 from refshard.dtypes import Array, DType, as_dtype, is_floating
 from refshard.layout import Layout
 from refshard.layout.meaning import shard_of, value_of
+from refshard.layout.placements import LINEAR_OPS
 from refshard_sim.conformance.check import Check, Side
 
 
@@ -34,14 +35,14 @@ def distinct_values(shape: tuple[int, ...], dtype: object) -> Array:
 def _exact_terms(layout: Layout, dtype: DType, multiple_of: int) -> Array:
     """`(terms, *shape)`: small enough that reducing them in any order, in the dtype itself, loses nothing."""
     count = math.prod(layout.mesh.shape[dim] for dim in layout.partials)
-    op, size = layout.pending_reduction()[0], (count, *layout.shape)
+    op, size = next(iter(layout.partials.values()), "sum"), (count, *layout.shape)
     rng = np.random.default_rng(size)
     if dtype.kind == "b":
         return rng.random(size) < (0.8 if op in ("min", "product", "band") else 0.2)
     if op == "product":
         terms = rng.choice([1, -1] if dtype.kind != "u" else [1], size)
         terms[:6] *= rng.choice([1, 2], terms[:6].shape)
-    elif op == "sum":
+    elif op in LINEAR_OPS:
         bound = min(max(120 // (count * multiple_of), 1), 50)
         terms = rng.integers(0 if dtype.kind == "u" else -bound, bound + 1, size) * multiple_of
     else:

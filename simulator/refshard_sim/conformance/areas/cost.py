@@ -17,7 +17,13 @@ from refshard.releases import Release
 from refshard_sim.conformance.area import Area
 from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
-from refshard_sim.conformance.redistribute_cases import redistribute_cases, redistribute_script, spec_lines, topology_of
+from refshard_sim.conformance.redistribute_cases import (
+    redistribute_cases,
+    redistribute_script,
+    runnable,
+    spec_lines,
+    topology_of,
+)
 
 _TOLERANCE = 1e-9
 _LARGE = 2**20
@@ -37,8 +43,13 @@ def _cost(case: RedistributeCase, release: Release) -> float:
     )
 
 
-def _moves(case: RedistributeCase) -> list[str]:
-    route = torch_route(case.src, case.dst, as_dtype(case.dtype), topology_of(case), always_search=case.min_cost)
+def _moves(case: RedistributeCase, release: Release) -> list[str] | None:
+    """The planner's moves, or None where it refuses."""
+    dtype, topology = as_dtype(case.dtype), topology_of(case)
+    try:
+        route = torch_route(case.src, case.dst, dtype, topology, release, always_search=case.min_cost)
+    except UnsupportedError:
+        return None
     return [_move_text(*move) for move in route.moves]
 
 
@@ -75,6 +86,7 @@ class CostArea(Area[RedistributeCase]):
         return ()
 
     def check(self, case: RedistributeCase, check: Check) -> None:
+        case = runnable(case, check.release, check.device, check.unchecked)
         cost = _cost(case, check.release)
         self._check_bounds(case, cost, check)
         seen = check.on_ranks("bridge.dtensors:price", case, check.device)
@@ -85,12 +97,12 @@ class CostArea(Area[RedistributeCase]):
             Side.BEHAVIOUR, Failure.WRONG_COST, "the cost in microseconds", [cost], [theirs["cost"]],
             lambda ours, torch: math.isclose(ours, torch, rel_tol=_TOLERANCE),
         )  # fmt: skip
-        moves = [_move_text(*move) for move in theirs["moves"]]
-        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the planner's moves", [_moves(case)], [moves])
+        moves = theirs["moves"] and [_move_text(*move) for move in theirs["moves"]]
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the planner's moves", [_moves(case, check.release)], [moves])
 
     def _check_bounds(self, case: RedistributeCase, cost: float, check: Check) -> None:
         lacked = [_lacked_bytes(case, rank) for rank in range(check.world_size)]
-        if cost == 0 and any(lacked):
+        if cost == 0 and any(lacked) and check.release.cost_follows_plan:
             check.fail(Side.MODEL, Failure.WRONG_COST, f"the cost is 0, but the ranks lack {lacked} bytes")
         planner = "graph" if case.min_cost else "torch"
         try:
@@ -110,13 +122,16 @@ class CostArea(Area[RedistributeCase]):
         check.compare(Side.MODEL, Failure.WRONG_COST, "bytes received, at least", lacked, received, int.__le__)
 
     def script(self, case: RedistributeCase, release: Release) -> str:
+        case = runnable(case, release)
         body = [
             *spec_lines(case),
             "if mesh.get_coordinate() is not None:",
-            f'    expect("cost", "{_cost(case, release):.9g}", f"{{_collective_utils.redistribute_cost(src, dst):.9g}}")',
+            "    cost = _collective_utils.redistribute_cost(src, dst)",
+            f'    expect("cost", "{_cost(case, release):.9g}", f"{{cost:.9g}}")',
             "    infos = _redistribute._gen_transform_infos(src, dst)",
             '    moves = ["{}: {}->{}".format(info.mesh_dim, *info.src_dst_placements) for info in infos]',
-            f'    expect("moves", {_moves(case)}, [move.replace("_S", "SS").replace(", ", ",") for move in moves])',
+            '    moves = [move.replace("_S", "SS").replace(", ", ",") for move in moves]',
+            f'    expect("moves", {_moves(case, release)}, moves)',
         ]
         return redistribute_script(case, body, [])
 

@@ -10,6 +10,7 @@ from refshard.dtypes import Array
 from refshard.errors import UnsupportedError
 from refshard.layout import Layout, Replicate
 from refshard.layout.meaning import owned_indices, shard_of
+from refshard.layout.strides import dense_strides, reported_strides
 from refshard.redistribute.steps import after_division
 from refshard.releases import Release
 from refshard_sim.conformance import scripts
@@ -18,7 +19,7 @@ from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
 from refshard_sim.conformance.values import hold_to_meaning, is_exactly_reducible, same_values, source_shards
 
-_REFUSALS = "conversion is not supported|Invalid scalar type|not implemented for"
+_REFUSALS = "conversion is not supported|Invalid scalar type|not implemented for|unsupported placements|even sharding"
 
 
 @st.composite
@@ -35,12 +36,13 @@ def _array(case: LayoutCase) -> Array:
     return source_shards(whole, case.layout, case.dtype)[mesh.members[0]]
 
 
-def _box(layout: Layout, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _box(layout: Layout, rank: int, release: Release) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A rank's shape and offset by the meaning, with torch's conventions for empty shards and ranks off the mesh."""
     if not layout.mesh.on_mesh[rank]:
         return (0,), ()
     owned = owned_indices(layout, rank)
-    return tuple(map(len, owned)), tuple(int(each[0]) if len(each) else n for each, n in zip(owned, layout.shape))
+    if_empty = layout.shape if release.empty_offset_is_length else layout.reported_offsets(release)[rank].tolist()
+    return tuple(map(len, owned)), tuple(int(each[0]) if len(each) else at for each, at in zip(owned, if_empty))
 
 
 class LayoutArea(Area[LayoutCase]):
@@ -62,8 +64,9 @@ class LayoutArea(Area[LayoutCase]):
 
     def _check_boxes(self, case: LayoutCase, check: Check) -> None:
         layout, ranks = case.layout, range(check.world_size)
-        expected = [_box(layout, rank) for rank in ranks]
-        boxes = zip(map(tuple, layout.local_shapes.tolist()), map(tuple, layout.offsets.tolist()), layout.mesh.on_mesh)
+        expected = [_box(layout, rank, check.release) for rank in ranks]
+        offsets = layout.reported_offsets(check.release)
+        boxes = zip(map(tuple, layout.local_shapes.tolist()), map(tuple, offsets.tolist()), layout.mesh.on_mesh)
         ours = [(shape, offset) if on_mesh or any(shape) else ((0,), ()) for shape, offset, on_mesh in boxes]
         check.compare(Side.MODEL, Failure.WRONG_METADATA, "the model's shape and offset", expected, ours)
         seen = check.on_ranks("bridge.dtensors:describe_layout", case, check.device)
@@ -71,11 +74,11 @@ class LayoutArea(Area[LayoutCase]):
             return
         theirs = [(each["shape"], each["offset"]) for each in seen]
         if check.compare(Side.TORCH, Failure.WRONG_METADATA, "torch's shape and offset", expected, theirs):
-            table = layout.local_strides(seen[0]["global_stride"]).tolist()
+            table = reported_strides(layout, seen[0]["global_stride"], check.release).tolist()
             strides = [tuple(row) if on_mesh else None for row, on_mesh in zip(table, layout.mesh.on_mesh)]
-            check.compare(
-                Side.BEHAVIOUR, Failure.WRONG_METADATA, "local strides", strides, [each["stride"] for each in seen]
-            )
+            overlaps = any(defect.id == "TMP" for defect in check.defects)
+            side = Side.TORCH if overlaps else Side.BEHAVIOUR
+            check.compare(side, Failure.WRONG_METADATA, "local strides", strides, [each["stride"] for each in seen])
 
     def _check_shards(self, case: LayoutCase, check: Check) -> None:
         layout, array = case.layout, _array(case)
@@ -97,24 +100,32 @@ class LayoutArea(Area[LayoutCase]):
             "bridge.dtensors:distribute", case, array, check.device,
             refusal=refusal, may_refuse=uncarried, saying=_REFUSALS, refusing_ranks=layout.mesh.members,
         )  # fmt: skip
-        if theirs and ours and hold_to_meaning(check, Side.TORCH, theirs, meant, value, reduced=bool(layout.partials)):
-            if layout.partials:
-                check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, "each rank's term", ours, theirs, same_values)
+        if not (theirs and ours):
+            return
+        if hold_to_meaning(check, Side.TORCH, theirs, meant, value, reduced=bool(layout.partials)) and layout.partials:
+            check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, "each rank's term", ours, theirs, same_values)
 
     def script(self, case: LayoutCase, release: Release) -> str:
         layout, array, ranks = case.layout, _array(case), range(case.layout.mesh.world_size)
         parts = int(np.prod([layout.mesh.shape[dim] for dim, op in layout.partials.items() if op == "sum"]))
         term = array / parts if "sum" in layout.partials.values() else array
+        stride = dense_strides(layout.shape, case.memory_order)
+        strides = list(map(tuple, reported_strides(layout, stride, release).tolist()))
+        given = "box[0]" if release.strides_follow_shape else "mesh, placements"
         body = [
             *scripts.mesh_lines(layout.mesh),
             f"placements = {scripts.placements_code(layout)}",
             f"box = compute_local_shape_and_global_offset({layout.shape}, mesh, placements)",
-            f'expect("shape and offset", {[_box(layout, rank) for rank in ranks]}[rank], box)',
-            f"whole = {scripts.tensor_code(array)}",
-            f"local = distribute_tensor(whole, mesh, placements, src_data_rank={0 if case.scatter else None}).to_local()",
+            f'expect("shape and offset", {[_box(layout, rank, release) for rank in ranks]}[rank], box)',
+            "if mesh.get_coordinate() is not None:",
+            f'    expect("strides", {strides}[rank], compute_local_stride({stride}, {given}))',
+            f"whole, source = {scripts.tensor_code(array)}, {0 if case.scatter else None}",
+            "local = distribute_tensor(whole, mesh, placements, src_data_rank=source).to_local()",
             scripts.expect_shard_line("local", [shard_of(np.asarray(term), layout, rank) for rank in ranks]),
         ]
-        imports = ["from torch.distributed.tensor._utils import compute_local_shape_and_global_offset"]
+        imports = [
+            "from torch.distributed.tensor._utils import compute_local_shape_and_global_offset, compute_local_stride"
+        ]
         return scripts.script(len(ranks), body, imports)
 
 

@@ -1,6 +1,5 @@
 """Area `reads`: a real save on one mesh and a load on another, read for read."""
 
-import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,9 +47,9 @@ def _plain(reads: Iterable[ReadItem]) -> list[tuple[Any, ...]]:
     return [(r.storage_index.index, r.dest_index.index, r.storage_offsets, r.dest_offsets, r.lengths) for r in reads]
 
 
-def _listed_reads(case: ReadsCase) -> list[tuple[Any, ...]]:
+def _listed_reads(case: ReadsCase, release: Release) -> list[tuple[Any, ...]]:
     saved, wanted = ([ChunkStorageMetadata(*box) for box in boxes] for boxes in case.chunk_lists)
-    return _plain(create_read_items_for_chunk_list("w", saved, wanted))
+    return _plain(create_read_items_for_chunk_list("w", saved, wanted, torch=release))
 
 
 def _times_written(reads: list[tuple[Any, ...]], shape: tuple[int, ...]) -> Array:
@@ -83,7 +82,7 @@ class ReadsArea(Area[ReadsCase]):
             Side.MODEL, Failure.WRONG_PLAN, "times each element is written", list(map(np.ones_like, written)), written
         )
         blanks = _shards(np.zeros_like(array), case.wanted)
-        with tempfile.TemporaryDirectory(prefix="refshard-") as folder:
+        with check.shared_folder() as folder:
             seen = check.on_ranks("bridge.resharding:save_and_load", case, shards, blanks, folder, check.device)
         if seen is None:
             return
@@ -91,7 +90,7 @@ class ReadsArea(Area[ReadsCase]):
             Side.BEHAVIOUR,
             Failure.WRONG_PLAN,
             f"chunk lists' {_READS}",
-            [_listed_reads(case)],
+            [_listed_reads(case, check.release)],
             [seen[0]["listed_reads"]],
         )
         if hold_to_meaning(check, Side.TORCH, [each["shard"] for each in seen], case.wanted, array, reduced=False):
@@ -102,7 +101,7 @@ class ReadsArea(Area[ReadsCase]):
         if any(not each.is_box.all() or (not each.has_default_order and readings_differ(each)) for each in layouts):
             check.unchecked.add("read items, where torch's boxes are wrong but happened to give the right shards")
             return
-        boxes = plan.saved.offsets[plan.writers].tolist(), plan.saved.local_shapes[plan.writers].tolist()
+        boxes = plan.saved_offsets[plan.writers].tolist(), plan.saved.local_shapes[plan.writers].tolist()
         chunks = [(tuple(offsets), tuple(sizes)) for offsets, sizes in zip(*boxes)]
         check.compare(Side.BEHAVIOUR, Failure.WRONG_METADATA, "the saved chunks", [chunks], [seen[0]["chunks"]])
         check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, _READS, reads, [each["reads"] for each in seen])
@@ -119,10 +118,12 @@ class ReadsArea(Area[ReadsCase]):
             scripts.expect_shard_line("wanted.to_local()", [shard_of(array, case.wanted, rank) for rank in ranks]),
         ]
         if all(case.chunk_lists):
+            lengths = [read[-1] for read in _listed_reads(case, release)]
             body += [
                 f"old, new = ([dcp.ChunkStorageMetadata(*box) for box in boxes] for boxes in {case.chunk_lists})",
-                'items = dcp.planner_helpers.create_read_items_for_chunk_list("w", dcp.TensorStorageMetadata(None, None, old), new)',
-                f'expect("read lengths", {[read[-1] for read in _listed_reads(case)]}, [tuple(item.lengths) for item in items])',
+                "stored = dcp.TensorStorageMetadata(None, None, old)",
+                'items = dcp.planner_helpers.create_read_items_for_chunk_list("w", stored, new)',
+                f'expect("read lengths", {lengths}, [tuple(item.lengths) for item in items])',
             ]
         return scripts.script(len(ranks), body, ["import torch.distributed.checkpoint as dcp"])
 

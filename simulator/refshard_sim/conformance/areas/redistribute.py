@@ -1,6 +1,6 @@
 """Area `redistribute`: each rank's shard, and the collectives that torch really issues."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hypothesis import strategies as st
@@ -24,6 +24,7 @@ from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
 from refshard_sim.conformance.redistribute_cases import (
     redistribute_cases,
     redistribute_script,
+    runnable,
     spec_lines,
     topology_of,
     torch_plan_of,
@@ -31,18 +32,24 @@ from refshard_sim.conformance.redistribute_cases import (
 from refshard_sim.conformance.values import hold_to_meaning, same_values, source_shards
 
 _REFUSALS = (
+    "even sharding|only support replicate to|only Shard to Partial|unable to be interpreted into a|"
+    "Unsupported Float8|Float8 dtypes|fp8|FP8|invalid argument|"
     "internal use only|not supported|unsupported|Invalid scalar type|not implemented for|Cannot use ReduceOp|"
     "does not support|can't be cast to the desired output type|Float8_e8m0fnu without overflow"
 )
 
 
-def _makes_a_partial(case: RedistributeCase) -> bool:
-    return bool(case.dst.partials.items() - case.src.partials.items())
+def _public_refusal(case: RedistributeCase, release: Release) -> UnsupportedError | None:
+    try:
+        check_public_target(case.src, case.dst, release)
+    except UnsupportedError as refusal:
+        return refusal
+    return None
 
 
-def _is_public(case: RedistributeCase) -> bool:
-    """Whether to call `DTensor.redistribute`. It refuses every new Partial, so most of those go to what ops call."""
-    return case.as_strided and (not _makes_a_partial(case) or case.src.numel % 4 == 1)
+def _is_public(case: RedistributeCase, release: Release) -> bool:
+    """Whether to call `DTensor.redistribute`. Most of the Partial targets that it refuses go to what ops call."""
+    return case.as_strided and (not _public_refusal(case, release) or case.src.numel % 4 == 1)
 
 
 def _plan(case: RedistributeCase, planner: str, release: Release) -> RedistributePlan:
@@ -51,13 +58,9 @@ def _plan(case: RedistributeCase, planner: str, release: Release) -> Redistribut
     )
 
 
-def _value(case: RedistributeCase, shards: Mapping[int, Array]) -> Array:
-    """What the result must stand for. Terms of a new sum are quotients, and so are floats."""
-    value, mesh = value_of(shards, case.src), case.src.mesh
-    divides = any(
-        op == "sum" and mesh.shape[dim] > 1 for dim, op in case.dst.partials.items() - case.src.partials.items()
-    )
-    return value.astype(after_division(value.dtype)) if divides else value
+def _divided(value: Array, steps: Sequence[Step]) -> Array:
+    """What the result of `steps` must stand for. Terms that are made by division are floats."""
+    return value.astype(after_division(value.dtype)) if any(step.divides for step in steps) else value
 
 
 def _collectives(steps: Sequence[Step], world_size: int) -> list[list[tuple[str, tuple[int, ...], int]]]:
@@ -87,45 +90,49 @@ class RedistributeArea(Area[RedistributeCase]):
         return layout_classes(case.src, case.dst)
 
     def defects(self, case: RedistributeCase, release: Release) -> tuple[Defect, ...]:
-        if _is_public(case) and _makes_a_partial(case):
+        case = runnable(case, release)
+        if _is_public(case, release) and _public_refusal(case, release):
             return ()
         return matching(torch_plan_of(case, release).diagnose(case), release)
 
     def check(self, case: RedistributeCase, check: Check) -> None:
-        shards, public = source_shards(case.src, case.dst, case.dtype), _is_public(case)
+        case = runnable(case, check.release, check.device, check.unchecked)
+        shards = source_shards(case.src, case.dst, case.dtype)
         try:
-            if public:
-                check_public_target(case.src, case.dst)
+            if _is_public(case, check.release):
+                check_public_target(case.src, case.dst, check.release)
             plan = _plan(case, "graph" if case.min_cost else "torch", check.release)
         except UnsupportedError as refusal:
             self._run_torch(case, shards, check, refusal=refusal)
             return
         try:
-            value = _value(case, shards)
+            value = value_of(shards, case.src)
         except UnsupportedError:
             check.unchecked.add("values, where a Partial that is never reduced has no meaning for the dtype")
             value = None
         ours = self._run_model(plan, shards, value, check)
         if value is not None and not ("avg" in case.src.partials.values() and as_dtype(case.dtype).kind in "iub"):
             self._run_model(_plan(case, "direct", check.release), shards, value, check)
-        limit = backend_limit(torch_plan_of(case, check.release).attempted, check.backend, check.release)
-        seen = self._run_torch(case, shards, check, may_refuse=limit)
+        attempted = torch_plan_of(case, check.release).attempted
+        seen = self._run_torch(case, shards, check, may_refuse=backend_limit(attempted, check.backend, check.release))
         if seen is not None:
-            self._compare(plan, value, ours, seen, check)
+            self._compare(plan, None if value is None else _divided(value, attempted), ours, seen, check)
 
     def _run_model(
         self, plan: RedistributePlan, shards: dict[int, Array], value: Array | None, check: Check
     ) -> list[Array]:
         result = DistArray(plan.dst, run_steps(plan.steps, shards)).locals()
         if value is not None:
-            hold_to_meaning(check, Side.MODEL, result, plan.dst, value, reduced=bool(plan.src.partials))
+            hold_to_meaning(
+                check, Side.MODEL, result, plan.dst, _divided(value, plan.steps), reduced=bool(plan.src.partials)
+            )
         return result
 
     def _run_torch(
         self, case: RedistributeCase, shards: dict[int, Array], check: Check, **refusals: Any
     ) -> list[Any] | None:
         return check.on_ranks(
-            "bridge.dtensors:redistribute", case, shards, _is_public(case), check.device,
+            "bridge.dtensors:redistribute", case, shards, _is_public(case, check.release), check.device,
             saying=_REFUSALS, refusing_ranks=case.src.mesh.members, **refusals,
         )  # fmt: skip
 
@@ -135,7 +142,9 @@ class RedistributeArea(Area[RedistributeCase]):
         theirs = [each["shard"] for each in seen]
         if not all(each["labelled"] for each in seen):
             check.fail(
-                Side.TORCH, Failure.WRONG_METADATA, "the result does not have the placements and shape asked for"
+                Side.TORCH,
+                Failure.WRONG_METADATA,
+                "the result does not have the placements, shape and device asked for",
             )
         if value is not None and not hold_to_meaning(
             check, Side.TORCH, theirs, plan.dst, value, reduced=bool(plan.src.partials)
@@ -150,9 +159,10 @@ class RedistributeArea(Area[RedistributeCase]):
         check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "collectives as (kind, group, bytes in)", expected, issued)
 
     def script(self, case: RedistributeCase, release: Release) -> str:
+        case = runnable(case, release)
         shards, ranks = source_shards(case.src, case.dst, case.dtype), range(self.world_size(case))
         body = scripts.dtensor_lines("x", shards, case.src)
-        if _is_public(case):
+        if _is_public(case, release):
             call = f"local = x.redistribute(mesh, {scripts.placements_code(case.dst)}).to_local()"
         else:
             body, call = (
@@ -166,7 +176,7 @@ class RedistributeArea(Area[RedistributeCase]):
         if case.dst.partials:
             expected = DistArray(case.dst, run_steps(plan.steps, shards)).locals()
         else:
-            expected = [shard_of(_value(case, shards), case.dst, rank) for rank in ranks]
+            expected = [shard_of(value_of(shards, case.src), case.dst, rank) for rank in ranks]
         body += ["with CommDebugMode() as seen:", f"    {call}", scripts.expect_shard_line("local", expected)]
         if plan.follows_torch:
             counts = list(map(len, _collectives(plan.steps, len(ranks))))
