@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 from refshard.text import format_shape
+from refshard_sim.bridge.groups import process_groups
 from refshard_sim.bridge.op_facts import OpFacts, leaves
+from refshard_sim.bridge.private import private
 
 NAMESPACES = frozenset({"c10d", "_c10d_functional", "_dtensor"})
 
@@ -83,7 +85,7 @@ def describe_call(facts: OpFacts, arguments: dict[str, Any]) -> CollectiveCall |
         group, payload = dist.ProcessGroup.unbox(arguments["process_group"]), arguments.get(parameter, [])
     elif "group_name" in arguments and (prefix := next(filter(facts.family.startswith, _FUNCTIONAL_KINDS), None)):
         kind, group, payload = _FUNCTIONAL_KINDS[prefix], arguments["group_name"], arguments[facts.parameters[0]]
-        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        group = private("distributed_c10d:_resolve_process_group")(group) if isinstance(group, str) else group
     else:
         return None
     members = _members(group.group_name, dist.group.WORLD)
@@ -103,8 +105,7 @@ def describe_call(facts: OpFacts, arguments: dict[str, Any]) -> CollectiveCall |
 @lru_cache(maxsize=1024)
 def _members(name: str, world: object) -> tuple[int, ...] | None:
     """A group's global ranks. Names start afresh with each default group, so that is part of the key."""
-    registry = dist.distributed_c10d._world
-    group = next((group for group, each in registry.pg_names.items() if each == name), None)
+    group = process_groups().get(name)
     return None if group is None else tuple(dist.get_process_group_ranks(group))
 
 

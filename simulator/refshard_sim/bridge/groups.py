@@ -2,17 +2,20 @@
 
 import torch.distributed as dist
 
-from refshard.errors import UnavailableError
+from refshard_sim.bridge.private import private
+
+GROUP_CREATOR = "_new_process_group_helper"
+"""The function in which a rank waits for the other members of a new group."""
 
 
 def process_groups() -> dict[str, dist.ProcessGroup]:
     """The groups that this rank belongs to, oldest first, by a name on which all members agree."""
-    return {name: group for group, name in list(_registry().pg_names.items())}
+    return {name: group for group, name in list(private("distributed_c10d:_world").pg_names.items())}
 
 
 def groups_begun() -> int:
     """How many groups this rank has begun to create, those that it does not belong to included."""
-    return int(_registry().group_count)
+    return int(private("distributed_c10d:_world").group_count)
 
 
 def operations_issued(group: dist.ProcessGroup) -> int:
@@ -21,10 +24,3 @@ def operations_issued(group: dist.ProcessGroup) -> int:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:  # A backend that keeps no count, such as the fake one.
         return 0
-
-
-def _registry() -> "dist.distributed_c10d._World":
-    try:
-        return dist.distributed_c10d._world
-    except AttributeError as error:
-        raise UnavailableError(f"This torch has no registry of process groups ({error}). Use torch 2.13.") from error

@@ -40,6 +40,8 @@ class Observer(Protocol):
 class _ThreadState(threading.local):
     nested = False
     """Inside an event, whose inner workings are torch's business."""
+    muted = False
+    """In a future's callback. That runs under the mode only if the future was already done, so never report it."""
 
 
 class _Mode(TorchDispatchMode):
@@ -51,7 +53,7 @@ class _Mode(TorchDispatchMode):
         self.state = _ThreadState()
         self.enabled = True
         self._max_elements = max_elements
-        self._handlers = DTensor._op_dispatcher._custom_op_handlers
+        self._handlers = private("tensor:DTensor._op_dispatcher._custom_op_handlers")
         self._stock_handlers = dict(self._handlers)
 
     @classmethod
@@ -60,7 +62,7 @@ class _Mode(TorchDispatchMode):
 
     @property
     def is_watching(self) -> bool:
-        return self.enabled and not self.state.nested
+        return self.enabled and not self.state.nested and not self.state.muted
 
     def unwatched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function`, reporting only its collectives."""
@@ -72,7 +74,7 @@ class _Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.enabled or not isinstance(op, torch._ops.OpOverload):
+        if not self.enabled or self.state.muted or not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
         if types:
             if any(issubclass(each, DTensor) for each in types):
@@ -135,9 +137,21 @@ class Interception:
         wrap("tensor._redistribute:redistribute_local_tensor", self._route)
         wrap("tensor._dispatch:redistribute_local_tensor", self._route)
         wrap("device_mesh:DeviceMesh._flatten", _flatten)
+        _replace(torch._C.Future, "then", torch._C.Future.then, self._chain)
         torch.compiler.set_stance("force_eager")
         os.register_at_fork(after_in_child=lambda: setattr(self._mode, "enabled", False))
         self._mode.__enter__()
+
+    def _chain(self, original: Any, future: Any, callback: Callable[[Any], Any]) -> Any:
+        def muted(done: Any) -> Any:
+            state = self._mode.state
+            was_muted, state.muted = state.muted, True
+            try:
+                return callback(done)
+            finally:
+                state.muted = was_muted
+
+        return original(future, muted)
 
     def _construct(self, original: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> None:
         original(tensor, *args, **kwargs)

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from multiprocess.connection import Connection
 
-from refshard.errors import UnavailableError
 from refshard_sim.bridge import groups
+from refshard_sim.bridge.cuda import take_gpu
 from refshard_sim.ranks.outcome import FailureKind, RankFailure
 from refshard_sim.ranks.progress import Progress, is_lost_connection
 from refshard_sim.ranks.reply import Reply
@@ -102,11 +102,7 @@ def join_group(store_file: str, device: str, backend: str) -> None:
     torch.set_num_threads(1)
     reseed()
     if device == "cuda":
-        if not torch.cuda.is_available():
-            raise UnavailableError(f"torch {torch.__version__} finds no CUDA device here. Use the device 'cpu'.")
-        # DeviceMesh picks its GPU from LOCAL_RANK.
-        os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        backend = take_gpu(rank, backend)
     dist.init_process_group(backend, store=dist.FileStore(store_file, world_size), rank=rank, world_size=world_size)
 
 

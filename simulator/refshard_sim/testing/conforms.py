@@ -1,7 +1,9 @@
 """`assert_conforms`: do these shards make sense together, and do they stand for the right tensor?"""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -124,7 +126,7 @@ def _problems_of_state(state: object, expected: object, tolerance: Tolerance) ->
             found = ["ranks disagree: " + "; ".join(f"{view} on {name_ranks(ranks)}" for view, ranks in views.items())]
         elif isinstance(value, torch.Tensor):
             found = _problems_of_tensor(value, wanted.get(path), tolerance)
-        elif path in wanted and value != wanted[path] and _outline(value) != _outline(wanted[path]):
+        elif path in wanted and not _are_equal(value, wanted[path]):
             found = [f"it is {quoted(value)}, where {quoted(wanted[path])} is expected."]
         else:
             found = []
@@ -133,6 +135,10 @@ def _problems_of_state(state: object, expected: object, tolerance: Tolerance) ->
         problems += [f"{_key(path)}: missing from the state dict." for path in wanted if path not in values]
         problems += [f"{_key(path)}: missing from `expected`." for path in values if path not in wanted]
     return problems
+
+
+def _are_equal(value: Any, expected: Any) -> bool:
+    return bool(np.array_equal(value, expected)) or (isinstance(value, float) and repr(value) == repr(expected))
 
 
 def _outline(value: object) -> str:

@@ -46,21 +46,22 @@ def assert_matches_dense(
     sharded = _evaluate(fn, inputs, given, given)
     try:
         dense = _evaluate(reference or fn, inputs, given, wholes)
-    except AttributeError as error:
-        if reference or not hasattr(DTensor, error.name or ""):
+    except (AttributeError, RuntimeError) as error:
+        if not hasattr(DTensor, getattr(error, "name", None) or "") and "DTensor" not in str(error):
             raise
         raise InputError(
-            f"`fn` uses {error.name}, which whole tensors lack. Give its counterpart as reference=."
+            f"The function cannot run on whole tensors: {error}\nPass every DTensor that it uses as an input. "
+            "If it needs DTensor's methods, give its dense counterpart as reference=."
         ) from error
     precise = _in_double(reference or fn, inputs, given, wholes)
     problems = [f"{name}: only the whole run has it." for name in dense if name not in sharded]
+    floats = [tensor.dtype for tensor in given.values() if tensor.is_floating_point()]
+    coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
     for name, actual in sharded.items():
-        problem = (
-            _compare(actual, dense[name], precise.get(name), tolerance)
-            if name in dense
-            else "only the sharded run has it."
-        )
-        problems += [f"{name}: {problem}"] if problem else []
+        if name not in dense:
+            problems.append(f"{name}: only the sharded run has it.")
+        elif problem := _compare(actual, dense[name], precise.get(name), tolerance, coarsest):
+            problems.append(f"{name}: {problem}")
     if problems:
         raise AssertionError("\n".join(problems))
 
@@ -151,10 +152,10 @@ def _alone(tensor: torch.Tensor) -> Sharded:
     return Sharded({rank: snapshot._replace(form=replicated_form(snapshot.form, (rank,)))}, rank)
 
 
-def _compare(actual: Any, expected: Any, precise: Any, tolerance: Tolerance) -> str | None:
+def _compare(actual: Any, expected: Any, precise: Any, tolerance: Tolerance, coarsest: torch.dtype) -> str | None:
     if isinstance(actual, float) and isinstance(expected, float):
-        # A Python float has forgotten its dtype. Float32 is the usual one.
-        actual, expected, precise = torch.tensor(actual), torch.tensor(expected), None
+        # A Python float has forgotten its dtype, so it is taken to have that of the coarsest input.
+        actual, expected = torch.tensor(actual, dtype=coarsest), torch.tensor(expected, dtype=coarsest)
     if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
         is_same = type(actual) is type(expected) and np.array_equal(actual, expected)
         return None if is_same else f"it is {actual!r}, where the whole run gives {expected!r}."

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from refshard.dtypes import Array
-from refshard_sim.bridge.op_facts import OpFacts, facts_of, find_op
+from refshard_sim.bridge.op_facts import facts_of, find_op, leaves
 from refshard_sim.watch.records import Operation, Slot
 from refshard_sim.watch.reference import Computation
 
@@ -36,17 +36,14 @@ def computation_of(record: Operation) -> Computation | None:
     if op is None:
         return None
     facts = facts_of(op)
+    slots, named_slots = record.arguments
+    arguments = facts.bind(slots, named_slots)
+    # A slot is a tuple of its position, so flattening leaves just that.
+    changed = set(leaves([arguments.get(name) for name in facts.written]))
 
     def run(tensors: list[torch.Tensor]) -> list[Any]:
-        args, kwargs = record.arguments
-        changed = {
-            slot.position
-            for name, value in facts.bind(args, kwargs).items()
-            if name in facts.written
-            for slot in _slots(value)
-        }
         tensors = [tensor.clone() if position in changed else tensor for position, tensor in enumerate(tensors)]
-        args, kwargs = _fill(args, tensors), {name: _fill(value, tensors) for name, value in kwargs.items()}
+        args, kwargs = _fill(slots, tensors), {name: _fill(value, tensors) for name, value in named_slots.items()}
         return facts.outputs(facts.bind(args, kwargs), op(*args, **kwargs))
 
     moves_data = facts.is_view or facts.family in _MOVES
@@ -66,16 +63,6 @@ def _transfer(record: Operation) -> Computation:
     return Computation(run, divisor is None, True, True, via and str(via).removeprefix("torch."))
 
 
-def _slots(value: Any) -> list[Slot]:
-    return (
-        [value]
-        if isinstance(value, Slot)
-        else [slot for item in value for slot in _slots(item)]
-        if isinstance(value, list)
-        else []
-    )
-
-
 def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(value, Slot):
         return tensors[value.position]
@@ -86,7 +73,7 @@ def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:
 
 def chooses_equally(record: Operation, source: Array, actual: Array, expected: Array) -> bool:
     """Whether two arrays of indices, from an op such as argmax or topk, pick equal elements of `source`."""
-    facts: OpFacts | None = facts_of(find_op(record.name)) if record.category == "op" else None
+    facts = facts_of(find_op(record.name)) if record.category == "op" else None
     if facts is None or facts.family not in _CHOICES or actual.dtype != np.int64 or not source.ndim:
         return False
     dim = (facts.defaults | facts.bind(*record.arguments)).get("dim")

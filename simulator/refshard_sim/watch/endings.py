@@ -37,7 +37,7 @@ def failure_findings(
             ending.serial,
             operation.name if operation else None,
             layouts_of(operation) if operation else (),
-            known_defects(operation, "error") if operation else (),
+            known_defects(operation, "error", ending.traceback) if operation else (),
             ending.traceback,
         )
 

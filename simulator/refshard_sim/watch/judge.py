@@ -229,13 +229,19 @@ def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outpu
     for position, expected in enumerate(reference.outputs):
         if position in outputs and isinstance(expected, np.ndarray):
             _check_output(record, position, outputs[position], reference, inputs)
-        elif isinstance(expected, int) and (
-            wrong := [r for r, each in parts.items() if each.outputs[position] != expected]
-        ):
-            if any(each.is_rounded for each in inputs):
-                raise Unchecked("an exact comparison of a Partial")
-            message = f"{record.name} gives {parts[wrong[0]].outputs[position]}, and {expected} on whole inputs."
-            raise Discrepancy("wrong-value", message, wrong)
+        elif isinstance(expected, int):
+            _check_answer(parts, position, expected, inputs)
+
+
+def _check_answer(parts: Parts, position: int, expected: int, inputs: list[Sharded]) -> None:
+    """Check a result that is a Python integer or boolean, as that of `torch.equal` is."""
+    wrong = [rank for rank, each in parts.items() if each.outputs[position] != expected]
+    if wrong and any(each.is_rounded for each in inputs):
+        raise Unchecked("an exact comparison of a Partial")
+    if wrong:
+        record = parts[wrong[0]]
+        message = f"{record.name} gives {record.outputs[position]}, and {expected} on whole inputs."
+        raise Discrepancy("wrong-value", message, wrong)
 
 
 def _check_output(

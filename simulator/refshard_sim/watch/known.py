@@ -21,11 +21,11 @@ _PUBLIC_NAMES = {"_to_copy": "to", "linalg_vector_norm": "norm", "_softmax": "so
 _MAIN_ARGUMENTS = ("value", "other", "ord", "size", "dtype")
 
 
-def known_defects(record: Operation, kind: str) -> tuple[Defect, ...]:
-    """The entries whose predicates hold for this operation, and that name this kind of finding."""
-    failures = {Failure.ERROR, Failure.HANG} if kind == "error" else {Failure.WRONG_DATA, Failure.WRONG_METADATA}
-    entries = {entry.id: entry for entry in _candidates(record, kind) if failures.intersection(entry.failures)}
-    return tuple(entries.values())
+def known_defects(record: Operation, kind: str, report: str = "") -> tuple[Defect, ...]:
+    """The entries whose predicates hold for this operation, and that excuse this kind of finding and its report."""
+    failures = {Failure.ERROR} if kind == "error" else {Failure.WRONG_DATA, Failure.WRONG_METADATA}
+    entries = {entry.id: entry for entry in _candidates(record, kind)}
+    return tuple(entry for entry in entries.values() if any(entry.excuses(each, report) for each in failures))
 
 
 def _candidates(record: Operation, kind: str) -> Iterator[Defect]:

@@ -66,7 +66,7 @@ class Recorder:
         elif self._aliases.any and not facts.reshapes_in_place:
             self._aliases.note_reads(_storages(each for name, each in tensors if name not in facts.unread))
             written = _storages(each for name, each in tensors if name in facts.written)
-            self._aliases.note_writes(written, _bare(record))
+            self._aliases.note_writes(written, record.without_values())
         return result
 
     def _output(self, value: object, gap: str | None) -> object:
@@ -78,7 +78,7 @@ class Recorder:
         self._aliases.note_reads(_storages([base]))
         for original in _storages([base]):
             for copy in {id(each): each for each in _storages(views) if each is not original}.values():
-                self._aliases.note_copy(original, copy, _bare(record))
+                self._aliases.note_copy(original, copy, record.without_values())
 
     def plain_op(self, facts: OpFacts, args: Any, kwargs: Any, result: Any) -> None:
         self._outbox.active = True
@@ -111,7 +111,7 @@ class Recorder:
         self._note_read(source)
         record = self._end(self._begin_alone("to_local", source, settled), [], makes_node=False)
         if is_pending(source) and running_autograd_node() is None:
-            self._shares.note_taken(source, _bare(record))
+            self._shares.note_taken(source, record.without_values())
 
     def fsdp_gather(self, name: str, sharded: DTensor, gathered: torch.Tensor) -> None:
         record = self._begin("fsdp_gather", f"FSDP's all-gather of {name}", ((Slot(0),), {}), [sharded])
@@ -181,7 +181,7 @@ class Recorder:
         try:
             return run()
         except Exception as error:
-            self.last_failure = id(error), _bare(self._end(record._replace(gap="it raised"), []))
+            self.last_failure = id(error), self._end(record._replace(gap="it raised"), []).without_values()
             raise
 
     def _end(self, record: Operation, outputs: list[Any], makes_node: bool = True) -> Operation:
@@ -236,12 +236,3 @@ def _tensors(value: object) -> list[torch.Tensor]:
 
 def _storages(tensors: Iterable[torch.Tensor]) -> list[object]:
     return [storage for storage in map(storage_of, tensors) if storage is not None]
-
-
-def _bare(record: Operation) -> Operation:
-    """The record without its tensors' values, fit to be kept."""
-
-    def strip(values: list[Any]) -> list[Any]:
-        return [each._replace(data=b"", gap=UNREAD) if isinstance(each, Snapshot) else each for each in values]
-
-    return record._replace(inputs=strip(record.inputs), outputs=strip(record.outputs))

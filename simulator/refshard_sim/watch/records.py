@@ -49,6 +49,14 @@ class Operation(NamedTuple):
         """The bytes of tensor data that it carries."""
         return sum([len(each.data) for each in self.inputs + self.outputs if isinstance(each, Snapshot)])
 
+    def without_values(self, gap: str = UNREAD) -> "Operation":
+        """The record without its tensors' data, fit to be kept."""
+
+        def strip(values: list[Any]) -> list[Any]:
+            return [each._replace(data=b"", gap=gap) if isinstance(each, Snapshot) else each for each in values]
+
+        return self._replace(inputs=strip(self.inputs), outputs=strip(self.outputs))
+
 
 class Collective(NamedTuple):
     """A collective, send or receive that is about to be issued. The rank waits for leave."""

@@ -11,6 +11,7 @@ from typing import TextIO
 from multiprocess.connection import wait
 
 from refshard.errors import UnavailableError
+from refshard_sim.bridge.groups import GROUP_CREATOR
 from refshard_sim.ranks.outcome import RankFailure, describe_failures, name_ranks
 from refshard_sim.ranks.processes import ForkServer, RankProcess, describe_exit, dump_stacks
 from refshard_sim.watch.collectives import Collectives
@@ -103,9 +104,7 @@ class Supervisor:
         ahead = [connection for connection, rank in self._live.items() if backlog[rank] > _MOST_BACKLOG_BYTES]
         ready = wait([connection for connection in self._live if connection not in ahead], _TICK_SECONDS)
         if not ready and ahead and self._partners_will_not_come():
-            ready = wait(ahead, 0)
-            for connection in ready:
-                self._pairing.give_up(self._live[connection], keep=_MOST_BACKLOG_BYTES // 2)
+            self._pairing.lighten([self._live[connection] for connection in ahead])
         for connection in ready:
             rank = self._live[connection]
             for record in self._receive(rank):
@@ -205,8 +204,7 @@ class Supervisor:
     def _conclude(self) -> None:
         finished = self._finished()
         self._report.finished = len(finished) == len(self._processes)
-        for rank in range(len(self._processes)):
-            self._pairing.give_up(rank)
+        self._pairing.finish()
         findings = [*self._judge.findings.values(), *self._collectives.findings(finished)]
         findings += [self._stall] if self._stall else []
         findings += failure_findings(self._endings, self._collectives, len(self._processes), bool(findings))
@@ -220,7 +218,7 @@ def _site_of(stack: list[FrameSummary]) -> Site:
 
 
 def _is_creating_group(stack: list[FrameSummary]) -> bool:
-    return bool(stack) and stack[-1].name == "_new_process_group_helper"
+    return bool(stack) and stack[-1].name == GROUP_CREATOR
 
 
 def _with_forward(finding: Finding) -> Finding:

@@ -170,7 +170,7 @@ def test_cuda_runs_or_says_why_not(pool):
         if pool.run(lambda: __import__("torch").cuda.is_available()).unwrap()[0]:
             assert cuda.run(total).unwrap() == [2, 2]
         else:
-            with pytest.raises(UnavailableError, match="no CUDA device"):
+            with pytest.raises(UnavailableError, match="cannot run on the device 'cuda'"):
                 cuda.run(total)
 
 

@@ -174,6 +174,10 @@ def test_wrong_outputs_and_gradients_are_named():
         assert_matches_dense(lambda x: x.mul_(2), x.detach(), reference=lambda x: x * 2)
     with pytest.raises(InputError, match="reference="):
         assert_matches_dense(lambda x: x.to_local(), x)
+    with pytest.raises(InputError, match="Pass every DTensor"):
+        assert_matches_dense(lambda x: x @ up, x)
+    with pytest.raises(AssertionError, match=r"^output: rank \d holds"):
+        assert_matches_dense(lambda up: up.sum().item(), up, reference=lambda up: up.sum().item() + 1)
 
 
 def test_misuse_is_refused():

@@ -85,6 +85,16 @@ def test_a_rank_that_never_comes(watch):
     assert finding.ranks == (3,) and "time.sleep(600)" in finding.detail
 
 
+def test_collectives_chained_on_futures_give_no_false_alarm(watch):
+    watch("""
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        if rank:  # These ranks run the callback at once. Rank 0 leaves it to one of Gloo's threads.
+            work.wait()
+        work.get_future().then(lambda _: dist.all_reduce(torch.ones(3))).wait()
+        dist.barrier()
+    """)
+
+
 def test_what_only_looks_like_a_mismatch(watch):
     report = watch("""
         groups = dist.new_group(), dist.new_group()
