@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from refshard.render.trace import IndexLike, Trace
+    from refshard.render.trace import ElementTrace, IndexLike
     from refshard.render.views import View
 
 
@@ -35,16 +35,16 @@ class Drawable:
         """The arithmetic behind the result, and any defect of torch's that this case meets."""
         return self._view(rank).explanation(80)
 
-    def trace(self, element: "IndexLike") -> "Trace":
+    def trace_element(self, element: "IndexLike") -> "ElementTrace":
         """Follow one global element: its ranks and local index, at each step of a plan.
 
         >>> from refshard import Layout, Mesh
-        >>> print(Layout((5, 3), Mesh((2, 2)), "S(0),R").trace((4, 2)))
+        >>> print(Layout((5, 3), Mesh((2, 2)), "S(0),R").trace_element((4, 2)))
         Element 4,2
           held as S(0),R: ranks 2, 3 at local 1,2
         """
         return self._view().trace(element)
 
-    def trace_local(self, rank: int, local: "IndexLike") -> "Trace":
+    def trace_local(self, rank: int, local: "IndexLike") -> "ElementTrace":
         """The reverse: follow the element that `rank` has at index `local`, once any plan has run."""
         return self._view().trace_local(rank, local)

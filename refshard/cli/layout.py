@@ -7,7 +7,7 @@ import numpy as np
 from refshard.cli import options, showing
 from refshard.cli.output import JsonFlag
 from refshard.cli.rank_report import defects_json, mesh_json, print_rank_table, say
-from refshard.dtypes import DType, as_dtype
+from refshard.dtypes import as_dtype
 from refshard.layout import Layout
 from refshard.layout.integers import check_byte_count
 from refshard.layout.segments import Segments
@@ -45,10 +45,12 @@ def command(
     view = LayoutView(layout, rank, as_dtype(dtype), get_release(torch).name)
     check_byte_count(int(layout.local_numels.max()) * view.dtype.itemsize)
     asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
-    asked.show(view, lambda: _print_shards(layout, view.dtype, rank), lambda: _document(view))
+    asked.show(view, lambda: _print_shards(view), lambda: _document(view))
 
 
-def _print_shards(layout: Layout, dtype: DType, only: int | None) -> None:
+def _print_shards(view: LayoutView) -> None:
+    layout, dtype, offsets = view.layout, view.dtype, view.layout.reported_offsets(view.torch)
+
     def row(rank: int) -> list[object]:
         coordinate = layout.mesh.coordinate(rank)
         if coordinate is None:
@@ -56,14 +58,14 @@ def _print_shards(layout: Layout, dtype: DType, only: int | None) -> None:
         return [
             format_index(coordinate),
             format_shape(layout.local_shape(rank)),
-            format_index(layout.offsets[rank].tolist()),
+            format_index(offsets[rank].tolist()),
             format_bytes(int(layout.local_numels[rank]) * dtype.itemsize),
             format_holding(layout, rank),
         ]
 
     say(describe_layout(layout, dtype))
     print()
-    ranks = np.flatnonzero(layout.mesh.on_mesh) if only is None else np.array([only])
+    ranks = np.flatnonzero(layout.mesh.on_mesh) if view.rank is None else np.array([view.rank])
     headers = ["coordinate", "shape", "offset", "size", "holds"]
     print_rank_table(headers, row, ranks, notable=[layout.local_numels], right=["size"])
 
@@ -92,7 +94,7 @@ def _document(view: LayoutView) -> dict[str, object]:
         "placements": str(layout),
         "shard_order": layout.shard_order,
         "local_shapes": layout.local_shapes,
-        "offsets": layout.offsets,
+        "offsets": layout.reported_offsets(view.torch),
         "bytes": layout.local_numels * dtype.itemsize,
         "is_box": layout.is_box,
         "runs": _runs_json(layout),

@@ -10,20 +10,21 @@ from refshard.cli.output import print_table
 from refshard.defects import Defect
 from refshard.dtypes import IntArray
 from refshard.layout import Mesh
+from refshard.render.wording import Passage, defect_warnings, format_passages
 from refshard.text import counted, printable
 
 _MOST_ROWS = 16
 _FIRST_ROWS, _LAST_ROWS = 6, 2
 
 
-def text_width() -> int:
+def _text_width() -> int:
     """Where to wrap prose."""
     return min(shutil.get_terminal_size().columns, 100)
 
 
 def say(text: str, indent: str = "") -> None:
     """Print a paragraph, wrapped to the terminal."""
-    print(textwrap.fill(printable(text), text_width(), subsequent_indent=indent, break_on_hyphens=False))
+    print(textwrap.fill(printable(text), _text_width(), subsequent_indent=indent, break_on_hyphens=False))
 
 
 def _shown_ranks(ranks: IntArray, notable: Sequence[IntArray]) -> list[int]:
@@ -62,6 +63,16 @@ def print_rank_table(
 def exact_total(counts: IntArray) -> int:
     """A sum over ranks that cannot overflow."""
     return (int((counts >> 32).sum()) << 32) + int((counts & 0xFFFFFFFF).sum())
+
+
+def print_passages(passages: Iterable[Passage]) -> None:
+    for passage in passages:
+        print(f"\n{format_passages([passage], _text_width())}")
+
+
+def warn_of_defects(defects: Iterable[Defect], release: str) -> None:
+    """Say where real torch goes wrong on this very case."""
+    print_passages(defect_warnings(defects, release))
 
 
 def defects_json(defects: Iterable[Defect]) -> list[dict[str, object]]:

@@ -9,9 +9,10 @@ import typer
 from refshard.cli import options, showing
 from refshard.cli.output import JsonFlag, print_table
 from refshard.cli.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say
+from refshard.cli.topology_option import OptionalDeviceOption, TopologyOption, read_topology
 from refshard.errors import InputError, UnsupportedError
 from refshard.layout import Layout
-from refshard.redistribute import RedistributePlan, Step, Topology, plan_redistribute
+from refshard.redistribute import RedistributePlan, Step, plan_redistribute
 from refshard.redistribute.refusals import check_public_target
 from refshard.redistribute.traffic import step_traffic
 from refshard.releases import DEFAULT_RELEASE
@@ -35,8 +36,9 @@ def command(
     to_ranks: options.ToRanksOption = None,
     flatten: options.FlattenOption = None,
     dtype: options.DtypeOption = "float32",
-    device: options.DeviceOption = "cpu",
+    device: OptionalDeviceOption = None,
     devices_per_host: options.DevicesPerHostOption = None,
+    topology_file: TopologyOption = None,
     planner: Annotated[
         str,
         typer.Option(
@@ -64,7 +66,7 @@ def command(
     after = Layout(shape, before.mesh if same_mesh else options.read_mesh(to_mesh or mesh, to_ranks), dst)
     if after.mesh != before.mesh and planner in ("torch", "graph"):
         raise InputError("torch redistributes within one mesh. Add --planner direct, or drop --to-mesh and --to-ranks.")
-    topology = Topology(device, devices_per_host)
+    topology = read_topology(device, devices_per_host, topology_file)
     plan = plan_redistribute(before, after, dtype=dtype, topology=topology, planner=planner, torch=torch)
     asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
     asked.show(RedistributeView(plan, rank), lambda: _print_tables(plan, rank), lambda: _document(plan))
@@ -83,9 +85,9 @@ def _public_refusal(plan: RedistributePlan) -> str | None:
     if plan.src.mesh != plan.dst.mesh:
         return "DTensor.redistribute refuses to change meshes."
     try:
-        check_public_target(plan.src, plan.dst)
+        check_public_target(plan.src, plan.dst, plan.release)
     except UnsupportedError:
-        return "DTensor.redistribute refuses to make a new Partial. Only torch's ops take these steps, internally."
+        return "DTensor.redistribute refuses this Partial target. Only torch's ops reach it, internally."
     return None
 
 
@@ -137,6 +139,8 @@ def _remarks(plan: RedistributePlan) -> list[str]:
         ratio = f", {moved / least:.2f} times" if least else " against"
         remarks = [f"{mover} moves {format_bytes(moved)}{ratio} the lower bound of {format_bytes(least)}."]
     remarks.append(f"Torch's cost estimate: {'infinite' if math.isinf(cost) else f'{cost:,.3f} µs'}.")
+    if plan.predicted_time is not None:
+        remarks.append(f"Predicted time on the calibrated links: {plan.predicted_time:,.0f} µs.")
     if plan.planner != "direct" and not plan.follows_torch:
         remarks.append("Note: torch's own steps would be wrong here, so these are right ones in their place.")
     if refusal := _public_refusal(plan):
@@ -181,6 +185,7 @@ def _document(plan: RedistributePlan) -> dict[str, object]:
         "peak_buffer": plan.peak_buffer,
         "lower_bound": plan.lower_bound,
         "cost": None if math.isinf(cost) else cost,
+        "predicted_time": plan.predicted_time,
         "public_refusal": _public_refusal(plan),
         "backend_limit": plan.backend_limit,
         "defects": defects_json(plan.defects),

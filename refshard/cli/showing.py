@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from refshard.cli.output import console, print_json
-from refshard.cli.rank_report import text_width
+from refshard.cli.rank_report import print_passages
 from refshard.errors import InputError
-from refshard.render.trace import Trace
+from refshard.render.trace import ElementTrace
 from refshard.render.views import View
-from refshard.render.wording import format_passages
 
 SvgOption = Annotated[Path | None, typer.Option("--svg", metavar="FILE", help="Write the picture as SVG.")]
 HtmlOption = Annotated[
@@ -60,10 +59,9 @@ class Showing:
                 print()
                 terminal = console()
                 terminal.print(view.text(terminal.width), soft_wrap=True)
-        if closing := [*passages, *view.warnings()]:
-            print(f"\n{format_passages(closing, text_width())}")
+        print_passages([*passages, *view.warnings()])
 
-    def _trace(self, view: View) -> Trace | None:
+    def _trace(self, view: View) -> ElementTrace | None:
         if self.local is None:
             return None if self.element is None else view.trace(self.element)
         if self.element is not None:
@@ -82,7 +80,7 @@ class Showing:
                 )
 
 
-def _trace_json(trace: Trace) -> dict[str, object]:
+def _trace_json(trace: ElementTrace) -> dict[str, object]:
     return {
         "element": trace.element,
         "locations": [

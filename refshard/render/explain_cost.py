@@ -63,15 +63,17 @@ def _differences(plan: RedistributePlan, terms: list[CostTerm]) -> Iterator[str]
         yield f"The price assumes that each rank receives {format_bytes(priced)}, and the busiest rank does."
     else:
         yield f"The price assumes that each rank receives {priced:,.10g} B. The busiest rank receives {most:,} B."
+    if not plan.release.cost_follows_plan:
+        yield f"Torch {plan.release.name} prices one move for each mesh dim that changes, whatever steps it then takes."
     if plan.padding_bytes.any():
         yield f"It takes every split to be even, and ignores padding: up to {int(plan.padding_bytes.max()):,} B a rank."
     for step in plan.steps:
         where = format_mesh_dims(step.src.mesh, step.mesh_dims)
         if step.collective is Collective.ALL_GATHER and step.before.is_shard() and step.after.is_shard():
-            yield f"It counts an all-to-all on {where}, but a CPU mesh gathers {step.group_size} times as much."
+            yield f"It has an all-to-all's price on {where}, where a CPU mesh gathers {step.group_size} times as much."
         if len(step.mesh_dims) > 1:
             yield f"It counts {len(step.mesh_dims)} collectives on {where}, which run as one."
-        if step.group_size == 1 and not step.before.is_replicate():
+        if step.skipped and not step.before.is_replicate():
             yield f"It charges a launch for {where}, which has one rank and is skipped."
 
 
@@ -80,7 +82,7 @@ def _why_no_terms(plan: RedistributePlan, cost: float) -> str | None:
         return "Torch has no price for a change of mesh, which counts as infinite."
     if not cost and not plan.bytes_received.any():
         return "It is 0, since nothing is sent."
-    if math.isinf(cost) and (plan.src.is_strided or plan.dst.is_strided):
+    if math.isinf(cost) and (plan.src.is_strided or plan.dst.is_strided) and not plan.release.strided_is_shard:
         return "It is infinite for any strided shard, though the redistribute runs. Op strategies therefore avoid it."
     return None
 
@@ -89,7 +91,9 @@ def explain_cost(plan: RedistributePlan) -> list[Passage]:
     cost = torch_cost(plan)
     if reason := _why_no_terms(plan, cost):
         return [Passage("Torch's cost estimate", [reason])]
-    terms = cost_terms(plan.src, plan.dst, plan.dtype, plan.topology, always_search=plan.planner == "graph")
+    terms = cost_terms(
+        plan.src, plan.dst, plan.dtype, plan.topology, always_search=plan.planner == "graph", torch=plan.release
+    )
     total = [f"In all, {cost:,.3f} µs."] if len(terms) > 1 and math.isfinite(cost) else []
     passages = [Passage("Torch's cost estimate", [*(_term(plan, term) for term in terms), *total, _links(plan)])]
     if plan.follows_torch and math.isfinite(cost):

@@ -87,7 +87,7 @@ def _share(layout: Layout, dim: int, split: Split, length: int, at: int) -> str:
     )
 
 
-def _rank_passage(layout: Layout, rank: int) -> Passage:
+def _rank_passage(layout: Layout, rank: int, torch: str) -> Passage:
     coordinate = layout.mesh.coordinate(rank)
     if coordinate is None:
         return Passage(f"Rank {rank} is off the mesh", ["It holds nothing, and torch reports the shape (0,)."])
@@ -98,7 +98,7 @@ def _rank_passage(layout: Layout, rank: int) -> Passage:
             shares.append(_share(layout, dim, split, length, coordinate[split.mesh_dim]))
             length = split.size(length, coordinate[split.mesh_dim])
         if chain and not length:
-            shares.append(f"Torch reports the dim's length, {layout.shape[dim]}, as the offset of an empty shard.")
+            shares.append(f"Torch {torch} reports its offset as {layout.reported_offsets(torch)[rank, dim]}.")
         paragraphs += [" ".join([f"Dim {dim}:", *shares])] if chain else []
     paragraphs.append(f"It holds {format_holding(layout, rank)}, in shape {format_shape(layout.local_shape(rank))}.")
     return Passage(f"Rank {rank}, at coordinate {format_index(coordinate)}", paragraphs)
@@ -132,12 +132,12 @@ def _remarks(layout: Layout) -> Iterator[str]:
     elif not layout.is_strided and not layout.has_default_order:
         yield f"Torch stores this shard order as the placements {encode_order(layout)}."
     if readings_differ(layout):
-        yield "At this size the two readings give some ranks different elements."
+        yield "At this size, that order and those placements read left to right give some ranks different elements."
 
 
-def explain_layout(layout: Layout, only: int | None) -> list[Passage]:
+def explain_layout(layout: Layout, only: int | None, torch: str) -> list[Passage]:
     """The splits of each dim, then the arithmetic for one rank or for each kind of rank."""
     passages = [_dim_passage(layout, dim) for dim, chain in enumerate(layout.splits) if chain]
-    passages += [_rank_passage(layout, rank) for rank in (_telling_ranks(layout) if only is None else [only])]
+    passages += [_rank_passage(layout, rank, torch) for rank in (_telling_ranks(layout) if only is None else [only])]
     remarks = list(_remarks(layout))
     return passages + ([Passage("Across ranks", remarks)] if remarks else [])

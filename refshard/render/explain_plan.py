@@ -46,6 +46,8 @@ def _action(step: Step) -> str:
         return "Each rank is sent the elements that it lacks, by ranks that hold them. Nothing is padded."
     if parts == 1:
         return "The mesh dim has one rank, so nothing changes."
+    if isinstance(after, Partial) and isinstance(before, AnyShard):
+        return "Each rank puts zeros round its shard, so that the sum gives the tensor back. Nothing is sent."
     if isinstance(after, Partial):
         term = f"divides its value by {parts}" if after.reduce_op == "sum" else "takes its value as its term"
         return f"Each rank {term}, so that the {after.reduce_op} gives it back. Nothing is sent."

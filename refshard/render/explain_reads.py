@@ -1,5 +1,7 @@
 """Why a rank makes the reads that it does."""
 
+import math
+
 import numpy as np
 
 from refshard.layout.segments import Segments
@@ -41,13 +43,16 @@ def _rank_passage(plan: ReadPlan, rank: int) -> Passage:
         return Passage(f"Rank {rank} wants nothing", ["It has no elements to read."])
     parts = [_parts(plan, rank, dim) for dim in range(plan.wanted.ndim)]
     product = " × ".join(str(count) for count, _ in parts) + " = " if len(parts) > 1 else ""
+    count = math.prod(count for count, _ in parts)
     needed, fetched = int(plan.bytes_needed[rank]), int(plan.bytes_read[rank])
     waste = (
         f"Torch fetches whole chunks, here {format_bytes(fetched)}: {fetched / needed:.2f} times that."
         if fetched > needed
         else "It uses all of every chunk that it fetches."
     )
-    summary = f"That makes {product}{counted(int(plan.counts[rank]), 'read')}, of {format_bytes(needed)} in all."
+    summary = f"That makes {product}{counted(count, 'read')}, of {format_bytes(needed)} in all."
+    if empty := int(plan.counts[rank]) - count:
+        summary += f" Torch {plan.release.name} adds {counted(empty, 'read')} of length zero, from empty chunks."
     return Passage(
         f"Rank {rank} wants {format_holding(plan.wanted, rank)}", [*(line for _, line in parts), summary, waste]
     )

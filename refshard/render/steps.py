@@ -28,7 +28,7 @@ def step_frame(number: int, step: Step, painter: BufferPainter, room: Room, only
     apart = sorted(step.unmerged_ranks)
     before = sentences(
         f"Before{', padded to one size' if is_padded else ''}.",
-        "Padding is drawn as ·." if is_padded and painter.elements else "",
+        "A dot is padding." if is_padded and painter.elements else "",
         painter.key if number == 1 else "",
         f"{len(ranks)} of {len(members):,} ranks are shown." if len(ranks) < len(members) else "",
         f"One mesh dim at a time, not merged: {format_ranks(apart)}." if apart else "",

@@ -43,12 +43,19 @@ def _column_widths(grid: Grid) -> list[int]:
     return [length + 2 for length in grid.column_lengths()]
 
 
-def _folded(grid: Grid, width: int) -> Iterator[Grid]:
-    if not grid.cells:
-        return iter([grid])
-    room = width - max(map(len, grid.row_heads())) - 2
-    widths = [each + bool(tick.edge) for each, tick in zip(_column_widths(grid), grid.columns)]
-    return grid.strips(len(grid.rows), len(widths) if sum(widths) <= room else max(room // max(widths), 1))
+def _grid_width(grid: Grid) -> int:
+    lines = sum(bool(tick.edge) for tick in grid.columns[1:]) + 2
+    return max(map(len, grid.row_heads())) + sum(_column_widths(grid)) + lines
+
+
+def _folded(grid: Grid, width: int) -> list[Grid]:
+    """The grid in as few strips as fit the width."""
+    strips = [grid]
+    for columns in range(len(grid.columns), 0, -1):
+        strips = list(grid.strips(len(grid.rows), columns))
+        if max(map(_grid_width, strips)) <= width:
+            break
+    return strips
 
 
 def _flowed(blocks: list[list[Text]], width: int) -> list[Text]:

@@ -37,7 +37,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Trace:
+class ElementTrace:
     """One global element and the places that it passes through, in order."""
 
     element: tuple[int, ...]
@@ -124,24 +124,24 @@ def _location(when: str, layout: Layout, element: tuple[int, ...]) -> Location:
     return Location(when, layout, tuple(ranks.tolist()), local_index(layout, element))
 
 
-def trace_layout(layout: Layout, element: IndexLike) -> Trace:
+def trace_layout(layout: Layout, element: IndexLike) -> ElementTrace:
     index = _element(layout, element)
-    return Trace(index, (_location(f"held as {layout}", layout, index),))
+    return ElementTrace(index, (_location(f"held as {layout}", layout, index),))
 
 
-def trace_redistribute(plan: RedistributePlan, element: IndexLike) -> Trace:
+def trace_redistribute(plan: RedistributePlan, element: IndexLike) -> ElementTrace:
     index = _element(plan.src, element)
     locations = [_location("at the start", plan.src, index)]
     for number, step in enumerate(plan.steps, 1):
         when = f"after step {number}, {step.action} on {format_mesh_dims(step.src.mesh, step.mesh_dims)}"
         locations.append(_location(when, step.dst, index))
-    return Trace(index, tuple(locations))
+    return ElementTrace(index, tuple(locations))
 
 
-def trace_reads(plan: ReadPlan, element: IndexLike) -> Trace:
+def trace_reads(plan: ReadPlan, element: IndexLike) -> ElementTrace:
     index = _element(plan.saved, element)
     held = _location("saved", plan.saved, index)
     writer = held.ranks[0]
     chunk = ChunkStorageMetadata(tuple(plan.saved.offsets[writer].tolist()), plan.saved.local_shape(writer))
     saved = Location(held.when, held.layout, (writer,), held.local)
-    return Trace(index, (saved, _location("loaded", plan.wanted, index)), chunk)
+    return ElementTrace(index, (saved, _location("loaded", plan.wanted, index)), chunk)

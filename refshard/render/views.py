@@ -16,7 +16,7 @@ from refshard.render.explain_layout import explain_layout
 from refshard.render.explain_plan import explain_redistribute
 from refshard.render.explain_reads import explain_reads
 from refshard.render.scene import PAGE, TERMINAL, Picture, Room
-from refshard.render.trace import IndexLike, Trace, global_index, trace_layout, trace_reads, trace_redistribute
+from refshard.render.trace import ElementTrace, IndexLike, global_index, trace_layout, trace_reads, trace_redistribute
 from refshard.render.wording import Passage, defect_warnings, format_passages
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class View(abc.ABC):
     def warnings(self) -> list[Passage]: ...
 
     @abc.abstractmethod
-    def trace(self, element: IndexLike) -> Trace: ...
+    def trace(self, element: IndexLike) -> ElementTrace: ...
 
-    def trace_local(self, rank: int, local: IndexLike) -> Trace:
+    def trace_local(self, rank: int, local: IndexLike) -> ElementTrace:
         """The trace of the element that ends up on `rank` at `local`."""
         return self.trace(global_index(self._result, rank, local))
 
@@ -71,18 +71,19 @@ class LayoutView(View):
     ) -> None:
         super().__init__(layout, layout.mesh.world_size, rank)
         self.layout, self.dtype, self.torch = layout, dtype, torch
-        self.defects = matching(LayoutCase(layout, dtype.name), torch)
+        cases = [LayoutCase(layout, dtype.name, scatter) for scatter in (False, True)]
+        self.defects = tuple(dict.fromkeys(defect for case in cases for defect in matching(case, torch)))
 
     def picture(self, room: Room) -> Picture:
         return pictures.layout_picture(self.layout, room, self.rank)
 
     def passages(self) -> list[Passage]:
-        return explain_layout(self.layout, self.rank)
+        return explain_layout(self.layout, self.rank, self.torch)
 
     def warnings(self) -> list[Passage]:
         return defect_warnings(self.defects, self.torch)
 
-    def trace(self, element: IndexLike) -> Trace:
+    def trace(self, element: IndexLike) -> ElementTrace:
         return trace_layout(self.layout, element)
 
 
@@ -109,7 +110,7 @@ class RedistributeView(View):
     def warnings(self) -> list[Passage]:
         return defect_warnings(self._plan.defects, self._plan.release.name)
 
-    def trace(self, element: IndexLike) -> Trace:
+    def trace(self, element: IndexLike) -> ElementTrace:
         return trace_redistribute(self._plan, element)
 
 
@@ -127,7 +128,7 @@ class ReadsView(View):
     def warnings(self) -> list[Passage]:
         return defect_warnings(self._plan.defects, self._plan.release.name)
 
-    def trace(self, element: IndexLike) -> Trace:
+    def trace(self, element: IndexLike) -> ElementTrace:
         return trace_reads(self._plan, element)
 
 
