@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from refshard import ops as ops
     from refshard import state_dict as state_dict
     from refshard import strategies as strategies
-    from refshard.arrays import DistArray, distribute, from_locals
+    from refshard.arrays import DistArray, check_rule, distribute, from_locals, trace
+    from refshard.arrays.sharded_array import LocalShard, ShardedArray
+    from refshard.arrays.sharding_specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
     from refshard.checkpoint.files import CheckpointError, open_checkpoint
     from refshard.checkpoint.whole_model import plan_reads
     from refshard.errors import InputError, RefshardError, UnavailableError, UnsupportedError
@@ -25,12 +27,16 @@ if TYPE_CHECKING:
         parse_shape,
     )
     from refshard.layout.patterns import PlacementRules
+    from refshard.layout.specs import ShardMetadata, TensorProperties
     from refshard.reads import ChunkStorageMetadata, create_read_items_for_chunk_list
     from refshard.redistribute import Collective, Topology, plan_redistribute, redistribute_cost
+    from refshard.redistribute.topology_file import load_topology
 
 # Names load on first use, so that a command pays only for the parts of the model that it needs.
 _HOMES = {
-    "arrays": ("DistArray", "distribute", "from_locals"),
+    "arrays": ("DistArray", "check_rule", "distribute", "from_locals", "trace"),
+    "arrays.sharded_array": ("LocalShard", "ShardedArray"),
+    "arrays.sharding_specs": ("ChunkShardingSpec", "EnumerableShardingSpec", "ShardingSpec"),
     "checkpoint.files": ("CheckpointError", "open_checkpoint"),
     "checkpoint.whole_model": ("plan_reads",),
     "errors": ("InputError", "RefshardError", "UnavailableError", "UnsupportedError"),
@@ -46,18 +52,23 @@ _HOMES = {
         "parse_shape",
     ),
     "layout.patterns": ("PlacementRules",),
+    "layout.specs": ("ShardMetadata", "TensorProperties"),
     "reads": ("ChunkStorageMetadata", "create_read_items_for_chunk_list"),
     "redistribute": ("Collective", "Topology", "plan_redistribute", "redistribute_cost"),
+    "redistribute.topology_file": ("load_topology",),
 }
 _SUBMODULES = ("checkpoint", "defects", "ops", "state_dict", "strategies")
 
 __all__ = [
     "CheckpointError",
+    "ChunkShardingSpec",
     "ChunkStorageMetadata",
     "Collective",
     "DistArray",
+    "EnumerableShardingSpec",
     "InputError",
     "Layout",
+    "LocalShard",
     "Mesh",
     "Partial",
     "Placement",
@@ -65,19 +76,26 @@ __all__ = [
     "RefshardError",
     "Replicate",
     "Shard",
+    "ShardMetadata",
+    "ShardedArray",
+    "ShardingSpec",
     "StridedShard",
+    "TensorProperties",
     "Topology",
     "UnavailableError",
     "UnsupportedError",
+    "check_rule",
     "create_read_items_for_chunk_list",
     "distribute",
     "from_locals",
+    "load_topology",
     "open_checkpoint",
     "parse_mesh",
     "parse_shape",
     "plan_reads",
     "plan_redistribute",
     "redistribute_cost",
+    "trace",
 ]
 
 

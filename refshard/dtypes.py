@@ -1,8 +1,9 @@
 """Torch's dtypes as numpy dtypes."""
 
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,12 +22,32 @@ _EXTENSION_NAMES = (
     "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
 )  # fmt: skip
 
-DTYPES: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY_NAMES} | {
-    name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENSION_NAMES
-}
+
+class _Dtypes(Mapping[str, DType]):
+    """Importing `ml_dtypes` can take longer than a whole command, so it waits until one of its types is asked for."""
+
+    def __getitem__(self, name: str) -> DType:
+        if name in _EXTENSION_NAMES:
+            import ml_dtypes
+
+            return np.dtype(getattr(ml_dtypes, name))
+        return _NUMPY_DTYPES[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NUMPY_NAMES + _EXTENSION_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NUMPY_NAMES + _EXTENSION_NAMES)
+
+    def __or__(self, more: dict[str, DType]) -> Mapping[str, DType]:
+        return ChainMap(more, self)  # type: ignore[arg-type]  # ChainMap writes only to its first mapping
+
+
+_NUMPY_DTYPES: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY_NAMES}
+_KNOWN = frozenset(_NUMPY_DTYPES.values())
+DTYPES = _Dtypes()
 """Keyed by torch's name, which is also numpy's."""
 
-_KNOWN = frozenset(DTYPES.values())
 # Torch's reading wins where numpy has another: `float` is 32 bits, and so is `int`.
 _ALIASES = {
     "float": "float32", "double": "float64", "half": "float16", "short": "int16", "int": "int32", "long": "int64",

@@ -24,7 +24,7 @@ def run_step(step: Step, shards: Buffers, transport: Transport = IN_PROCESS) -> 
     """Carry out one step, group by group."""
     if step.collective is Collective.EXCHANGE:
         return _exchange(Exchange(step.src, step.dst), shards, step.dtype, transport)
-    if step.group_size == 1:
+    if step.group_size == 1 and not step.divides:
         return shards
     result = run_steps(step.unmerged, {rank: shards[rank] for rank in step.unmerged_ranks if rank in shards}, transport)
     run = _RUNNERS[step.collective]
@@ -89,8 +89,18 @@ def _trimmed_pieces(buffers: Buffers, group: Sequence[int], dim: int, length: in
     }
 
 
+def _zero_filled(buffers: Buffers, group: Sequence[int], dim: int, length: int) -> Buffers:
+    """A shard to P(sum): `[a] [b] [c]` becomes `[a 0 0] [0 b 0] [0 0 c]`, with nothing sent."""
+    terms = {rank: pad(narrow(buffer, dim, 0, 0), dim, length) for rank, buffer in buffers.items()}
+    for rank, piece in cut(terms, group, Shard(dim)).items():
+        piece[...] = buffers[rank]
+    return terms
+
+
 def _local(step: Step, group: Sequence[int], buffers: Buffers, transport: Transport) -> Buffers:
-    after = step.after
+    before, after = step.before, step.after
+    if isinstance(after, Partial) and isinstance(before, Shard):
+        return _zero_filled(buffers, group, before.dim, _whole_length(step, group, before.dim))
     if isinstance(after, Partial):
         return _each(buffers, lambda buffer: partition(buffer, after.reduce_op, len(group)))
     return cut(buffers, group, after) if isinstance(after, AnyShard) else buffers

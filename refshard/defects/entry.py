@@ -14,6 +14,7 @@ class Failure(enum.StrEnum):
     """A shard has the wrong values, shape or dtype."""
     WRONG_METADATA = "wrong-metadata"
     """A reported shape, offset, placement, chunk or read is wrong."""
+    WRONG_STRIDES = "wrong-strides"
     WRONG_PLAN = "wrong-plan"
     """The steps, collectives or strategy differ."""
     WRONG_COST = "wrong-cost"

@@ -126,12 +126,15 @@ def meeting_pairs(
         return _expand(np.zeros(count, np.int64), np.full(count, other_count))
     groups, other_groups = np.zeros(count, np.int64), np.zeros(other_count, np.int64)
     ours = theirs = np.zeros(1, np.int64)
-    starts, ends = np.vstack([offsets, other_offsets]), np.vstack([offsets + sizes, other_offsets + other_sizes])
+    # One row per dim, since numpy reduces along a short last axis slowly.
+    starts = np.ascontiguousarray(np.vstack([offsets, other_offsets]).T)
+    ends = starts + np.vstack([sizes, other_sizes]).T
+    total = count + other_count
     for dim in _most_selective_first(starts, ends, count):
-        edges = np.concatenate([starts[:, dim], ends[:, dim]])
+        edges = np.concatenate([starts[dim], ends[dim]])
         if edges.min() < 0 or edges.max() >= 2**32:
             edges = np.unique(edges, return_inverse=True)[1]  # keeps the group-and-start keys within int64
-        low, high, width = edges[: len(starts)], edges[len(starts) :], int(edges.max()) + 2
+        low, high, width = edges[:total], edges[total:], int(edges.max()) + 2
         left = _Level(groups, low[:count], high[:count], width)
         right = _Level(other_groups, low[count:], high[count:], width)
         forward, backward = left.pair_with(right, ours, theirs, 0), right.pair_with(left, theirs, ours, 1)
@@ -144,7 +147,8 @@ def meeting_pairs(
 
 def _most_selective_first(starts: IntArray, ends: IntArray, count: int) -> list[int]:
     """The dims by how narrow their intervals are. One that every box spans alike rules nothing out, and is dropped."""
-    cut = (starts != starts[0]).any(axis=0) | (ends != ends[0]).any(axis=0) | (starts[0] >= ends[0])
+    first, last = starts.min(axis=1), ends.max(axis=1)
+    cut = (starts.max(axis=1) != first) | (ends.min(axis=1) != last) | (first >= last)
     lengths = ends - starts
-    widths = (lengths[:count].mean(axis=0) + lengths[count:].mean(axis=0)) / (ends.max(axis=0) - starts.min(axis=0) + 1)
+    widths = (lengths[:, :count].mean(axis=1) + lengths[:, count:].mean(axis=1)) / (last - first + 1)
     return [dim for dim in np.argsort(widths).tolist() if cut[dim]] or [0]

@@ -93,8 +93,18 @@ class _Space:
         found += [(state + (op << self.op_shifts[digit - 1]), 0.0) for digit in free for op in ops]
         return found
 
+    def zero_fills(self, state: _State, goal: _State) -> list[tuple[_State, float]]:
+        """The free moves from an innermost shard to a P(sum) that the goal has."""
+        found = []
+        for shift in self.stack_shifts if "sum" in self.ops else ():
+            if stack := state >> shift & self.stack_mask:
+                at, op = self.op_shifts[(stack & _DIGIT_MASK) - 1], self.ops.index("sum") + 1
+                if goal >> at & _DIGIT_MASK == op:
+                    found.append((state + ((stack >> _DIGIT) - stack << shift) + (op << at), 0.0))
+        return found
 
-def cheapest_moves(src: Layout, dst: Layout, itemsize: int, links: list[Link]) -> list[Move]:
+
+def cheapest_moves(src: Layout, dst: Layout, itemsize: int, links: list[Link], zero_fills: bool = False) -> list[Move]:
     """Dijkstra's search between two unstrided layouts. Only innermost splits can be undone or added."""
     space = _Space(src, dst, itemsize, links)
     start, goal = space.pack(src), space.pack(dst)
@@ -111,7 +121,7 @@ def cheapest_moves(src: Layout, dst: Layout, itemsize: int, links: list[Link]) -
                 f"torch's search from {src} to {dst} passes the limit of {MAX_STATES:,} layouts. "
                 "Use fewer mesh or tensor dims, or the direct planner."
             )
-        for neighbour, price in space.neighbours(state):
+        for neighbour, price in space.neighbours(state) + (space.zero_fills(state, goal) if zero_fills else []):
             if neighbour not in best or cost + price < best[neighbour]:
                 best[neighbour], came_from[neighbour] = cost + price, state
                 pushed += 1

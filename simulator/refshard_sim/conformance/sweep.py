@@ -17,7 +17,7 @@ from refshard.releases import Release
 from refshard_sim.conformance.area import Area
 from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.report import AreaReport, Divergence
-from refshard_sim.conformance.worlds import Worlds
+from refshard_sim.conformance.worlds import CaseNotRunError, Worlds
 
 CLASS_SHARE = 0.05
 MAX_DIVERGENCES_SHRUNK = 3
@@ -97,6 +97,12 @@ class Sweep:
     def _is_interesting(self, case: Any) -> bool:
         try:
             return self._shrinker.still_fails(case) if self._shrinker else self._try(case)
+        except CaseNotRunError as error:
+            if not self._shrinker:
+                self.report.record_not_run(str(error), self.count)
+            if self.report.skipped:
+                raise _Stop from None
+            return False
         except UnavailableError as error:
             self.report.skipped = str(error)
             raise _Stop from None
