@@ -1,6 +1,8 @@
 """One rank's write items, chunks and read items for one value. `rank` may be left out for values not distributed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,9 @@ from refshard.reads.chunks import (
     ReadItem,
     create_read_items_for_chunk_list,
 )
+from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.state_dict.nesting import StateDict
+from refshard.state_dict.world import ranks_needed
 from refshard.text import quoted
 
 
@@ -56,7 +60,13 @@ def _boxes(tensor: DistArray, rank: int | None, fqn: str) -> list[tuple[tuple[in
             f"{quoted(fqn)} is {tensor.layout}, but a checkpoint cannot hold terms. Redistribute it to R or a shard."
         )
     rank = _rank_for(tensor, rank)
-    return list(boxes_of(tensor.layout, rank)) if rank < tensor.mesh.world_size else []
+    layout = tensor.layout
+    boxes = boxes_of(layout, rank) if rank < layout.mesh.world_size else []
+    if boxes and not layout.local_numels[rank] and not get_release(tensor.torch).empty_offset_is_length:
+        reported = layout.reported_offsets(tensor.torch)
+        if not layout.hides_a_shard(reported):
+            return [(tuple(reported[rank].tolist()), *boxes[0][1:])]
+    return list(boxes)
 
 
 def create_chunk_from_tensor(tensor: Array) -> ChunkStorageMetadata:
@@ -67,11 +77,17 @@ def chunk_for_shard(shard_md: ShardMetadata) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(shard_md.shard_offsets, shard_md.shard_sizes)
 
 
-def create_chunks_from_dtensor(
-    tensor: DistArray, rank: int | None, fqn: str = "the tensor"
-) -> list[ChunkStorageMetadata]:
+def _chunks_of(tensor: DistArray, rank: int | None, fqn: str = "the tensor") -> list[ChunkStorageMetadata]:
     """One chunk on the mesh, even if it is empty, and none off it. A strided shard with holes needs one per run."""
     return [ChunkStorageMetadata(offsets, sizes) for offsets, sizes, _ in _boxes(tensor, rank, fqn)]
+
+
+def create_chunk_from_dtensor(tensor: DistArray, rank: int) -> ChunkStorageMetadata:
+    """A rank's one chunk. Where torch would describe a strided shard's several runs as one box, this refuses."""
+    chunks = _chunks_of(tensor, rank)
+    if len(chunks) != 1:
+        raise InputError(f"rank {rank} holds {len(chunks)} boxes of {tensor!r}, not one. Use create_chunk_list.")
+    return chunks[0]
 
 
 def create_chunk_list(tensor: Any, rank: int | None = None, fqn: str = "the value") -> list[ChunkStorageMetadata]:
@@ -79,7 +95,7 @@ def create_chunk_list(tensor: Any, rank: int | None = None, fqn: str = "the valu
     if hasattr(tensor, "__create_chunk_list__"):
         return list(tensor.__create_chunk_list__())
     if isinstance(tensor, DistArray):
-        return create_chunks_from_dtensor(tensor, rank, fqn)
+        return _chunks_of(tensor, rank, fqn)
     if isinstance(tensor, Sharded):
         return [chunk_for_shard(shard.metadata) for shard in _held(tensor, rank)]
     if isinstance(tensor, np.ndarray):
@@ -87,24 +103,15 @@ def create_chunk_list(tensor: Any, rank: int | None = None, fqn: str = "the valu
     raise InputError(f"{quoted(fqn)} is {quoted(tensor)}, which has no chunks. Give an array of the saved shape.")
 
 
-def find_tensor_shard(tensor: Any, index: MetadataIndex, rank: int | None = None, local: Array | None = None) -> Array:
-    """A view of the chunk that `index` names. `local` may stand in for a `DistArray`'s shard."""
-    if hasattr(tensor, "__get_tensor_shard__"):
-        found: Array = tensor.__get_tensor_shard__(index)
-        return found
+def chunk_views(fqn: str, tensor: Any, rank: int, local: Array | None = None) -> dict[tuple[int, ...] | None, Array]:
+    """A view of each of a rank's chunks, by its offsets. `local` may stand in for a `DistArray`'s shard."""
     if isinstance(tensor, DistArray):
-        shard = tensor.local(_rank_for(tensor, rank)) if local is None else local
-        boxes = _boxes(tensor, rank, index.fqn)
-        views = [shard[(*box_slices(at, sizes), ...)] for offsets, sizes, at in boxes if offsets == index.offset]
-    elif isinstance(tensor, Sharded):
-        views = [shard.tensor for shard in _held(tensor, rank) if shard.metadata.shard_offsets == index.offset]
-    else:
-        views = [tensor] if not any(index.offset or ()) else []
-    if not views:
-        raise InputError(
-            f"{quoted(index.fqn)} has no chunk at {index.offset} on rank {rank}. Use that rank's own plan."
-        )
-    return views[0]
+        boxes = _boxes(tensor, rank, fqn)
+        shard = tensor.local(rank) if boxes and local is None else np.asarray(local)
+        return {offsets: shard[(*box_slices(at, sizes), ...)] for offsets, sizes, at in boxes}
+    if isinstance(tensor, Sharded):
+        return {shard.metadata.shard_offsets: shard.tensor for shard in _held(tensor, rank)}
+    return {(0,) * tensor.ndim: tensor}
 
 
 def sharded_tensor_metadata(
@@ -114,7 +121,7 @@ def sharded_tensor_metadata(
 
 
 def create_write_items_for_dtensor(fqn: str, tensor: DistArray, rank: int | None) -> list[WriteItem]:
-    chunks = create_chunks_from_dtensor(tensor, rank, fqn)
+    chunks = _chunks_of(tensor, rank, fqn)
     properties = properties_of(tensor.local(tensor.mesh.members[0]))
     return [
         WriteItem(
@@ -170,10 +177,43 @@ def create_read_item_for_byteio(
     return ReadItem(dest_index, (dest_offset,), storage_index, (storage_offset,), (length,), LoadItemType.BYTE_IO)
 
 
+def create_read_item_for_tensor(
+    dest_index: MetadataIndex,
+    dest_offsets: Sequence[int],
+    storage_index: MetadataIndex,
+    storage_offsets: Sequence[int],
+    lengths: Sequence[int],
+) -> ReadItem:
+    return ReadItem(dest_index, tuple(dest_offsets), storage_index, tuple(storage_offsets), tuple(lengths))
+
+
 def create_read_items(
-    fqn: str, md: TensorStorageMetadata | BytesStorageMetadata, obj: Any, rank: int | None = None
+    fqn: str,
+    md: TensorStorageMetadata | BytesStorageMetadata,
+    obj: Any,
+    rank: int | None = None,
+    *,
+    torch: str = DEFAULT_RELEASE,
 ) -> Sequence[ReadItem]:
     """The reads that fill a rank's part of `obj` from the saved value that `md` describes."""
     if isinstance(md, BytesStorageMetadata):
         return [create_read_item_for_byteio(MetadataIndex(fqn), 0, MetadataIndex(fqn), 0, 0)]
-    return create_read_items_for_chunk_list(fqn, md, create_chunk_list(obj, rank, fqn))
+    return create_read_items_for_chunk_list(fqn, md, create_chunk_list(obj, rank, fqn), torch=torch)
+
+
+def read_items_by_rank(
+    fqn: str, md: TensorStorageMetadata, tensor: DistArray | ShardedArray | NestedShardedArray, torch: str
+) -> dict[int, list[ReadItem]]:
+    """`create_read_items` for every rank in one search, where a search per rank would take ranks times chunks."""
+    chunks = {rank: create_chunk_list(tensor, rank, fqn) for rank in range(ranks_needed(tensor))}
+    held = [(rank, turn, chunk) for rank, each in chunks.items() for turn, chunk in enumerate(each)]
+    found: dict[int, list[ReadItem]] = defaultdict(list)
+    # A chunk past the end can change which dim torch sweeps, and so the order of that one rank's reads.
+    apart = {rank for rank, _, chunk in held if any(at > length for at, length in zip(chunk.offsets, md.size))}
+    held = [each for each in held if each[0] not in apart]
+    for item in create_read_items_for_chunk_list(fqn, md, [chunk for *_, chunk in held], torch=torch):
+        rank, turn, chunk = held[item.dest_index.index or 0]
+        found[rank].append(replace(item, dest_index=MetadataIndex(fqn, chunk.offsets, turn)))
+    for rank in apart:
+        found[rank] += create_read_items_for_chunk_list(fqn, md, chunks[rank], torch=torch)
+    return found

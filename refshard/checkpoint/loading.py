@@ -1,17 +1,18 @@
 """Torch's default load planner, and materialising a state dict from shapes alone."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.placed import Traits, allocate
 from refshard.arrays.tensors import Sharded, Tensor, Writes, map_shards, traits_of
-from refshard.checkpoint.items import create_read_items
+from refshard.checkpoint.items import create_read_items, read_items_by_rank
 from refshard.checkpoint.nesting import expanded_before_2_4, expands, is_tensor
 from refshard.checkpoint.plans import LoadPlan, Metadata, TensorStorageMetadata
 from refshard.errors import InputError, UnsupportedError
 from refshard.reads.chunks import ReadItem
+from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.state_dict.nesting import (
     StateDict,
     check_nesting,
@@ -30,44 +31,62 @@ Slot = tuple[Any, Any]
 
 
 def _materialised(value: Any, name: str, made: dict[int, Any]) -> Any:
-    """`value` with zeros in place of its meta tensors, or `value` itself if it has none."""
-    if isinstance(value, tuple):
-        entries = [_materialised(entry, name, made) for entry in value]
-        return value if all(new is old for new, old in zip(entries, value)) else tuple(entries)
+    """Zeros in place of a meta tensor, and any other value as it is."""
     if not isinstance(value, Tensor) or not traits_of(value).is_meta:
         return value
     if isinstance(value, Sharded):
-        raise UnsupportedError(
-            f"{quoted(name)} is a sharded tensor on the meta device, which torch cannot load. Allocate it."
-        )
+        raise UnsupportedError(f"{quoted(name)} is a sharded tensor on the meta device. Torch needs it allocated.")
     if id(value) not in made:
         traits = Traits(value.topology.device_type if isinstance(value, DistArray) else "cpu")
         made[id(value)] = map_shards(value, lambda shard, _: allocate(shard.shape, shard.dtype, traits))
     return made[id(value)]
 
 
+def _replace_tensors(root: Any, change: Callable[[Any, str], Any]) -> Any:
+    """Change each tensor. Dicts and lists are updated in place, and a tuple is rebuilt only if it has to be."""
+    check_nesting(root)
+    writes = Writes()
+
+    def visit(value: Any, path: tuple[object, ...]) -> Any:
+        if not isinstance(value, dict | list | tuple):
+            return change(value, key_of(path)) if isinstance(value, Tensor) else value
+        visited = [(key, old, visit(old, (*path, key))) for key, old in children(value)]
+        changed = [(key, new) for key, old, new in visited if new is not old]
+        if changed and isinstance(value, tuple):
+            return tuple(new for *_, new in visited)
+        for key, new in changed:
+            writes.set(value, key, new)
+        return value
+
+    result = visit(root, ())
+    writes.commit()
+    return result
+
+
+def iterate_state_dict(
+    iter_object: Any,
+    dtensor_func: Callable[[Any], Any],
+    sharded_tensor_func: Callable[[Any], Any],
+    tensor_func: Callable[[Any], Any],
+) -> Any:
+    """Replace each tensor, in place, by what the function for its kind returns. Unlike torch, keep all other values."""
+
+    def change(tensor: Any, _: str) -> Any:
+        if isinstance(tensor, Sharded):
+            return sharded_tensor_func(tensor)
+        return dtensor_func(tensor) if isinstance(tensor, DistArray) else tensor_func(tensor)
+
+    return _replace_tensors(iter_object, change)
+
+
 def init_state_dict(state_dict: Any) -> None:
     """Replace each tensor on the meta device with zeros of its shape, dtype and layout, in place."""
-    check_nesting(state_dict)
-    writes, made = Writes(), dict[int, Any]()
-
-    def visit(container: Any, path: tuple[object, ...]) -> None:
-        for key, value in children(container):
-            if isinstance(value, dict | list | tuple):
-                visit(value, (*path, key))
-            real = value if isinstance(container, tuple) else _materialised(value, key_of((*path, key)), made)
-            if real is not value:
-                writes.set(container, key, real)
-
-    visit(state_dict, ())
-    writes.commit()
+    made: dict[int, Any] = {}
+    _replace_tensors(state_dict, lambda tensor, name: _materialised(tensor, name, made))
 
 
-def create_default_local_load_plan(
-    state_dict: StateDict, metadata: Metadata, strict: bool = True, rank: int | None = None
-) -> LoadPlan:
-    """A rank's reads for a flat state dict. Saved keys that it lacks are skipped, as in torch."""
-    items: list[ReadItem] = []
+def _saved_entries(state_dict: StateDict, metadata: Metadata, strict: bool) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that was saved, with its metadata and the value to load it into."""
     for fqn, value in state_dict.items():
         entry = metadata.state_dict_metadata.get(fqn)
         if entry is None and strict:
@@ -82,8 +101,20 @@ def create_default_local_load_plan(
                 f"{format_shape(entry.size)}. Load it into the saved shape."
             )
         if entry is not None:
-            items += create_read_items(fqn, entry, value, rank)
-    return LoadPlan(items)
+            yield fqn, entry, value
+
+
+def create_default_local_load_plan(
+    state_dict: StateDict,
+    metadata: Metadata,
+    strict: bool = True,
+    rank: int | None = None,
+    *,
+    torch: str = DEFAULT_RELEASE,
+) -> LoadPlan:
+    """A rank's reads for a flat state dict. Saved keys that it lacks are skipped, as in torch."""
+    entries = _saved_entries(state_dict, metadata, strict)
+    return LoadPlan([item for entry in entries for item in create_read_items(*entry, rank, torch=torch)])
 
 
 def create_default_global_load_plan(all_plans: Sequence[LoadPlan]) -> list[LoadPlan]:
@@ -98,10 +129,15 @@ class DefaultLoadPlanner:
     """
 
     def __init__(
-        self, flatten_state_dict: bool = True, flatten_sharded_tensors: bool = True, allow_partial_load: bool = False
+        self,
+        flatten_state_dict: bool = True,
+        flatten_sharded_tensors: bool = True,
+        allow_partial_load: bool = False,
+        *,
+        torch: str = DEFAULT_RELEASE,
     ) -> None:
         self.flatten_state_dict, self.allow_partial_load = flatten_state_dict, allow_partial_load
-        self.metadata, self.writes = Metadata({}), Writes()
+        self.metadata, self.writes, self.torch = Metadata({}), Writes(), get_release(torch).name
         self._ranks: list[tuple[dict[str, Any], dict[str, Slot]]] = []
 
     @property
@@ -115,6 +151,7 @@ class DefaultLoadPlanner:
         states = per_rank(state_dict, world_size)
         self.metadata, self.writes = metadata, Writes()
         self._made: dict[int, Any] = {}
+        self._reads: dict[tuple[str, int], dict[int, list[ReadItem]]] = {}
         self._below: dict[str, list[str]] = defaultdict(list)
         for fqn, path in (metadata.planner_data or {}).items():
             for depth in range(1, len(path)):
@@ -164,7 +201,15 @@ class DefaultLoadPlanner:
         return self._ranks[rank]
 
     def create_local_plan(self, rank: int) -> LoadPlan:
-        return create_default_local_load_plan(self._view_of(rank)[0], self.metadata, not self.allow_partial_load, rank)
+        items: list[ReadItem] = []
+        for fqn, entry, value in _saved_entries(self.targets(rank), self.metadata, not self.allow_partial_load):
+            if isinstance(entry, TensorStorageMetadata) and isinstance(value, DistArray | Sharded):
+                if (fqn, id(value)) not in self._reads:
+                    self._reads[fqn, id(value)] = read_items_by_rank(fqn, entry, value, self.torch)
+                items += self._reads[fqn, id(value)].get(rank, ())
+            else:
+                items += create_read_items(fqn, entry, value, rank, torch=self.torch)
+        return LoadPlan(items)
 
     def create_global_plan(self, global_plan: Sequence[LoadPlan]) -> list[LoadPlan]:
         return create_default_global_load_plan(global_plan)

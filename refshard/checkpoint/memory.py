@@ -10,7 +10,7 @@ import numpy as np
 
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.tensors import cast
-from refshard.checkpoint.items import create_chunk_list, find_tensor_shard
+from refshard.checkpoint.items import chunk_views, create_chunk_list
 from refshard.checkpoint.loading import DefaultLoadPlanner
 from refshard.checkpoint.plans import LoadPlan, Metadata, SavePlan, TensorStorageMetadata, WriteItem
 from refshard.checkpoint.saving import DefaultSavePlanner, create_default_local_save_plan
@@ -141,17 +141,17 @@ def _fill(
     checkpoint: MemoryCheckpoint,
     planner: DefaultLoadPlanner,
 ) -> None:
-    for chunk in create_chunk_list(target, rank, fqn):
+    chunks = [chunk for chunk in create_chunk_list(target, rank, fqn) if 0 not in chunk.sizes]
+    local = planner.writes.shard_of(target, rank) if chunks and isinstance(target, DistArray) else None
+    views = {} if hasattr(target, "__get_tensor_shard__") else chunk_views(fqn, target, rank, local)
+    for chunk in chunks:
         index = MetadataIndex(fqn, chunk.offsets)
-        if 0 in chunk.sizes:
-            continue
         if sum(math.prod(read.lengths) for read in reads[index]) < math.prod(chunk.sizes):
             raise InputError(
                 f"the checkpoint has a gap in {quoted(fqn)}, within {format_box(chunk.offsets, chunk.sizes)}, which "
                 f"rank {rank} needs. Save it from every rank that holds a part."
             )
-        local = planner.writes.shard_of(target, rank) if isinstance(target, DistArray) else None
-        view = find_tensor_shard(target, index, rank, local)
+        view = views[chunk.offsets] if views else target.__get_tensor_shard__(index)
         data = np.empty(view.shape, view.dtype) if local is None else view
         for read in reads[index]:
             source = checkpoint.records[read.storage_index][(*box_slices(read.storage_offsets, read.lengths), ...)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from refshard.checkpoint import nesting
-from refshard.checkpoint.items import create_write_items, find_tensor_shard
+from refshard.checkpoint.items import chunk_views, create_write_items
 from refshard.checkpoint.plans import (
     BytesStorageMetadata,
     Metadata,
@@ -115,6 +115,7 @@ class DefaultSavePlanner:
         self._local_plans: list[SavePlan] = []
         self._global_plans: list[SavePlan] = []
         self._metadata = Metadata({})
+        self._views: dict[tuple[int, str], dict[Any, Any]] = {}
 
     @property
     def world_size(self) -> int:
@@ -124,7 +125,7 @@ class DefaultSavePlanner:
         """Take one state dict for all ranks, or a list with one per rank."""
         states = per_rank(state_dict, world_size)
         flat = {id(state): self._flattened(state) for state in distinct(states)}
-        self._flat = [flat[id(state)] for state in states]
+        self._flat, self._views = [flat[id(state)] for state in states], {}
         if len(self._local_plans) != len(states):
             self._local_plans, self._global_plans = [], []
 
@@ -178,8 +179,18 @@ class DefaultSavePlanner:
 
     def resolve_data(self, write_item: WriteItem, rank: int) -> Any:
         """The chunk, or the other value, that a rank writes for an item."""
-        value = self.sources(rank)[write_item.index.fqn]
-        return value if write_item.tensor_data is None else find_tensor_shard(value, write_item.index, rank)
+        index, value = write_item.index, self.sources(rank)[write_item.index.fqn]
+        if write_item.tensor_data is None:
+            return value
+        if hasattr(value, "__get_tensor_shard__"):
+            return value.__get_tensor_shard__(index)
+        if (rank, index.fqn) not in self._views:
+            self._views[rank, index.fqn] = chunk_views(index.fqn, value, rank)
+        if index.offset not in self._views[rank, index.fqn]:
+            raise InputError(
+                f"{quoted(index.fqn)} has no chunk at {index.offset} on rank {rank}. Use that rank's plan."
+            )
+        return self._views[rank, index.fqn][index.offset]
 
 
 def _same_items(old: SavePlan, new: SavePlan) -> bool:

@@ -56,10 +56,10 @@ ENTRIES = (
     Defect(
         id="shard-one-chunk-per-rank",
         area="sharded-tensor",
-        cause="ChunkShardingSpec.shard fails an assertion if a rank has no chunk, and loses data if one has several.",
+        cause="ChunkShardingSpec.shard fails on some ranks, and strands the others, unless each has exactly one chunk.",
         releases=_RELEASES,
-        failures=(Failure.ERROR, Failure.WRONG_DATA),
-        error_pattern="AssertionError",
+        failures=(Failure.ERROR,),
+        error_pattern="AssertionError|Number of local shards",
         pinned=ShardedCase(2, "shard", _chunks((3,), 0, 1, 0), group=(0, 1)),
         predicate=lambda case: (
             case.operation == "shard" and case.group is not None and sorted(case.tensor.owners) != sorted(case.group)

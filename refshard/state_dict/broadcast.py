@@ -81,11 +81,11 @@ class _Load:
         for state in self.locals:
             local = state.get(key)
             if isinstance(local, DistArray):
-                self.writes.set(state, key, self._filled(local, received, key, cpu_offload))
+                self.writes.set(state, key, self.filled(local, received, key, cpu_offload))
             elif local is not None:
                 self.writes.set(state, key, self.on_device(received, device))
 
-    def _filled(self, local: DistArray, whole: Array, key: Any, cpu_offload: bool) -> DistArray:
+    def filled(self, local: DistArray, whole: Array, key: Any, cpu_offload: bool) -> DistArray:
         if traits_of(local).is_meta:
             return self.cut_like(local, whole, key, "cpu" if cpu_offload else local.topology.device_type)
         is_first = (key, id(local)) not in self._done
@@ -93,6 +93,17 @@ class _Load:
         for rank in local.mesh.members if is_first else ():
             self.writes.shard_of(local, rank)[...] = pieces.local(rank)
         return pieces if cpu_offload and traits_of(local).device != "cpu" else local
+
+
+def distribute_tensors(local_state_dict: Any, keys: Iterable[Any], device: str = "cpu", pg: GroupLike = None) -> None:
+    """Where one of `keys` holds a `DistArray` and a whole tensor, fill the first from the second and keep it."""
+    load, wanted = _Load({}, local_state_dict, device, pg), list(keys)
+    for state in load.locals:
+        for key in wanted:
+            match state.get(key):
+                case (DistArray() as local, np.ndarray() as whole):
+                    load.writes.set(state, key, load.filled(local, whole, key, cpu_offload=False))
+    load.writes.commit()
 
 
 def broadcast_tensors(

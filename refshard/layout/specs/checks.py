@@ -14,6 +14,8 @@ from refshard.layout.specs.metadata import ShardMetadata, format_box, shard_boxe
 from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.text import counted, format_shape
 
+_SAMPLE = 16
+
 
 def first_meeting(offsets: IntArray, sizes: IntArray) -> tuple[int, int] | None:
     """Two boxes that meet, if any do. As in torch, an empty box strictly inside another does."""
@@ -23,13 +25,15 @@ def first_meeting(offsets: IntArray, sizes: IntArray) -> tuple[int, int] | None:
         return faults[0].boxes[0], faults[0].boxes[1]
     # Where the boxes tile, only the empty ones are left to search for.
     suspects = np.arange(len(sizes)) if faults else np.flatnonzero((sizes == 0).any(axis=1))
-    ours, theirs = meeting_pairs(offsets[suspects], sizes[suspects], offsets, sizes)
-    pairs = np.sort(np.stack([suspects[ours], theirs], axis=1), axis=1)
-    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    if not len(pairs):
-        return None
-    first, second = pairs[np.lexsort(pairs.T[::-1])[0]].tolist()
-    return first, second
+    # A sample finds a pile of boxes without listing all of its pairs.
+    for tried in (suspects[:: len(suspects) // _SAMPLE + 1], suspects):
+        ours, theirs = meeting_pairs(offsets[tried], sizes[tried], offsets, sizes)
+        pairs = np.sort(np.stack([tried[ours], theirs], axis=1), axis=1)
+        pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+        if len(pairs):
+            first, second = pairs[np.lexsort(pairs.T[::-1])[0]].tolist()
+            return first, second
+    return None
 
 
 def validate_non_overlapping_shards_metadata(shards: Iterable[ShardMetadata], *, torch: str = DEFAULT_RELEASE) -> None:

@@ -52,20 +52,22 @@ _EXTENSIONS = {
 def _cases(draw: st.DrawFn, world_size: int) -> FsdpCase:
     hook = pick(draw, ("chunk_tensor", "chunk_dtensor") * 2 + ("flatten",))
     extension = pick(
-        draw, ("none", "tensor-parallel", "tensor-parallel") + ("flipping", "forgetful") * (hook == "flatten")
+        draw, ("tensor-parallel", "none", "tensor-parallel") + ("flipping", "forgetful") * (hook == "flatten")
     )
     mesh = draw(
         strategies.meshes(
             world_size, max_dims=2 if hook == "chunk_tensor" else 3, permuted=False, subsets=False, flattened=False
         )
     )
+    if extension == "tensor-parallel" and mesh.ndim == 1 and not one_in(draw, 4):
+        mesh = Mesh((1, world_size))
     # FSDP flattens parameters, which have gradients and so are floats.
     dtype = pick(draw, ("float32", "bfloat16")) if hook == "flatten" else drawing.draw_dtype(draw)
     shape = drawing.draw_shape(draw, min_dims=int(hook != "chunk_tensor"))
-    if extension != "tensor-parallel" or mesh.ndim == 1 or not shape or one_in(draw, 4):
+    if extension != "tensor-parallel" or mesh.ndim == 1 or not shape or one_in(draw, 6):
         return FsdpCase(mesh, hook, TensorCase(shape, dtype), extension)
     dim = pick(draw, (*range(len(shape)), 0, None))
-    if dim is not None and not one_in(draw, 4):
+    if dim is not None and not one_in(draw, 3):
         shape = (*shape[:dim], mesh.shape[-1] * -(-shape[dim] // mesh.shape[-1]), *shape[dim + 1 :])
     chunks = TensorCase(shape, dtype, dim=dim or 0, owners=tuple(range(mesh.shape[-1])))
     # Torch cannot rebuild a ShardedTensor that has a chunk past its end, as the ledger says elsewhere.
@@ -146,6 +148,7 @@ class FsdpArea(LiteralArea[FsdpCase]):
     name = "fsdp"
     classes = ("uneven", "empty", "tensor-parallel", "row-sharded", "subgroup", "user-extension")
     metadata_names = frozenset({"held at", "holder", "shape"})
+    isolated_names = frozenset({"holder"})
     refusal_pattern = "at least a 1-dimensional tensor|meshes must be at least 2D"
 
     def cases(self, world_size: int, device: str) -> st.SearchStrategy[FsdpCase]:

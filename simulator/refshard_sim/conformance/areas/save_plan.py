@@ -45,7 +45,7 @@ def _cases(draw: st.DrawFn, world_size: int) -> SavePlanCase:
     other = pick(draw, (world_size, *range(1, world_size)))
     savers, loaders = (world_size, other) if one_in(draw, 2) else (other, world_size)
     saved = drawing.draw_state(draw, lambda: drawing.draw_tensor(draw, savers, _KINDS), tensors_in_tuples=False)
-    wanted, twist = _target(draw, saved, loaders), pick(draw, "......EEGSPD")
+    wanted, twist = _target(draw, saved, loaders), pick(draw, "." * 12 + "EEGSPD")
     if twist == "E":
         wanted["extra"] = pick(draw, (5, TensorCase((2,)), {7}))
     elif twist == "G":
@@ -170,8 +170,17 @@ def _resharding_defects(case: SavePlanCase, release: Release) -> list[Defect]:
 class SavePlanArea(LiteralArea[SavePlanCase]):
     name = "save-plan"
     classes = (
-        "uneven", "empty", "strided", "sharded", "self-describing", "nested", "meta", "other-world", "partial-load", "cached",
-    )  # fmt: skip
+        "uneven",
+        "empty",
+        "strided",
+        "sharded",
+        "self-describing",
+        "nested",
+        "meta",
+        "other-world",
+        "partial-load",
+        "cached",
+    )
     metadata_names = frozenset({"saved dtypes"})
     refusal_pattern = "Missing key|Size mismatch|partial placements|duplicated flatten key"
     needs_folder = True
@@ -213,7 +222,7 @@ class SavePlanArea(LiteralArea[SavePlanCase]):
         for state in (*case.earlier, case.saved):
             saved = checkpoint.save(_per_rank(state, case.savers, release), planner=saver)
         wanted = _per_rank(case.wanted, case.loaders, release)
-        loader = DefaultLoadPlanner(allow_partial_load=case.partial)
+        loader = DefaultLoadPlanner(allow_partial_load=case.partial, torch=release.name)
         plans = checkpoint.load(wanted, saved, planner=loader)
         answers: Answers = [{} for _ in range(self.world_size(case))]
         for rank in range(case.savers):

@@ -80,7 +80,7 @@ def _cases(draw: st.DrawFn, world_size: int) -> ShardedCase:
         return ShardedCase(world_size, operation, tensor, pick(draw, ranks), names_dtype=not one_in(draw, 3))
     group = pick(draw, (ranks, ranks[-2:], ranks[-3:], ranks[::2]))
     tensor = replace(drawing.draw_chunks(draw, tensor, group), memory_order=drawing.draw_order(draw, len(tensor.shape)))
-    is_default = group == ranks and max(tensor.owners) == ranks[-1] and one_in(draw, 6)
+    is_default = group == ranks and max(tensor.owners) == ranks[-1] and one_in(draw, 3)
     return ShardedCase(world_size, operation, tensor, pick(draw, range(len(group))), None if is_default else group)
 
 

@@ -45,6 +45,8 @@ class LiteralArea(Area[Case]):
 
     metadata_names: frozenset[str] = frozenset()
     """The meaning's answers that describe data, and are not data."""
+    isolated_names: frozenset[str] = frozenset()
+    """Those that torch can get wrong without affecting any other answer."""
     refusal_pattern: str
     """What torch's deliberate errors say."""
     needs_folder = False
@@ -82,12 +84,12 @@ class LiteralArea(Area[Case]):
             return
         self._hold(check, Side.MODEL, meaning, ours)
         theirs = self._on_torch(case, check, None)
-        if theirs is None or not self._hold(check, Side.TORCH, meaning, theirs):
+        if theirs is None or self._hold(check, Side.TORCH, meaning, theirs) - self.isolated_names:
             return
         if reason := self.incomparable(case, check.release):
             check.unchecked.add(reason)
             return
-        for name in _names(ours + theirs):
+        for name in [name for name in _names(ours + theirs) if name not in _names(meaning)]:
             check.compare(
                 Side.BEHAVIOUR, Failure.WRONG_PLAN, name, _column(ours, name), _column(theirs, name), _same_text
             )
@@ -98,14 +100,15 @@ class LiteralArea(Area[Case]):
             folder = [stack.enter_context(tempfile.TemporaryDirectory(prefix="refshard-"))] if self.needs_folder else []
             return check.on_ranks(f"bridge.literal.{name}", call, *folder, refusal=refusal, saying=self.refusal_pattern)
 
-    def _hold(self, check: Check, side: Side, meaning: Answers, answers: Answers) -> bool:
-        agreed = True
+    def _hold(self, check: Check, side: Side, meaning: Answers, answers: Answers) -> set[str]:
+        """The names of the answers that break the meaning."""
+        wrong = set()
         for name in _names(meaning):
             failure = Failure.WRONG_METADATA if name in self.metadata_names else Failure.WRONG_DATA
-            agreed &= check.compare(
-                side, failure, f"{side}'s {name}", _column(meaning, name), _column(answers, name), _same_text
-            )
-        return agreed
+            columns = _column(meaning, name), _column(answers, name)
+            if not check.compare(side, failure, f"{side}'s {name}", *columns, _same_text):
+                wrong.add(name)
+        return wrong
 
     def script(self, case: Case, release: Release) -> str:
         name, call = self.call(case)
