@@ -66,9 +66,7 @@ def _check_outputs(out: Path, svg: Path) -> None:
 
 
 def _print_result(result: "Calibration") -> None:
-    print(
-        f"torch {result.torch} on {result.topology.device_type}, mesh {format_shape(result.mesh.shape)}: {result.world}\n"
-    )
+    print(f"torch {result.torch}, mesh {format_shape(result.mesh.shape)}: {result.world}\n")
     rows = [
         (dim.name, dim.size, str(name), f"{rate.latency:,.1f}", f"{rate.bandwidth:,.3f}")
         for dim in result.timings.dims

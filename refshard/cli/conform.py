@@ -116,7 +116,8 @@ def _verdict(report: "Report") -> str:
     areas = report.areas.values()
     diverged, total = sum(area.diverged for area in areas), sum(area.cases for area in areas)
     if report.ended_early:
-        return f"INCOMPLETE: {printable(report.ended_early)}. Until then, {diverged:,} of {counted(total, 'case')} diverged."
+        found = f"{diverged:,} of {counted(total, 'case')} had diverged"
+        return f"INCOMPLETE: {printable(report.ended_early)}. By then, {found}."
     verdicts = (
         f"PASS: no divergence in {counted(total, 'case')}.",
         f"FAIL: {diverged:,} of {counted(total, 'case')} diverged.",

@@ -29,7 +29,7 @@ class Rate(NamedTuple):
 
 
 class DimTiming(NamedTuple):
-    """The link under one mesh dim. A rate's latency is per hop, and its bandwidth is of bytes that one rank receives."""
+    """The link under one mesh dim. Latency is per hop, and bandwidth is of the bytes that one rank receives."""
 
     name: str
     size: int

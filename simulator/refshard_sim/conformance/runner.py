@@ -32,7 +32,7 @@ def conform(
     worlds: Worlds | None = None,
     on_case: Callable[[str], None] = lambda area: None,
 ) -> Report:
-    """Check the installed torch on `cases` generated cases per area. The ranks are started here unless `worlds` is given."""
+    """Check the installed torch on `cases` generated cases per area. The ranks start here unless given."""
     chosen = list(dict.fromkeys(map(get_area, areas)))
     if not 1 <= cases <= MAX_CASES:
         raise InputError(f"cannot run {cases:,} cases per area. Ask for 1 to {MAX_CASES:,}.")

@@ -125,7 +125,7 @@ class Job:
 
 
 class JobPool:
-    """Like a `Pool`, with a child of each of `members` for its ranks. Those are forked again when they fall out of step."""
+    """Like a `Pool`, with a child of each of `members` for its ranks. Those that fall out of step are replaced."""
 
     def __init__(self, job: Job, members: Sequence[int], device: str, backend: str) -> None:
         self._job, self._world, self._device, self._backend = job, tuple(members), device, backend

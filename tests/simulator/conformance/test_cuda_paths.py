@@ -1,0 +1,159 @@
+"""What can be checked of the CUDA paths without a GPU."""
+
+import os
+from unittest import mock
+
+import pytest
+
+import refshard_sim.conformance.runner
+import refshard_sim.conformance.worlds
+from refshard.layout import Layout, Mesh
+from refshard.redistribute import Collective, Topology, plan_redistribute
+from refshard.redistribute.traffic import buffer_shapes
+from refshard_sim.conformance.worlds import World, Worlds
+from refshard_sim.ranks import Outcome, Pool, RankFailure
+
+
+def with_gpus(count, new_pool=None):
+    worlds = Worlds("cuda")
+    worlds.gpu_count = count
+    worlds._new_pool = new_pool
+    return worlds
+
+
+class OnCpus(Pool):
+    """Stands in for ranks on GPUs. One call in `gap` meets a collective that the backend lacks."""
+
+    def __init__(self, world_size, gap=0):
+        super().__init__(world_size)
+        self.calls, self.gap = 0, gap
+
+    def run(self, fn, backend, name, *arguments, timeout):
+        self.calls += 1
+        if self.gap and "private" not in name and self.calls % self.gap == 0:
+            message = "ProcessGroupGloo::send: unsupported device type cuda"
+            return Outcome([None], [RankFailure(0, "error", "RuntimeError", message, "")], [""])
+        arguments = ["cpu" if isinstance(each, str) and each == "cuda" else each for each in arguments]
+        return super().run(refshard_sim.conformance.worlds.call_by_name, name, *arguments, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [
+        (8, [(4, "nccl", 4), (6, "nccl", 6), (8, "nccl", 8)]),
+        (4, [(4, "nccl", 4), (6, "gloo", 4), (8, "gloo", 4)]),
+        (2, [(4, "gloo", 2), (6, "gloo", 2), (8, "gloo", 2), (2, "nccl", 2)]),
+        (1, [(4, "gloo", 1), (6, "gloo", 1), (8, "gloo", 1), (1, "nccl", 1)]),
+    ],
+)
+def test_nccl_runs_where_each_rank_has_a_gpu(gpus, expected):
+    worlds = with_gpus(gpus)
+    assert [worlds.world(size) for size in worlds.sizes()] == [World(*each, hosts=1) for each in expected]
+
+
+def conform_on_one_gpu(cli, monkeypatch, gap, *options):
+    pretend = with_gpus(1, lambda size: OnCpus(size, gap))
+    monkeypatch.setattr(refshard_sim.conformance.worlds, "open_worlds", lambda *_: pretend)
+    return cli("conform", "--device", "cuda", "--area", "cost", "--cases", 20, "--world", 2, *options)
+
+
+def test_the_report_gives_each_cases_backend_and_those_that_could_not_run(cli, monkeypatch):
+    result = conform_on_one_gpu(cli, monkeypatch, 3, "--json")
+    area = result.json["areas"]["cost"]
+    assert (result.status, area["cases"], area["agree"]) == (0, 20, 20)
+    assert [(each["ranks"], each["backend"], each["gpus"]) for each in area["worlds"]] == [
+        (1, "nccl", 1),
+        (2, "gloo", 1),
+    ]
+    assert sum(each["cases"] for each in area["worlds"]) == 20
+    assert area["not_run"][
+        "2 ranks over gloo, on 1 GPU of 1 host: ProcessGroupGloo::send: unsupported device type cuda"
+    ]
+    assert "NCCL could not run on 2 ranks" in result.json["notes"][0]
+
+
+def test_an_area_whose_cases_cannot_run_is_no_pass(cli, monkeypatch):
+    result = conform_on_one_gpu(cli, monkeypatch, 1)
+    assert result.status == 2
+    assert "cases could not run on 2 ranks over gloo" in result.stdout
+    assert "INCOMPLETE" in result.stdout
+
+
+def test_no_gpu_is_status_2_with_the_reason(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for command in (["conform", "--area", "layout"], ["calibrate"]):
+        result = cli(*command, "--device", "cuda")
+        assert (result.status, result.stdout) == (2, "")
+        assert result.stderr.startswith("refshard: cannot run on the device 'cuda': torch ")
+
+
+def test_a_torch_with_no_record_is_named(cli, monkeypatch):
+    nearest = refshard_sim.conformance.runner.installed_release()
+    monkeypatch.setattr(refshard_sim.conformance.runner, "installed_release", lambda: nearest)
+    monkeypatch.setattr(refshard_sim.conformance.runner, "version", lambda _: "2.99.1")
+    result = cli("conform", "--area", "layout", "--cases", 1, "--world", 1)
+    assert f"torch 2.99.1 has no record, so the nearest, {nearest.name}, is used" in result.stdout
+
+
+def gather_on_a_shared_gpu(store_file):
+    import torch
+    import torch.distributed as dist
+
+    from refshard_sim.bridge import cuda
+
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    with mock.patch.object(cuda, "visible_gpus", lambda: ["only"]), mock.patch("torch.cuda.set_device") as set_device:
+        backend = cuda.take_gpu(rank, "gloo")
+    dist.init_process_group(backend, store=dist.FileStore(store_file, 2), rank=rank, world_size=2)
+    staged = torch._C._dispatch_has_kernel_for_dispatch_key("_c10d_functional::all_gather_into_tensor", "CUDA")
+    gathered = cuda.gather_through_host(torch.tensor([rank]), 2, dist.group.WORLD.group_name)
+    return set_device.call_args.args, os.environ["LOCAL_RANK"], staged, gathered.tolist()
+
+
+def test_ranks_that_share_a_gpu_gather_through_the_host(tmp_path):
+    with Pool(2) as pool:
+        assert pool.run(gather_on_a_shared_gpu, str(tmp_path / "store")).unwrap() == [((0,), "0", True, [0, 1])] * 2
+
+
+def issued_on_a_fake_cuda_mesh(rank, src, dst):
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from refshard_sim.bridge.collective_log import CollectiveLog
+    from refshard_sim.bridge.dtensors import spec_of
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=src.mesh.size)
+    mesh = DeviceMesh("cuda", src.mesh.ranks.tolist())
+    before, after = (spec_of(layout, "float32", mesh, True) for layout in (src, dst))
+    local = torch.zeros(compute_local_shape_and_global_offset(src.shape, mesh, before.placements)[0])
+    with CollectiveLog() as log:
+        result = redistribute_local_tensor(local, before, after)
+    return log.issued, tuple(result.shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mesh", "src", "dst", "rank"),
+    [
+        ((5, 3), (4,), "S(0)", "S(1)", 3),
+        ((13, 6, 7), (2, 4), "S(2),S(0)", "R,S(1)", 5),
+        ((100, 70), (8, 8), "P(sum),S(1)", "R,S(0)", 63),
+    ],
+)
+def test_a_cuda_mesh_issues_the_all_to_all_that_the_plan_says(shape, mesh, src, dst, rank):
+    src, dst = Layout(shape, Mesh(mesh), src), Layout(shape, Mesh(mesh), dst)
+    steps = plan_redistribute(src, dst, topology=Topology("cuda")).steps
+    planned = [
+        (step.collective.value, tuple(group), int(buffer_shapes(step)[rank].prod()) * 4)
+        for step in steps
+        for group in src.mesh.groups(step.mesh_dims)
+        if rank in group and step.collective is not Collective.NONE
+    ]
+    assert "all_to_all" in [kind for kind, *_ in planned]
+    with Pool(1) as pool:
+        assert pool.run(issued_on_a_fake_cuda_mesh, rank, src, dst).unwrap() == [(planned, dst.local_shape(rank))]
