@@ -153,9 +153,11 @@ def layout_pairs(
     new_partials: bool = False,
 ) -> tuple[Layout, Layout]:
     """A source and a target on one mesh. The target may keep a Partial; it makes one only with `new_partials`."""
-    src = draw(layouts(shape, mesh, partial=partial, strided=strided, ordered=ordered))
+    mesh = mesh or draw(meshes())
+    sizes = draw(shapes()) if shape is None else tuple(shape)
+    src = _layout(draw, sizes, mesh, _reduce_ops(draw, partial), strided, ordered)
     ops = (sorted(set(src.partials.values())) or _reduce_ops(draw, partial)) if new_partials and one_in(draw, 4) else ()
-    dst = _layout(draw, src.shape, src.mesh, ops, strided, ordered)
+    dst = _layout(draw, sizes, mesh, ops, strided, ordered)
     for mesh_dim in src.partials:
         if (not dst.partials or set(dst.partials.values()) <= set(src.partials.values())) and one_in(draw, 5):
             dst = dst.with_placement(mesh_dim, src.placements[mesh_dim])

@@ -98,7 +98,6 @@ class Mesh:
         """This mesh once `mesh[dims]._flatten()` has been called, which lets torch merge collectives over `dims`."""
         merged = self._ascending_dims(dims or range(self.ndim))
         flat = copy.copy(self)
-        flat.__dict__.pop("_key", None)
         flat.flattened = tuple(sorted({*self.flattened, merged})) if len(merged) > 1 else self.flattened
         return flat
 
@@ -184,6 +183,12 @@ class Mesh:
         """Torch's equality of meshes, which does not see flattening or the size of the world."""
         return self is other or self._key[:3] == other._key[:3]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the definition without the caches."""
+        is_plain = self._is_row_major and self._world_is_known and self.size == self.world_size
+        ranks, world_size = None if is_plain else self.members, self.world_size if self._world_is_known else None
+        return _rebuilt, (self.shape, self.names, ranks, world_size, self.flattened)
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Mesh) and self._key == other._key)
 
@@ -204,6 +209,18 @@ class Mesh:
         if self.world_size != self.ranks.max() + 1:
             arguments.append(f"world_size={self.world_size}")
         return f"Mesh({', '.join(arguments)})" + "".join(f".flatten{dims}" for dims in self.flattened)
+
+
+def _rebuilt(
+    shape: tuple[int, ...],
+    names: tuple[str, ...] | None,
+    ranks: list[int] | None,
+    world_size: int | None,
+    flattened: tuple[tuple[int, ...], ...],
+) -> Mesh:
+    mesh = Mesh(shape, names, ranks=ranks, world_size=world_size)
+    mesh.flattened = flattened
+    return mesh
 
 
 def _as_mesh_shape(shape: object) -> tuple[int, ...]:

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 import refshard as rs
@@ -34,3 +36,9 @@ def test_results_are_indexed_by_global_rank():
 def test_refusals(build, message):
     with pytest.raises(rs.InputError, match=message):
         build()
+
+
+def test_a_pickle_keeps_the_mesh_and_drops_its_caches():
+    for mesh in (rs.Mesh((64, 64), names=("dp", "tp")).flatten(), rs.Mesh(ranks=[[3, 1], [5, 0]], world_size=8)):
+        assert mesh.on_mesh.any() and pickle.loads(pickle.dumps(mesh)) == mesh
+        assert len(pickle.dumps(mesh)) < 200

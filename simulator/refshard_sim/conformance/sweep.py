@@ -25,10 +25,10 @@ SHRINK_CHECKS = 150
 SHRINK_SECONDS = 60.0
 _PATIENCE = 2000
 """Proposals in a row that may be passed over, before taking a class, or a new case, not to exist in these worlds."""
-_WARM_UP = 50
-"""Hypothesis opens with this many near-minimal examples, which would fill a short run."""
+_BATCH = 9
+"""From its tenth example on, Hypothesis mostly mutates earlier ones. Fresh ones cover more, so searches stop short."""
 _SETTINGS = settings(
-    max_examples=1500,
+    max_examples=_BATCH,
     database=None,
     deadline=None,
     derandomize=False,
@@ -71,14 +71,13 @@ class Sweep:
         self._quota = -int(-count * CLASS_SHARE // 1)
         self._seen: set[str] = set()
         self._shrunk: set[object] = set()
-        self._proposed = self._passed_over = 0
+        self._passed_over = 0
         self._shrinker: _Shrinker | None = None
 
     def run(self, world_sizes: Sequence[int], seed: int) -> AreaReport:
         started, seeds = time.monotonic(), random.Random(f"{seed} {self.area.name}")
         cases = st.one_of([self.area.cases(size, self.worlds.device) for size in world_sizes])
         while self.report.cases < self.count and not self.report.skipped:
-            self._proposed = 0
             with contextlib.suppress(_Stop, NoSuchExample):
                 find(cases, self._is_interesting, settings=_SETTINGS, random=seeds)
             if self._shrinker:
@@ -110,9 +109,8 @@ class Sweep:
     def _try(self, case: Any) -> bool:
         if self.report.cases >= self.count:
             raise _Stop
-        self._proposed += 1
         classes, key = self.area.classify(case), repr(case)
-        wanted = self._proposed > _WARM_UP and key not in self._seen and self._fits_quotas(classes)
+        wanted = key not in self._seen and self._fits_quotas(classes)
         if not wanted and self._passed_over < _PATIENCE:
             self._passed_over += 1
             return False
