@@ -8,8 +8,11 @@ from refshard.errors import InputError
 from refshard.text import quoted
 
 DEFAULT_RELEASE = "2.13"
+_MINORS = 10_000
+"""More than any major version has, so that 3.0 lies beyond every 2.x."""
 
 _FLOAT8 = {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"}
+_GLOO_MISSING_DTYPES = frozenset({"int16", "uint16", "uint32", "uint64", *_FLOAT8})
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class OpBehaviour:
     refuses_empty_expansion: bool = False
     pointwise: Literal["follow-first", "follow-widest", "expand"] = "expand"
     """Whether a pointwise op copies its most sharded input, and which on a tie, or weighs every strategy."""
+    strided_views: bool = True
+    """Whether a reshape may give a strided shard."""
     trusts_extrema: bool = True
     """Whether P(max) and P(min) pass through add, maximum, sign and the like, which NaN or infinity can upset."""
     partial_matmuls: frozenset[str] = frozenset({"mm", "bmm"})
@@ -44,7 +49,7 @@ class Release:
 
     partition_ops: frozenset[str] = frozenset({"sum", "avg", "min", "max"})
     """The reduce ops that a replicated value can become a Partial of."""
-    gloo_missing_dtypes: frozenset[str] = frozenset({"int16", "uint16", "uint32", "uint64", *_FLOAT8})
+    gloo_missing_dtypes: frozenset[str] = _GLOO_MISSING_DTYPES
     """The dtypes that Gloo's collectives cannot carry."""
     gloo_averages: bool = True
     gloo_has_all_to_all: bool = True
@@ -93,9 +98,11 @@ _RECORDS = (
             inplace_keeps_output=False,
             checks_written_args=False,
             pointwise="follow-first",
+            strided_views=False,
             partial_matmuls=frozenset(),
         ),
         partition_ops=frozenset({"sum"}),
+        gloo_missing_dtypes=_GLOO_MISSING_DTYPES | {"complex64", "complex128"},
         gloo_averages=False,
         gloo_has_all_to_all=False,
         empty_offset_is_length=False,
@@ -116,7 +123,9 @@ _RECORDS = (
         "2.11",
         strides_follow_shape=False,
         plans_undecodable_strided=False,
-        ops=OpBehaviour(drops_mixed_partials=False, inplace_keeps_output=False, pointwise="follow-widest"),
+        ops=OpBehaviour(
+            drops_mixed_partials=False, inplace_keeps_output=False, pointwise="follow-widest", strided_views=False
+        ),
     ),
     Release("2.13"),
     Release(
@@ -154,8 +163,8 @@ def nearest_release(version: str) -> Release:
     """The record for `version`, or else the closest one; the older wins a tie."""
     major, minor = _minor_version(version)
 
-    def distance(name: str) -> tuple[int, int, int]:
+    def distance(name: str) -> tuple[int, int]:
         other_major, other_minor = _minor_version(name)
-        return abs(other_major - major), abs(other_minor - minor), other_minor
+        return abs((other_major - major) * _MINORS + other_minor - minor), other_minor
 
     return RELEASES[min(RELEASES, key=distance)]

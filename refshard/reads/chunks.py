@@ -155,7 +155,7 @@ def read_items_between(
         wanted, saved = wanted[order], saved[order]
     elif len(wanted) and saved_offsets.shape[1]:
         # Torch sweeps the longest dim: wanted chunks by start, then saved chunks by end; ties keep list order.
-        sweep = np.maximum(saved_ends.max(axis=0), wanted_ends.max(axis=0)).argmax()
+        sweep = np.argmax([max(ours.max(), theirs.max()) for ours, theirs in zip(saved_ends.T, wanted_ends.T)])
         turns = [np.argsort(np.argsort(key[:, sweep], kind="stable")) for key in (wanted_offsets, saved_ends)]
         order = np.argsort(turns[0][wanted] * len(saved_ends) + turns[1][saved], kind="stable")
         wanted, saved = wanted[order], saved[order]

@@ -55,9 +55,7 @@ def torch_route(
             raise UnsupportedError(f"torch {release.name} has no graph planner. Use its default, or a later torch.")
         start, goal = decode_order(src), decode_order(dst)
         if start and goal and release.has_shard_order:
-            moves = cheapest_moves(
-                start, goal, dtype.itemsize, topology.links(src.mesh), *([True] if release.zero_fills_shards else [])
-            )
+            moves = cheapest_moves(start, goal, dtype.itemsize, topology.links(src.mesh), release.zero_fills_shards)
             return Route(moves, start, searched=True)
         src, dst = encode_order(src), encode_order(dst)
         if release.strided_is_shard:

@@ -76,9 +76,9 @@ class LayoutArea(Area[LayoutCase]):
         if check.compare(Side.TORCH, Failure.WRONG_METADATA, "torch's shape and offset", expected, theirs):
             table = reported_strides(layout, seen[0]["global_stride"], check.release).tolist()
             strides = [tuple(row) if on_mesh else None for row, on_mesh in zip(table, layout.mesh.on_mesh)]
-            overlaps = any(defect.id == "TMP" for defect in check.defects)
+            overlaps = any(Failure.WRONG_STRIDES in defect.failures for defect in check.defects)
             side = Side.TORCH if overlaps else Side.BEHAVIOUR
-            check.compare(side, Failure.WRONG_METADATA, "local strides", strides, [each["stride"] for each in seen])
+            check.compare(side, Failure.WRONG_STRIDES, "local strides", strides, [each["stride"] for each in seen])
 
     def _check_shards(self, case: LayoutCase, check: Check) -> None:
         layout, array = case.layout, _array(case)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from refshard import strategies
 from refshard.defects import Failure, ReadsCase
 from refshard.defects.cases import Box
+from refshard.defects.dtensor_fixed import has_wrong_strided_boxes
 from refshard.dtypes import Array
 from refshard.layout import Layout
 from refshard.layout.meaning import shard_of
@@ -98,7 +99,9 @@ class ReadsArea(Area[ReadsCase]):
 
     def _compare_plans(self, plan: ReadPlan, reads: list[Any], seen: list[Any], check: Check) -> None:
         layouts = plan.saved, plan.wanted
-        if any(not each.is_box.all() or (not each.has_default_order and readings_differ(each)) for each in layouts):
+        miscounted = check.release.strided_is_shard and any(map(has_wrong_strided_boxes, layouts))
+        misread = any(not each.has_default_order and readings_differ(each) for each in layouts)
+        if miscounted or misread or not all(each.is_box.all() for each in layouts):
             check.unchecked.add("read items, where torch's boxes are wrong but happened to give the right shards")
             return
         boxes = plan.saved_offsets[plan.writers].tolist(), plan.saved.local_shapes[plan.writers].tolist()

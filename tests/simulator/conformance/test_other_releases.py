@@ -1,0 +1,42 @@
+"""A torch that the project has no record of."""
+
+import importlib
+
+from refshard_sim.conformance import conform, runner
+from refshard_sim.conformance.worlds import Worlds
+from refshard_sim.ranks import shared_pool
+
+
+def run_without(module_name, attribute, name, *arguments):
+    """On a rank: call into the bridge as if torch had moved one private function."""
+    from refshard_sim.bridge.private import private
+    from refshard_sim.conformance.worlds import call_by_name
+
+    module = importlib.import_module(module_name)
+    private.cache_clear()
+    moved = vars(module).pop(attribute)
+    try:
+        return call_by_name(name, *arguments)
+    finally:
+        setattr(module, attribute, moved)
+
+
+class WorldsWithoutACost(Worlds):
+    def run(self, world_size, name, arguments, timeout):
+        moved = "torch.distributed.tensor._collective_utils", "redistribute_cost"
+        return shared_pool(world_size).run(run_without, *moved, name, *arguments, timeout=timeout)
+
+
+def test_a_moved_private_function_skips_only_the_area_that_needs_it():
+    report = conform(["cost", "layout"], cases=3, world_sizes=[4], worlds=WorldsWithoutACost())
+    cost, layout = report.areas.values()
+    assert "has no torch.distributed.tensor._collective_utils.redistribute_cost" in cost.skipped
+    assert (cost.cases, layout.cases, layout.skipped, report.exit_status) == (0, 3, None, 2)
+
+
+def test_the_nearest_record_is_used_and_named(worlds, monkeypatch):
+    installed = runner.installed_release().name
+    near = {"2.7": "2.8.0", "2.11": "2.10.0", "2.13": "2.14.0", "2.16": "2.17.0"}[installed]
+    monkeypatch.setattr(runner, "version", lambda _: near)
+    report = conform(["cost"], cases=2, world_sizes=[4], worlds=worlds)
+    assert report.release == installed and f"torch {near} has no record" in report.notes[0]
