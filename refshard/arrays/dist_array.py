@@ -14,10 +14,11 @@ from refshard.errors import InputError, UnsupportedError
 from refshard.layout.layout import Layout, PlacementsLike
 from refshard.layout.meaning import value_of
 from refshard.layout.mesh import Mesh
-from refshard.layout.placements import AnyShard, Partial, Placement
+from refshard.layout.placements import AnyShard, Placement
+from refshard.layout.readings import same_ownership
 from refshard.layout.reductions import partition
 from refshard.redistribute.plan import plan_redistribute
-from refshard.redistribute.refusals import check_partition, check_public_target
+from refshard.redistribute.refusals import check_distributable, check_public_target
 from refshard.redistribute.topology import CPU, Topology
 from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.text import format_shape, quoted
@@ -94,7 +95,7 @@ class DistArray(Operators, Drawable):
         dst = placements if isinstance(placements, Layout) else Layout(self.shape, self.mesh, placements)
         topology = topology or self.topology
         if not allow_partial and planner != "direct":
-            check_public_target(self.layout, dst)
+            check_public_target(self.layout, dst, self.torch)
         plan = plan_redistribute(
             self.layout, dst, dtype=self.dtype, topology=topology, planner=planner, torch=self.torch
         )
@@ -108,7 +109,9 @@ class DistArray(Operators, Drawable):
                 f"{self!r} is a slice, transpose or reshape, and a write to it would not reach the array that it came "
                 "from. Assign to that array, as in x[:3] = 0, or call .copy() first."
             )
-        if other.layout != self.layout:
+        if (other.shape, other.layout.partials) != (self.shape, self.layout.partials) or not same_ownership(
+            other.layout, self.layout
+        ):
             raise UnsupportedError(f"cannot write {other!r} into {self!r}. Redistribute it first.")
         self._shards = other._shards
 
@@ -127,9 +130,8 @@ def distribute(
     """
     value, release = copied(array, "the array"), get_release(torch)
     layout = Layout(value.shape, mesh, placements)
-    layout.pending_reduction()
+    check_distributable(layout, release)
     for mesh_dim, op in layout.partials.items():
-        check_partition(Partial(op), release)
         value = partition(value, op, mesh.shape[mesh_dim])
     shards = dict.fromkeys(mesh.members, value)
     for chain in layout.splits:
@@ -144,7 +146,7 @@ def distribute(
 def from_locals(
     shards: ShardsLike, layout: Layout, *, topology: Topology = CPU, torch: str = DEFAULT_RELEASE
 ) -> DistArray:
-    """Torch's `DTensor.from_local` for all ranks at once. It checks every shape and every replica, as torch does not."""
+    """Torch's `DTensor.from_local` for all ranks at once. Unlike torch, it checks every shape and every replica."""
     if not isinstance(layout, Layout):
         raise InputError(f"from_locals needs a Layout, not {quoted(layout)}. Write Layout(shape, mesh, placements).")
     layout.pending_reduction()

@@ -32,9 +32,9 @@ def item(array: DistArray) -> Any:
 def get_item(array: DistArray, key: Any) -> Any:
     """Basic indexing, or one array of ids after any whole slices."""
     parts = key if isinstance(key, tuple) else (key,)
-    if parts and isinstance(parts[-1], DistArray | np.ndarray | list):
-        if all(isinstance(part, slice) and part == slice(None) for part in parts[:-1]):
-            return take(array, parts[-1], len(parts) - 1)
+    leading = all(isinstance(part, slice) and part == slice(None) for part in parts[:-1])
+    if parts and leading and isinstance(parts[-1], DistArray | np.ndarray | list):
+        return take(array, parts[-1], len(parts) - 1)
     result = Call("slice", [array], {"key": _basic(key, array)}).run(lambda shard: shard[_local_key(key, array)])
     result.is_view = True
     return result

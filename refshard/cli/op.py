@@ -6,7 +6,6 @@ import typer
 
 from refshard.cli.options import (
     NEGATIVE_ARGUMENTS,
-    DeviceOption,
     DevicesPerHostOption,
     DtypeOption,
     FlattenOption,
@@ -16,6 +15,7 @@ from refshard.cli.options import (
     read_mesh,
 )
 from refshard.cli.output import JsonFlag, print_json
+from refshard.cli.topology_option import OptionalDeviceOption, TopologyOption, read_topology
 from refshard.releases import DEFAULT_RELEASE
 
 CONTEXT_SETTINGS = NEGATIVE_ARGUMENTS
@@ -40,8 +40,9 @@ def command(
     dtype: DtypeOption = "float32",
     ranks: RanksOption = None,
     flatten: FlattenOption = None,
-    device: DeviceOption = "cpu",
+    device: OptionalDeviceOption = None,
     devices_per_host: DevicesPerHostOption = None,
+    topology_file: TopologyOption = None,
     torch: TorchOption = DEFAULT_RELEASE,
     show_all: Annotated[bool, typer.Option("--all", help="List every candidate, not only the cheapest.")] = False,
     json: JsonFlag = False,
@@ -55,10 +56,9 @@ def command(
     from refshard.cli.op_report import as_json, print_choice
     from refshard.cli.op_request import OpRequest
     from refshard.ops import propagate_op_sharding
-    from refshard.redistribute import Topology
 
     request = OpRequest(op, shapes, read_mesh(mesh, ranks, flatten), inputs, dtype, dim, keepdim, to)
-    choice = propagate_op_sharding(request.schema(Topology(device, devices_per_host), torch))
+    choice = propagate_op_sharding(request.schema(read_topology(device, devices_per_host, topology_file), torch))
     if json:
         print_json(as_json(choice))
     else:

@@ -27,6 +27,12 @@ def _labelled_plans(choice: Choice) -> list[tuple[int | None, RedistributePlan]]
     return [*enumerate(choice.plans), *((None, plan) for plan in inner_plans(choice))]
 
 
+def _predicted_time(choice: Choice) -> float | None:
+    if choice.op_schema.topology.timings is None:
+        return None
+    return sum((plan.predicted_time or 0.0 for _, plan in _labelled_plans(choice) if plan.steps), 0.0)
+
+
 def _costs(strategy: OpSpec) -> list[float]:
     return [costs[0] for costs in strategy.redistribute_cost or ()]
 
@@ -57,6 +63,8 @@ def print_choice(choice: Choice, show_all: bool) -> None:
     if not is_torchs_choice(choice):
         say("This rule is ours. Torch gives the same values, and may place them otherwise.")
     _print_plans(plans)
+    if (predicted := _predicted_time(choice)) is not None:
+        say(f"Predicted time on the calibrated links: {predicted:,.0f} µs.")
     if choice.outputs[0].partials:
         say("The result is Partial: its reduction is still to come, and is not in the cost.")
     warn_of_defects(defects_of(choice), schema.torch)
@@ -104,5 +112,6 @@ def as_json(choice: Choice) -> dict[str, object]:
             if step.collective is not Collective.NONE
         ],
         "bytes_received": sum(exact_total(plan.bytes_received) for _, plan in plans),
+        "predicted_time": _predicted_time(choice),
         "defects": defects_json(defects_of(choice)),
     }

@@ -41,8 +41,10 @@ class DTensorSpec:
     @staticmethod
     def from_layout(layout: Layout, dtype: object = "float32") -> "DTensorSpec":
         """The spec that torch has for `layout`: a shard order becomes strided placements."""
-        spec = DTensorSpec(layout.mesh, encode_order(layout).placements, TensorMeta(layout.shape, as_dtype(dtype)))
-        spec.layout = layout
+        literal = encode_order(layout)
+        spec = DTensorSpec(layout.mesh, literal.placements, TensorMeta(layout.shape, as_dtype(dtype)))
+        # An order among mesh dims of one rank leaves no mark on the placements, or on who owns what.
+        spec.layout, spec.literal_layout = layout if literal.is_strided else literal, literal
         return spec
 
     @cached_property

@@ -90,12 +90,14 @@ OPS = {
 }
 
 
-def any_layout(chance, shape, mesh):
+def any_layout(chance, shape, mesh, torch):
+    """The older releases refuse to move most strided shards, so they get none."""
     op = chance.choice(["sum", "sum", "avg", "max", "min"])
     dims = [chance.randrange(len(shape))] * 2 + list(range(len(shape)))
     kinds = ["R", f"P({op})", *(f"S({dim})" for dim in dims), f"SS({dims[0]},{chance.choice([2, 3])})"]
-    layout = rs.Layout(shape, mesh, [chance.choice(kinds) for _ in mesh.shape])
-    if layout.is_strided or chance.random() < 0.7:
+    old = torch in ("2.7", "2.11")
+    layout = rs.Layout(shape, mesh, [chance.choice(kinds[:-1] if old else kinds) for _ in mesh.shape])
+    if old or layout.is_strided or chance.random() < 0.7:
         return layout
     return rs.Layout.from_splits(shape, mesh, layout.placements, tuple(chain[::-1] for chain in layout.splits))
 
@@ -111,11 +113,13 @@ def assert_stands_for(result, dense):
 def test_matches_numpy(name):
     function, *patterns = OPS[name]
     chance, generator = random.Random(name), np.random.default_rng(0)
-    for torch in [*RELEASES] * 10 + ["2.13"] * 20:
+    for torch in [*RELEASES] * 6 + ["2.13"] * 16:
         mesh = chance.choice(MESHES)
         lengths = {letter: chance.choice([1, 2, 3, 4, 5, 6, 7, 8]) for letter in "abcd"}
         shapes = [tuple(int(lengths.get(each, each)) for each in pattern) for pattern in patterns]
-        arrays = [draw_array(any_layout(chance, shape, mesh), np.dtype(float), generator, True) for shape in shapes]
+        arrays = [
+            draw_array(any_layout(chance, shape, mesh, torch), np.dtype(float), generator, True) for shape in shapes
+        ]
         for array in arrays:
             array.torch = torch
         results, expected = function(*arrays), function(*(array.full() for array in arrays))

@@ -66,8 +66,12 @@ _TRUSTING_ROWS: dict[str, Rows] = {
 }
 _FOLLOWED_PARTIALS = {
     "follow-first": {"add": (SUM, AVG)},
-    "follow-widest": {**dict.fromkeys(("add", "sub", "mul", "div", "neg"), (SUM, AVG)), "maximum": (MAX,), "minimum": (MIN,)},
-}  # fmt: skip
+    "follow-widest": {
+        **dict.fromkeys(("add", "sub", "mul", "div", "neg"), (SUM, AVG)),
+        "maximum": (MAX,),
+        "minimum": (MIN,),
+    },
+}
 """The Partials that the releases which follow one input let through."""
 
 

@@ -47,7 +47,7 @@ class _Group:
         self.old, self.new = old, new
         self.is_even = True
 
-    def carry(self, placement: AnyShard, split: Split) -> Placement:
+    def carry(self, placement: AnyShard, split: Split, may_stride: bool) -> Placement:
         """The shard of the result that owns the same elements in the same order, or R if there is none."""
         if len(self.old) == len(self.new) == 1:
             return on_dim(placement, next(iter(self.new)))
@@ -60,6 +60,8 @@ class _Group:
             new_before, new_after = _around(self.new, dim)
             blocks, rest = divmod(before * split.blocks, new_before)
             if rest or new_length % blocks or chunk_length(new_length // blocks, split.parts) * new_after != piece:
+                continue
+            if blocks > 1 and not may_stride:
                 continue
             self.is_even = not length % (split.blocks * split.parts) and not new_length % (blocks * split.parts)
             self.old[placement.dim] //= split.parts
@@ -99,6 +101,10 @@ def reshape_strategy(op_schema: OpSchema) -> OpStrategy:
         after = each
         if isinstance(each, AnyShard):
             group = groups.get(each.dim)
-            after = group.carry(each, split_of(each, spec.mesh, mesh_dim)) if group else REPLICATE
+            after = (
+                group.carry(each, split_of(each, spec.mesh, mesh_dim), op_schema.release.ops.strided_views)
+                if group
+                else REPLICATE
+            )
         rows.append((after, REPLICATE if after == REPLICATE else each))
     return only(op_schema, rows, shape)

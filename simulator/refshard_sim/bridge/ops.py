@@ -1,0 +1,66 @@
+"""Running real ops on real DTensors. Each public function runs on every rank."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from refshard.dtypes import Array
+from refshard.layout import Layout
+from refshard_sim.bridge.collective_log import CollectiveLog
+from refshard_sim.bridge.convert import layout_of, to_numpy, torch_dtype
+from refshard_sim.bridge.dtensors import from_shards
+from refshard_sim.bridge.op_calls import DTypeName, Operand, TorchCall
+
+Sharded = tuple[Mapping[int, Array], Layout]
+
+
+class Held(NamedTuple):
+    """One rank's part of a result. A plain number has no layout."""
+
+    shard: Array
+    layout: Layout | None
+
+
+def _held(result: Any) -> Held:
+    if not isinstance(result, DTensor):
+        return Held(to_numpy(result if isinstance(result, torch.Tensor) else _exact_tensor(result)), None)
+    # Norms and embeddings leave Partials of their own kinds, which only torch can reduce.
+    plain = [
+        Replicate() if isinstance(each, Partial) and type(each) is not Partial else each for each in result.placements
+    ]
+    if tuple(plain) != result.placements:
+        result = result.redistribute(placements=plain)
+    return Held(to_numpy(result.to_local()), layout_of(result))
+
+
+def _exact_tensor(number: Any) -> Any:
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
+
+
+def _filled(argument: Any, tensors: Sequence[Any]) -> Any:
+    if isinstance(argument, list):
+        return [_filled(each, tensors) for each in argument]
+    if isinstance(argument, DTypeName):
+        return torch_dtype(argument.name)
+    return tensors[argument.index] if isinstance(argument, Operand) else argument
+
+
+def run_calls(calls: Sequence[TorchCall], inputs: Sequence[Sharded], device: str) -> tuple[Held, list[Any]]:
+    """The last call's result, and the collectives that it issued."""
+    tensors = [from_shards(shards, layout, device) for shards, layout in inputs]
+    for call in calls:
+        with CollectiveLog() as log:
+            result = operator.attrgetter(call.path)(torch)(*_filled(list(call.args), tensors), **call.kwargs)
+    if call.zeroes:
+        result.zero_()
+        result = tensors[0]
+    return _held(getattr(result, call.field) if call.field else result), log.issued
+
+
+def run_function(function: Callable[..., Any], inputs: Sequence[Sharded], device: str) -> list[Held]:
+    """This rank's part of each output of a user's function."""
+    result = function(*(from_shards(shards, layout, device) for shards, layout in inputs))
+    return list(map(_held, result if isinstance(result, tuple | list) else [result]))

@@ -1,0 +1,188 @@
+"""Area `ops`: real DTensor ops against the dense result and the model's choice, and the strategy utilities."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+from refshard.arrays import DistArray, Trace, trace
+from refshard.arrays.rule_check import differs
+from refshard.arrays.rule_trials import draw_array
+from refshard.defects import Defect, Failure, matching
+from refshard.defects.ops import OpCase, StrategyCase
+from refshard.dtypes import Array, as_dtype
+from refshard.errors import UnsupportedError
+from refshard.layout import Layout
+from refshard.layout.meaning import shard_of, value_of
+from refshard.layout.readings import encode_order
+from refshard.releases import Release
+from refshard_sim.bridge.op_calls import REFUSALS
+from refshard_sim.conformance import scripts
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.areas.ops_calls import run_numpy, torch_calls
+from refshard_sim.conformance.areas.ops_cases import MODELLED_OPS, op_cases
+from refshard_sim.conformance.areas.ops_utilities import check_utilities, utilities_script
+from refshard_sim.conformance.areas.redistribute import _collectives as expected_collectives
+from refshard_sim.conformance.check import Check, Side
+from refshard_sim.conformance.classes import layout_classes
+
+_LAYOUT_CLASSES = ("uneven", "empty", "nested", "strided", "partial")
+_BUILT_ON_VIEWS = ("reshape", "matmul", "einsum")
+"""Torch may decline these, and ask for an explicit redistribute, where the model makes one."""
+
+
+def _operands(case: OpCase, release: Release) -> list[DistArray]:
+    """Divisors are positive, since a zero would make the terms of a sum infinities of both signs."""
+    generator, arrays = np.random.default_rng(0), []
+    for at, layout in enumerate(case.inputs):
+        if case.op == "embedding" and at:
+            ids = generator.integers(0, case.inputs[0].shape[0], layout.shape)
+            arrays.append(DistArray(layout, {rank: shard_of(ids, layout, rank) for rank in layout.mesh.members}))
+        else:
+            arrays.append(draw_array(layout, as_dtype(case.dtype), generator, signed=not (case.op == "div" and at)))
+        arrays[-1].torch = release.name
+    return arrays
+
+
+def _shards(array: DistArray) -> dict[int, Array]:
+    return {rank: array.local(rank) for rank in array.mesh.members}
+
+
+class _Modelled(NamedTuple):
+    result: Any
+    sent: Trace
+    refusal: UnsupportedError | None
+
+
+def _run_model(case: OpCase, arrays: list[DistArray]) -> _Modelled:
+    with trace() as sent:
+        try:
+            return _Modelled(run_numpy(case, arrays), sent, None)
+        except UnsupportedError as refusal:
+            return _Modelled(None, sent, refusal)
+
+
+def _hold_to_dense(
+    check: Check, side: Side, shards: Sequence[Array], layout: Layout | None, dense: Array, dtype: str
+) -> bool:
+    """Whether the shards stand for the dense result, to within rounding. With no layout, each must be all of it."""
+    what = f"{side}'s result" + (f" as {layout}" if layout else "")
+    if layout and layout.shape != dense.shape:
+        return check.compare(side, Failure.WRONG_DATA, f"the shape of {what}", [dense.shape], [layout.shape])
+    expected = [shard_of(dense, layout, rank) if layout else dense for rank in range(len(shards))]
+
+    def close(wanted: Array, found: Array) -> bool:
+        return wanted.dtype == found.dtype and not differs(found, wanted, [as_dtype(dtype)])
+
+    if layout and layout.partials and all(one.shape == other.shape for one, other in zip(expected, shards)):
+        first = {rank: group[0] for group in layout.mesh.groups(layout.replica_dims) for rank in group}
+        copies = [shards[first[rank]] for rank in range(len(shards))]
+        if not check.compare(side, Failure.WRONG_DATA, f"the replicas of {what}", copies, shards, close):
+            return False
+        try:
+            total = value_of(shards, layout)
+        except UnsupportedError as error:
+            check.fail(side, Failure.WRONG_DATA, f"{what} stands for no value: {error}")
+            return False
+        shards = [shard_of(total, layout, rank) for rank in range(len(shards))]
+    return check.compare(side, Failure.WRONG_DATA, what, expected, shards, close)
+
+
+def _dense(case: OpCase, arrays: list[DistArray]) -> Array:
+    return np.asarray(run_numpy(case, [array.full() for array in arrays]))
+
+
+def _check_op(case: OpCase, check: Check) -> None:
+    arrays = _operands(case, check.release)
+    dense, (result, sent, refusal) = _dense(case, arrays), _run_model(case, arrays)
+    if isinstance(result, DistArray):
+        _hold_to_dense(check, Side.MODEL, result.locals(), result.layout, dense, case.dtype)
+    elif not refusal:
+        _hold_to_dense(check, Side.MODEL, [result], None, dense, case.dtype)
+    inputs = [(_shards(array), array.layout) for array in arrays]
+    seen = check.on_ranks(
+        "bridge.ops:run_calls",
+        torch_calls(case),
+        inputs,
+        check.device,
+        refusal=refusal,
+        may_refuse=case.op in _BUILT_ON_VIEWS,
+        saying=REFUSALS,
+    )
+    if seen is None:
+        return
+    shards, layouts = zip(*(held for held, _ in seen))
+    if not check.compare(Side.TORCH, Failure.WRONG_METADATA, "the result's layout", layouts[:1] * len(seen), layouts):
+        return
+    if not _hold_to_dense(check, Side.TORCH, shards, layouts[0], dense, case.dtype):
+        return
+    if case.op not in MODELLED_OPS:
+        check.unchecked.add("placements of ops but matmul, pointwise ops and reductions: only values were compared")
+        return
+    # Where the ledger says that torch's strategy is wrong, the model has another on purpose.
+    side = Side.TORCH if any(Failure.WRONG_PLAN in defect.failures for defect in check.defects) else Side.BEHAVIOUR
+    placements = [str(encode_order(layout)) for layout in (result.layout, layouts[0])]
+    check.compare(side, Failure.WRONG_PLAN, "the result's placements", placements[:1], placements[1:])
+    plans = sent.events[0].plans
+    if all(plan.follows_torch and not plan.defects for plan in plans):
+        ours = expected_collectives([step for plan in plans for step in plan.steps], check.world_size)
+        check.compare(side, Failure.WRONG_PLAN, "the collectives", ours, [issued for _, issued in seen])
+
+
+class OpsArea(Area[OpCase | StrategyCase]):
+    name = "ops"
+    classes = (*_LAYOUT_CLASSES, "utilities", "placements-compared", "values-only")
+
+    def cases(self, world_size: int, device: str) -> st.SearchStrategy[OpCase | StrategyCase]:
+        return op_cases(world_size)
+
+    def world_size(self, case: OpCase | StrategyCase) -> int:
+        return case.inputs[0].mesh.world_size
+
+    def classify(self, case: OpCase | StrategyCase) -> set[str]:
+        kind = (
+            "utilities"
+            if isinstance(case, StrategyCase)
+            else "placements-compared"
+            if case.op in MODELLED_OPS
+            else "values-only"
+        )
+        return layout_classes(*case.inputs) & set(_LAYOUT_CLASSES) | {kind}
+
+    def defects(self, case: OpCase | StrategyCase, release: Release) -> tuple[Defect, ...]:
+        """The op's own entries, and those of the redistributes that torch makes for it."""
+        found = list(matching(case, release))
+        if isinstance(case, OpCase) and case.op in MODELLED_OPS:
+            events = _run_model(case, _operands(case, release)).sent.events
+            found += [defect for event in events for plan in event.plans for defect in plan.defects]
+        return tuple({defect.id: defect for defect in found}.values())
+
+    def check(self, case: OpCase | StrategyCase, check: Check) -> None:
+        if isinstance(case, StrategyCase):
+            check_utilities(case, check)
+        else:
+            _check_op(case, check)
+
+    def script(self, case: OpCase | StrategyCase, release: Release) -> str:
+        if isinstance(case, StrategyCase):
+            return utilities_script(case, release)
+        arrays = _operands(case, release)
+        dense, result = _dense(case, arrays), _run_model(case, arrays).result
+        body = scripts.mesh_lines(case.inputs[0].mesh)
+        for at, array in enumerate(arrays):
+            body += scripts.dtensor_lines(f"x{at}", _shards(array), array.layout)
+        body += [f"result = {call}" for call in torch_calls(case)] + ["result = x0"] * (case.op == "setitem")
+        if case.op in MODELLED_OPS and result is not None:
+            body.append(f'expect("placements", {scripts.placements_code(result.layout)}, list(result.placements))')
+        body += [
+            f"dense = {scripts.tensor_code(dense)}",
+            "full = result.full_tensor() if isinstance(result, DTensor) else torch.tensor(result, dtype=dense.dtype)",
+            "alike = (full.shape, full.dtype) == (dense.shape, dense.dtype)",
+            "close = alike and torch.allclose(full, dense, rtol=1e-4, atol=1e-4)",
+            'expect("result", dense, dense if close else full)',
+        ]
+        return scripts.script(self.world_size(case), body)
+
+
+AREA = OpsArea()

@@ -1,0 +1,174 @@
+"""The half of area `ops` that holds our strategy utilities to torch's: same strategies, order, costs and choice."""
+
+import dataclasses
+import math
+from typing import Any
+
+from refshard import ops
+from refshard.defects import Failure
+from refshard.defects.ops import StrategyCase
+from refshard.errors import UnsupportedError
+from refshard.layout import Layout
+from refshard.layout.notation import format_placements
+from refshard.ops.schema import listed_outputs
+from refshard.redistribute import Topology
+from refshard.releases import Release
+from refshard_sim.conformance import scripts
+from refshard_sim.conformance.check import Check, Side
+
+_ABOUT_OWNERSHIP = (
+    "is_tensor_dim_sharded", "is_tensor_evenly_shardable_on_dim", "map_placements_after_broadcast",
+    "shift_shard_dims_after_insert", "shift_shard_dims_after_remove",
+)  # fmt: skip
+"""These have one right answer. What the others give is torch's to choose."""
+
+
+def for_release(case: StrategyCase, release: Release) -> StrategyCase:
+    """Less the options that the release does not have."""
+    has_out, allow_uneven = release.ops.checks_written_args, release.ops.pointwise == "expand"
+    return dataclasses.replace(case, has_out=case.has_out and has_out, allow_uneven=case.allow_uneven and allow_uneven)
+
+
+def _helpers(case: StrategyCase, release: Release) -> dict[str, Any]:
+    spec, shape, dim = ops.DTensorSpec.from_layout(case.inputs[0]), case.probe_shape, case.dim
+    dims_map = ops.infer_broadcast_dims_map(spec.shape, case.operand_shape)
+    placed = {
+        "map_placements_after_broadcast": ops.map_placements_after_broadcast(spec.placements, spec.shape, dims_map),
+        "shift_shard_dims_after_insert": ops.shift_shard_dims_after_insert(spec.placements, dim % len(shape)),
+        "shift_shard_dims_after_remove": ops.shift_shard_dims_after_remove(spec.placements, dim % len(shape)),
+    }
+    return {name: format_placements(each) for name, each in placed.items()} | {
+        "as_list": ops.as_list((dim,)),
+        "normalize_dim": ops.normalize_dim(dim, len(shape)),
+        "normalize_dims": ops.normalize_dims([dim, -1], len(shape)),
+        "prod": ops.prod(shape),
+        "is_tensor_shardable": ops.is_tensor_shardable(shape, spec, torch=release.name),
+        "is_tensor_evenly_shardable": ops.is_tensor_evenly_shardable(shape, spec, torch=release.name),
+        "is_tensor_evenly_shardable_on_dim": ops.is_tensor_evenly_shardable_on_dim(shape, spec, dim),
+        "is_tensor_dim_sharded": ops.is_tensor_dim_sharded(spec, dim),
+        "is_tensor_partial": ops.is_tensor_partial(spec),
+        "infer_broadcast_dims_map": dims_map,
+    }
+
+
+def _described(strategy: ops.OpSpec) -> tuple[list[str | None], list[str], list[float]]:
+    return (
+        [None if spec is None else str(spec) for spec in listed_outputs(strategy.output_specs)],
+        [str(spec) for spec in strategy.input_specs or ()],
+        [cost for costs in strategy.redistribute_cost or () for cost in costs],
+    )
+
+
+def _expansion(case: StrategyCase, release: Release) -> dict[str, Any]:
+    specs = [ops.DTensorSpec.from_layout(layout, case.dtype) for layout in case.inputs]
+    args, kwargs = (specs[:-1], {"out": specs[-1]}) if case.has_out else (specs, {})
+    schema = ops.OpSchema("add", args, kwargs, topology=Topology("cpu", case.devices_per_host), torch=release.name)
+    try:
+        strategy = ops.expand_to_full_mesh_op_strategy(
+            specs[0].mesh,
+            schema,
+            case.rows,
+            input_index=case.input_index,
+            inplace_op=case.inplace,
+            allow_uneven_sharding=case.allow_uneven,
+        )
+    except UnsupportedError:
+        return {"refused": True}
+    listed = strategy.strategies
+    found = {"refused": False, "strategies": list(map(_described, listed))}
+    if not listed:
+        return found
+    winners = [ops.select_min_cost_strategy(strategy, schema)]
+    for each, cost in zip(listed, case.trial_costs):
+        each.redistribute_cost = [[cost]]
+    winners.append(ops.select_min_cost_strategy(strategy, schema))
+    return found | {"winners": [list(map(id, listed)).index(id(winner)) for winner in winners]}
+
+
+def _same_costs(ours: list[float], theirs: list[float]) -> bool:
+    return len(ours) == len(theirs) and all(math.isclose(*pair, rel_tol=1e-9) for pair in zip(ours, theirs))
+
+
+def check_utilities(case: StrategyCase, check: Check) -> None:
+    case = for_release(case, check.release)
+    helpers, ours = _helpers(case, check.release), _expansion(case, check.release)
+    seen = check.on_ranks("bridge.op_strategies:run_utilities", case, check.device)
+    if seen is None:
+        return
+    theirs = seen[case.inputs[0].mesh.members[0]]
+    for name, answer in helpers.items():
+        if name not in theirs["helpers"]:
+            check.unchecked.add(f"{name}, which this torch does not have")
+            continue
+        side = Side.TORCH if name in _ABOUT_OWNERSHIP else Side.BEHAVIOUR
+        check.compare(side, Failure.WRONG_METADATA, name, [answer], [theirs["helpers"][name]])
+    check.refused = ours["refused"] and theirs["refused"]
+    listed = [(each["refused"], [row[:2] for row in each.get("strategies", ())]) for each in (ours, theirs)]
+    costs = [[cost for row in each.get("strategies", ()) for cost in row[2]] for each in (ours, theirs)]
+    if check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "refusal and strategies", listed[:1], listed[1:]):
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_COST, "the strategies' costs", costs[:1], costs[1:], _same_costs)
+        winners = [each.get("winners") for each in (ours, theirs)]
+        check.compare(
+            Side.BEHAVIOUR, Failure.WRONG_PLAN, "the winners, by real and trial costs", winners[:1], winners[1:]
+        )
+
+
+def utilities_script(case: StrategyCase, release: Release) -> str:
+    """Checks the helpers that take a spec, the number of strategies and their total finite cost."""
+    case, mesh = for_release(case, release), case.inputs[0].mesh
+    helpers, ours = _helpers(case, release), _expansion(case, release)
+    body = [*scripts.mesh_lines(mesh), "specs = []"]
+    for layout in case.inputs:
+        meta = f"TensorMeta(torch.Size({layout.shape}), (1,) * {layout.ndim}, torch.{case.dtype})"
+        body.append(f"specs.append(DTensorSpec(mesh, tuple({scripts.placements_code(layout)}), {meta}))")
+    shape, dim = case.probe_shape, case.dim
+    dims_map = helpers["infer_broadcast_dims_map"]
+    calls = {
+        "is_tensor_shardable": f"{shape}, specs[0]",
+        "is_tensor_evenly_shardable": f"{shape}, specs[0]",
+        "is_tensor_evenly_shardable_on_dim": f"{shape}, specs[0], {dim}",
+        "is_tensor_dim_sharded": f"specs[0], {dim}",
+        "map_placements_after_broadcast": f"specs[0].placements, specs[0].shape, {dims_map}",
+        "shift_shard_dims_after_insert": f"specs[0].placements, {dim % len(shape)}",
+        "shift_shard_dims_after_remove": f"specs[0].placements, {dim % len(shape)}",
+    }
+    for name, arguments in calls.items():
+        call, answer = f"utils.{name}({arguments})", helpers[name]
+        if isinstance(answer, str):
+            call, answer = f"list({call})", scripts.placements_code(Layout((1,) * 8, mesh, answer))
+        body += [f"if hasattr(utils, {name!r}):", f"    expect({name!r}, {answer}, {call})"]
+    return scripts.script(mesh.world_size, body + _expansion_lines(case, ours), _IMPORTS)
+
+
+_IMPORTS = (
+    "from torch.distributed import device_mesh",
+    "from torch.distributed.tensor import _op_schema",
+    "from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta",
+    "from torch.distributed.tensor._ops import utils",
+)
+
+
+def _expansion_lines(case: StrategyCase, ours: dict[str, Any]) -> list[str]:
+    if ours["refused"]:
+        return []
+    one = case.inputs[0].mesh[0]
+
+    def code(cell: Any) -> str:
+        return "None" if cell is None else scripts.placements_code(Layout((1,) * 8, one, [cell]))[1:-1]
+
+    rows = ", ".join(f"[{', '.join(map(code, row))}]" for row in case.rows)
+    schema = "add.out, tuple(args[:-1]), {'out': args[-1]}" if case.has_out else "add.Tensor, tuple(args), {}"
+    options = (
+        f"input_index={case.input_index}, inplace_op={case.inplace}"
+        + ", allow_uneven_sharding=True" * case.allow_uneven
+    )
+    return [
+        f"device_mesh._mesh_resources.num_devices_per_host = lambda _: {case.devices_per_host}",
+        'one = getattr(_op_schema, "OpSpec", None) or _op_schema.PlacementStrategy',
+        "args = [_op_schema.OpStrategy([one(spec)]) for spec in specs]",
+        f"schema = _op_schema.OpSchema(torch.ops.aten.{schema})",
+        "if mesh.get_coordinate() is not None:",
+        f"    found = utils.expand_to_full_mesh_op_strategy(mesh, schema, [{rows}], {options})",
+        '    costs = [f"{sum(map(sum, each.redistribute_cost)):.9g}" for each in found.strategies]',
+        f'    expect("costs", {[f"{sum(row[2]):.9g}" for row in ours["strategies"]]}, costs)',
+    ]
