@@ -1,6 +1,5 @@
 """`refshard ckpt`: what is in a checkpoint, whether it is whole, and new ones made from it."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -136,15 +135,18 @@ def plan_load(
     rules = PlacementRules(read_mesh(mesh), placements)
     [checkpoint] = _open([path], keys)
     with _bar("Planning", len(checkpoint.tensors)) as advance:
-        totals = dataclasses.asdict(load_plan.plan_load(checkpoint, rules, advance))
+        plan = load_plan.plan_load(checkpoint, rules, advance)
+        names = "reads", "bytes_needed", "bytes_read", "record_bytes", "files_touched"
+        totals = {name: getattr(plan, name) for name in names}
         reads = None if rank is None else load_plan.reads_of_rank(checkpoint, rules, rank)
     rows = zip(range(rules.mesh.world_size), *(column.tolist() for column in totals.values()))
     ranks = [dict(zip(("rank", *totals), row)) for row in rows]
     document = {
         "path": path,
         "mesh": str(rules.mesh),
-        **{name: sum(row[name] for row in ranks) for name in ("reads", "bytes_needed", "bytes_read", "record_bytes")},
+        **{name: sum(row[name] for row in ranks) for name in names[:-1]},
         "ranks": ranks,
+        "bytes_served": dict(zip(checkpoint.files, plan.bytes_served.tolist())),
         "rank": rank,
         "reads_of_rank": reads,
         "notes": load_plan.caveats(checkpoint),

@@ -1,39 +1,82 @@
 """What each rank reads when torch loads a checkpoint into given placements."""
 
+import functools
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
 from refshard.checkpoint.files.checkpoint import Checkpoint
 from refshard.checkpoint.files.entries import Advance, StoredTensor, StoredValue, no_progress
 from refshard.checkpoint.files.findings import CheckpointError
+from refshard.checkpoint.files.meetings import GridMeetings, PairMeetings, meetings
 from refshard.checkpoint.files.store import NOT_STORED
 from refshard.checkpoint.files.verify import layout_findings
 from refshard.dtypes import IntArray
 from refshard.errors import InputError, UnsupportedError
-from refshard.layout import Layout
-from refshard.layout.boxes import meeting_pairs
+from refshard.layout import Layout, Mesh
 from refshard.layout.integers import check_byte_count
 from refshard.layout.patterns import PlacementRules
-from refshard.layout.segments import sum_by
 from refshard.reads.chunks import read_items_between
 from refshard.text import quoted
 
 
-@dataclass
 class LoadTotals:
-    """Arrays indexed by rank.
+    """Arrays indexed by rank, but for `bytes_served`, which splits `bytes_read` by the checkpoint's `files`.
 
     `bytes_read` counts the elements of each chunk that a read touches, since torch loads a record whole to take a
     part of it. `record_bytes` adds the records' headers and the plain values.
     """
 
-    reads: IntArray
-    bytes_needed: IntArray
-    bytes_read: IntArray
-    record_bytes: IntArray
-    files_touched: IntArray
+    def __init__(self, checkpoint: Checkpoint, mesh: Mesh) -> None:
+        self.reads, self.bytes_needed, self.bytes_read, self.record_bytes = np.zeros((4, mesh.world_size), np.int64)
+        self.bytes_served = np.zeros(len(checkpoint.files), np.int64)
+        self._members, self._is_zipped = np.flatnonzero(mesh.on_mesh), checkpoint.store.is_zipped
+        self._parts: list[tuple[PairMeetings | GridMeetings, list[StoredTensor]]] = []
+        self._values = [entry for entry in checkpoint.entries.values() if isinstance(entry, StoredValue)]
+        self.reads[self._members] = len(self._values)
+        self.record_bytes[self._members] = sum(int(value.record_lengths[0]) for value in self._values)
+
+    def add(self, layout: Layout, tensors: list[StoredTensor]) -> None:
+        """Count tensors that have the same chunks, and are all wanted as `layout`."""
+        members, itemsizes = self._members, sum(tensor.dtype.itemsize for tensor in tensors)
+        parts = meetings(tensors[0], layout.offsets[members], layout.local_shapes[members])
+        elements, needed = tensors[0].sizes.prod(axis=1), layout.local_numels * itemsizes
+        self._parts += [(part, tensors) for part in parts]
+        self.bytes_needed += needed
+        for part in parts:
+            self.reads[members] += part.sum_per_box(np.ones_like(elements)) * len(tensors)
+        if self._is_zipped:
+            lengths = np.sum([tensor.record_lengths for tensor in tensors], axis=0)
+            for part in parts:
+                self.bytes_read[members] += part.sum_per_box(elements) * itemsizes
+                self.record_bytes[members] += part.sum_per_box(lengths)
+            served = elements * sum(part.count_per_chunk() for part in parts)
+        else:  # Torch slices a safetensors file, and so reads only what it needs.
+            self.bytes_read += needed
+            self.record_bytes += needed
+            served = elements * (len(members) // layout.num_shards)
+        for tensor in tensors:
+            np.add.at(self.bytes_served, tensor.files, served * tensor.dtype.itemsize)
+
+    @functools.cached_property
+    def files_touched(self) -> IntArray:
+        """How many files each rank opens. Unlike the sums, this takes a step for each distinct set of them."""
+        by_all = np.zeros(len(self.bytes_served), bool)
+        by_all[[value.files[0] for value in self._values]] = True
+        choices, file_sets = [np.zeros(len(self._members), np.int64)], []
+        for part, tensors in self._parts:
+            files, (choice, chunk_sets) = np.unique([tensor.files for tensor in tensors], axis=0), part.chunk_sets()
+            if len(chunk_sets) == 1:
+                by_all[files[:, chunk_sets[0]]] = True
+            else:
+                choices.append(choice)
+                file_sets.append([files[:, chunks].ravel() for chunks in chunk_sets])
+        extras = [[set(files[~by_all[files]].tolist()) for files in sets] for sets in file_sets]
+        distinct, each = np.unique(np.column_stack(choices), axis=0, return_inverse=True)
+        counts = [len(set().union(*map(list.__getitem__, extras, row[1:]))) for row in distinct.tolist()]
+        touched = np.zeros_like(self.reads)
+        touched[self._members] = by_all.sum() + np.array(counts)[each.reshape(-1)]
+        return touched
 
 
 def box_layouts(checkpoint: Checkpoint, rules: PlacementRules) -> dict[str, Layout]:
@@ -57,29 +100,10 @@ def plan_load(checkpoint: Checkpoint, rules: PlacementRules, advance: Advance = 
     """Every rank's totals, from the metadata alone. `advance` counts tensors."""
     _refuse_unplannable(checkpoint)
     check_byte_count(sum(tensor.nbytes for tensor in checkpoint.tensors.values()))
-    world, file_count = rules.mesh.world_size, len(checkpoint.files)
-    totals = LoadTotals(*(np.zeros(world, np.int64) for _ in range(5)))
-    members = np.flatnonzero(rules.mesh.on_mesh)
-    values = [entry for entry in checkpoint.entries.values() if isinstance(entry, StoredValue)]
-    totals.reads[members] += len(values)
-    totals.record_bytes[members] += sum(int(value.record_lengths[0]) for value in values)
-    touched = (members[:, None] * file_count + np.unique([value.files[0] for value in values]).astype(np.int64)).ravel()
+    totals = LoadTotals(checkpoint, rules.mesh)
     for layout, tensors in _alike(checkpoint, rules):
-        saved, itemsizes = tensors[0], sum(tensor.dtype.itemsize for tensor in tensors)
-        wanted, chunks = meeting_pairs(
-            layout.offsets[members], layout.local_shapes[members], saved.offsets, saved.sizes
-        )
-        ranks = members[wanted]
-        totals.reads += np.bincount(ranks, minlength=world) * len(tensors)
-        totals.bytes_needed += layout.local_numels * itemsizes
-        totals.bytes_read += sum_by(ranks, saved.sizes.prod(axis=1)[chunks], world) * itemsizes
-        totals.record_bytes += sum_by(ranks, np.sum([t.record_lengths for t in tensors], axis=0)[chunks], world)
-        for files in {tensor.files.tobytes(): tensor.files for tensor in tensors}.values():
-            touched = np.union1d(touched, ranks * file_count + files[chunks])
+        totals.add(layout, tensors)
         advance(len(tensors))
-    totals.files_touched = np.bincount(touched // max(file_count, 1), minlength=world)
-    if not checkpoint.store.is_zipped:  # Torch slices a safetensors file, and so reads only what it needs.
-        totals.bytes_read = totals.record_bytes = totals.bytes_needed
     return totals
 
 
