@@ -97,6 +97,8 @@ class _Evidence:
     def padded(self) -> str | None:
         zeros = self._actual == 0
         kept = self._actual[~zeros]
+        if len(np.unique(kept)) < 2:  # Masks are all zeros and ones, however they went wrong.
+            return None
         shifted = (self._actual != self._expected) & ~zeros
         if (zeros & (self._expected != 0)).any() and shifted.any() and np.isin(kept, self._expected).all():
             return "padding left in: zeros have pushed the right values out of place"

@@ -47,7 +47,8 @@ def computation_of(record: Operation) -> Computation | None:
         return facts.outputs(facts.bind(args, kwargs), op(*args, **kwargs))
 
     moves_data = facts.is_view or facts.family in _MOVES
-    return Computation(run, moves_data, moves_data or facts.family in _LINEAR, facts.is_pointwise)
+    is_linear = moves_data or facts.family in _LINEAR
+    return Computation(run, moves_data, is_linear, facts.is_pointwise, tests_equality=facts.family in ("eq", "ne"))
 
 
 def _transfer(record: Operation) -> Computation:
@@ -60,7 +61,9 @@ def _transfer(record: Operation) -> Computation:
         value = (value if divisor is None else value / divisor).to(dtype)
         return [sum(tensors[1:], value).to(dtype)]
 
-    return Computation(run, divisor is None, True, True, via and str(via).removeprefix("torch."))
+    return Computation(
+        run, moves_data=divisor is None, is_linear=True, is_pointwise=True, via=via and str(via).removeprefix("torch.")
+    )
 
 
 def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:

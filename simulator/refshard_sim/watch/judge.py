@@ -15,7 +15,7 @@ from refshard_sim.watch.computations import chooses_equally, computation_of, onl
 from refshard_sim.watch.known import known_defects
 from refshard_sim.watch.pairing import Parts
 from refshard_sim.watch.records import RANDOM, UNREAD, UNSETTLED, Alert, Operation
-from refshard_sim.watch.reference import Reference, Unchecked
+from refshard_sim.watch.reference import EXACT_COMPARISON, Reference, Unchecked
 from refshard_sim.watch.report import Finding, Report
 from refshard_sim.watch.rounding import beyond, unit_roundoff, widen
 from refshard_sim.watch.sites import fingerprint
@@ -237,7 +237,7 @@ def _check_answer(parts: Parts, position: int, expected: int, inputs: list[Shard
     """Check a result that is a Python integer or boolean, as that of `torch.equal` is."""
     wrong = [rank for rank, each in parts.items() if each.outputs[position] != expected]
     if wrong and any(each.is_rounded for each in inputs):
-        raise Unchecked("an exact comparison of a Partial")
+        raise Unchecked(EXACT_COMPARISON)
     if wrong:
         record = parts[wrong[0]]
         message = f"{record.name} gives {record.outputs[position]}, and {expected} on whole inputs."

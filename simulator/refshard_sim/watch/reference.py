@@ -22,6 +22,8 @@ from refshard_sim.bridge.snapshots import view_as_numpy, view_as_torch
 from refshard_sim.watch.assembly import Sharded, unequal
 from refshard_sim.watch.rounding import beyond, smallest_step, unit_roundoff, widen
 
+EXACT_COMPARISON = "an exact comparison of a Partial"
+
 _MOST_JIGGLES = 32
 _JIGGLE_MARGIN = 4
 
@@ -42,6 +44,7 @@ class Computation:
     is_pointwise: bool = False
     via: str | None = None
     """A dtype that values pass through, besides those of the inputs and outputs."""
+    tests_equality: bool = False
 
 
 class Reference:
@@ -81,6 +84,8 @@ class Reference:
         return wrong if wrong.any() else None
 
     def _wrong_integers(self, position: int, actual: Array) -> Array:
+        if self._rounded and self._computation.tests_equality:
+            raise Unchecked(EXACT_COMPARISON)
         low = high = self.outputs[position]
         # A comparison or a cast can go either way when a Partial's value is on the edge.
         for sample in range(_MOST_JIGGLES if self._rounded else 0):

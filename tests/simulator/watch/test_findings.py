@@ -140,7 +140,7 @@ RIGHT = {
         terms[3] = torch.randn(4096) - terms[:3].sum(0)
         for dtype in (torch.float32, torch.bfloat16):
             p = DTensor.from_local(terms[rank].to(dtype), mesh, [Partial()])
-            p.relu(), p > 0, p.long(), p.softmax(0), p * 3, p.sum(), p.full_tensor()
+            p.relu(), p > 0, p.long(), p.softmax(0), p * 3, p.sum(), p == p.redistribute(placements=[Replicate()])
     """,
     "a fused loss": """
         from torch.distributed.tensor.parallel import loss_parallel
