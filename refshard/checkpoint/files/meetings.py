@@ -39,7 +39,7 @@ class GridMeetings:
 
     def __init__(self, cells: IntArray, lows: IntArray, highs: IntArray, chunk_count: int) -> None:
         self._cells, self._chunk_count = cells, chunk_count
-        self._meets = (lows < highs).all(axis=1)
+        self._meets = np.asarray((lows < highs).all(axis=1))
         self._cut = [dim for dim, count in enumerate(cells.shape) if count > 1]
         self._lows, self._highs = lows * self._meets[:, None], highs * self._meets[:, None]
 
@@ -53,7 +53,7 @@ class GridMeetings:
         running = per_chunk[self._cells].squeeze()
         for axis in range(running.ndim):
             running = np.insert(running.cumsum(axis), 0, 0, axis)
-        totals: IntArray = sum(sign * running[corner] for sign, corner in self._corners()) * self._meets
+        totals: IntArray = np.sum([sign * running[corner] for sign, corner in self._corners()], axis=0) * self._meets
         return totals
 
     def count_per_chunk(self) -> IntArray:
