@@ -80,6 +80,6 @@ def _print_result(result: "Calibration") -> None:
          f"{score.median_error:.0%}", f"{score.median_error_rescaled:.0%}")
         for name, score in result.scores.items()
     ]  # fmt: skip
-    headers = ("model", "rank correlation", "median error", "after rescaling")
-    print_table(headers, scores, right=headers[1:])
+    measures = ("rank correlation", "median error", "after rescaling")
+    print_table(("model", *measures), scores, right=measures)
     print(f"\nNoise: a typical repeat took {result.noise:.0%} longer than the fastest.")

@@ -44,13 +44,13 @@ def command(
     On a cluster: torchrun --nnodes N --nproc-per-node K -m refshard_sim conform
     """
     require_simulator("conform")
-    from refshard_sim.conformance.areas import AREA_NAMES
-    from refshard_sim.conformance.runner import conform
+    from refshard_sim.conformance.runner import conform, default_areas
     from refshard_sim.conformance.worlds import open_worlds
 
-    areas = [name for listed in area or () for name in listed.split(",")] or AREA_NAMES
+    areas = [name for listed in area or () for name in listed.split(",")]
     sizes = [size for listed in world or () for size in parse_integers(listed, "world", "4")]
     with open_worlds(device, scratch) as worlds, progress() as bar:
+        areas = areas or default_areas(worlds.device)
         task = bar.add_task("starting ranks", total=cases * len(areas))
         report = conform(
             areas, cases=cases, seed=seed, world_sizes=sizes, worlds=worlds,
@@ -81,8 +81,8 @@ def print_report(report: "Report") -> None:
     """The summary, the ledger's tallies, what was not checked, and then each divergence."""
     areas = report.areas
     print(f"torch {report.torch} on {report.device}, against the record for {report.release}, seed {report.seed}")
-    for size, world in report.worlds.items():
-        print(f"  {counted(sum(area.worlds[size] for area in areas.values()), 'case')}: {world}")
+    for world, count in report.cases_by_world.items():
+        print(f"  {counted(count, 'case')}: {world}")
     print(*(f"Note: {note}\n" for note in report.notes), sep="")
     counts = ("cases", "agree", "refused", "known", "diverged")
     rows = [(name, *(getattr(area, count) for count in counts), f"{area.seconds:.1f}") for name, area in areas.items()]

@@ -29,7 +29,7 @@ def _collective(mesh: Any, device: str, collective: Collective, mesh_dim: int, e
     buffer = torch.ones(1 if collective is Collective.ALL_GATHER else ranks, elements // ranks, device=device)
     if collective is Collective.ALL_TO_ALL:
         return functools.partial(private("tensor._collective_utils:shard_dim_alltoall"), buffer, 1, 0, mesh, mesh_dim)
-    issue = {
+    issue: Callable[[], Any] = {
         Collective.ALL_GATHER: lambda: operators.all_gather_into_tensor(buffer, ranks, group),
         Collective.REDUCE_SCATTER: lambda: operators.reduce_scatter_tensor(buffer, "sum", ranks, group),
         Collective.ALL_REDUCE: lambda: operators.all_reduce(buffer, "sum", group),

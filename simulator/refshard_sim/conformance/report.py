@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +47,9 @@ class AreaReport:
     defects: dict[str, dict[str, int]] = field(default_factory=dict)
     """Per ledger id, the cases that its predicate `matched`, and those of them that torch `failed`."""
     worlds: Counter[int] = field(default_factory=Counter)
-    """Cases per world size. `Report.worlds` says what each size ran on."""
+    """Cases per world size."""
+    ran_on: dict[int, World] = field(default_factory=dict)
+    """The backend and devices of each world size."""
     unchecked: Counter[str] = field(default_factory=Counter)
     not_run: Counter[str] = field(default_factory=Counter)
     """Per reason, the cases that could not run. They are no part of `cases`."""
@@ -58,6 +60,10 @@ class AreaReport:
     @property
     def cases(self) -> int:
         return self.agree + self.known + self.diverged
+
+    @property
+    def cases_by_world(self) -> Counter[World]:
+        return Counter({self.ran_on[size]: count for size, count in sorted(self.worlds.items())})
 
     def record(self, check: Check, classes: Iterable[str]) -> None:
         """Count one case."""
@@ -79,9 +85,9 @@ class AreaReport:
         if self.not_run.total() > max(_NOT_RUN_PER_CASE * wanted, _LEAST_NOT_RUN):
             self.skipped = f"too few of its cases can run here: {self.not_run.most_common(1)[0][0]}"
 
-    def to_json(self, worlds: Mapping[int, World]) -> dict[str, Any]:
-        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        fields["worlds"] = [{**worlds[size]._asdict(), "cases": count} for size, count in sorted(self.worlds.items())]
+    def to_json(self) -> dict[str, Any]:
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.name != "ran_on"}
+        fields["worlds"] = _worlds_json(self.cases_by_world)
         return {"cases": self.cases, **fields, "divergences": [each.to_json() for each in self.divergences]}
 
 
@@ -94,12 +100,14 @@ class Report:
     device: str
     seed: int
     areas: dict[str, AreaReport] = field(default_factory=dict)
-    worlds: dict[int, World] = field(default_factory=dict)
-    """The backend and devices of each world size."""
     notes: list[str] = field(default_factory=list)
     """What limits the whole run's worth."""
     ended_early: str | None = None
     """Why, if a job lost a rank."""
+
+    @property
+    def cases_by_world(self) -> Counter[World]:
+        return sum((area.cases_by_world for area in self.areas.values()), Counter())
 
     @property
     def exit_status(self) -> int:
@@ -113,5 +121,9 @@ class Report:
         return 1 if any(area.diverged for area in areas) else 2 if any(area.skipped for area in areas) else 0
 
     def to_json(self) -> dict[str, Any]:
-        areas = {name: area.to_json(self.worlds) for name, area in self.areas.items()}
-        return {**vars(self), "areas": areas, "worlds": [world._asdict() for world in self.worlds.values()]}
+        areas = {name: area.to_json() for name, area in self.areas.items()}
+        return {**vars(self), "areas": areas, "worlds": _worlds_json(self.cases_by_world)}
+
+
+def _worlds_json(cases: Counter[World]) -> list[dict[str, Any]]:
+    return [{**world._asdict(), "cases": count} for world, count in cases.items()]

@@ -4,11 +4,14 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
+from typing import Any
 
 from refshard.errors import InputError
 from refshard.releases import Release, nearest_release
 from refshard.text import counted
-from refshard_sim.conformance.areas import AREA_NAMES, get_area
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.areas import AREA_NAMES, get_area, offload
+from refshard_sim.conformance.literal.area import LiteralArea
 from refshard_sim.conformance.report import AreaReport, Report
 from refshard_sim.conformance.sweep import Sweep
 from refshard_sim.conformance.worlds import START_SECONDS, Worlds, open_worlds
@@ -22,8 +25,17 @@ def installed_release() -> Release:
     return nearest_release(version("torch"))
 
 
+def default_areas(device: str) -> list[str]:
+    """Every area. Offloading is among them only where there is a GPU to offload from."""
+    return [*AREA_NAMES, *[offload.AREA.name] * (device == "cuda")]
+
+
+def _area(name: str) -> Area[Any]:
+    return offload.AREA if name.strip().lower() == offload.AREA.name else get_area(name)
+
+
 def conform(
-    areas: Sequence[str] = AREA_NAMES,
+    areas: Sequence[str] | None = None,
     *,
     cases: int = DEFAULT_CASES,
     seed: int = 0,
@@ -33,37 +45,40 @@ def conform(
     on_case: Callable[[str], None] = lambda area: None,
 ) -> Report:
     """Check the installed torch on `cases` generated cases per area. The ranks start here unless given."""
-    chosen = list(dict.fromkeys(map(get_area, areas)))
     if not 1 <= cases <= MAX_CASES:
         raise InputError(f"cannot run {cases:,} cases per area. Ask for 1 to {MAX_CASES:,}.")
     release = installed_release()
     with contextlib.nullcontext(worlds) if worlds else open_worlds(device) as ranks:
+        chosen = list(dict.fromkeys(map(_area, default_areas(ranks.device) if areas is None else areas)))
         sizes = ranks.sizes(world_sizes)
         # Start one world now, so that ranks which cannot start are an error of the run, not of an area.
         ranks.run(sizes[0], "bridge.private:private", ("tensor:DTensor.__name__",), START_SECONDS).unwrap()
         report = Report(version("torch"), release.name, ranks.device, seed)
-        report.worlds = {size: ranks.world(size) for size in sizes}
-        report.notes = list(_notes(report))
         for area in chosen:
             if ranks.lost:
                 report.areas[area.name] = AreaReport(dict.fromkeys(area.classes, 0), skipped="the run had ended")
                 continue
-            sweep = Sweep(area, cases, ranks, release, functools.partial(on_case, area.name))
-            report.areas[area.name] = sweep.run(sizes, seed)
+            used = ranks.on_cpus if isinstance(area, LiteralArea) else ranks
+            sweep = Sweep(area, cases, used, release, functools.partial(on_case, area.name))
+            tallies = report.areas[area.name] = sweep.run(used.sizes(world_sizes), seed)
+            tallies.ran_on = {size: used.world(size) for size in tallies.worlds}
         report.ended_early = ranks.lost
+        report.notes = list(_notes(report, ranks, sizes))
     return report
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: Report, ranks: Worlds, sizes: Sequence[int]) -> Iterator[str]:
     if not report.torch.startswith(f"{report.release}."):
         yield (
             f"torch {report.torch} has no record, so the nearest, {report.release}, is used. "
             "A divergence may be a deliberate change between the two."
         )
-    shared = [world for world in report.worlds.values() if world.gpus and world.backend != "nccl"]
-    if shared:
+    if ranks.device == "cpu":
+        return
+    if shared := [str(size) for size in sizes if ranks.backend(size) != "nccl"]:
         yield (
-            f"NCCL could not run on {', '.join(str(world.ranks) for world in shared)} ranks: it needs a GPU for each, "
-            f"and there {'is' if shared[0].gpus == 1 else 'are'} {counted(shared[0].gpus, 'GPU')}. "
-            "Those ranks shared GPUs over Gloo."
+            f"NCCL could not run on {', '.join(shared)} ranks with {counted(ranks.gpu_count, 'GPU')}, since it needs "
+            "a GPU for each. Those ranks shared GPUs over Gloo."
         )
+    if on_cpus := [name for name, area in report.areas.items() if any(not each.gpus for each in area.cases_by_world)]:
+        yield f"These areas have no CUDA cases, and ran on CPUs: {', '.join(on_cpus)}."

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import pickle
 import re
 import tempfile
 from collections import Counter
@@ -65,6 +66,24 @@ def call_on_gpu(backend: str, name: str, *arguments: object) -> Any:
     return result
 
 
+class _Prepickled:
+    """Unpickles as the value that it was made from. It spares dill's slow pickler the work."""
+
+    def __init__(self, value: object) -> None:
+        self._blob = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._blob,)
+
+
+def _light(value: object) -> object:
+    """Functions are left to dill, which can send those that a rank cannot import."""
+    if not (isinstance(value, str) or callable(value)):
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            return _Prepickled(value)
+    return value
+
+
 class Worlds:
     """A warm pool of local processes for each world size, started on first use."""
 
@@ -74,6 +93,7 @@ class Worlds:
             raise InputError(f"the scratch folder {quoted(str(scratch))} is not a folder. Make it first.")
         self._scratch = scratch and scratch.resolve()
         self._pools: dict[int, Pool | JobPool] = {}
+        self._closing = contextlib.ExitStack()
 
     @property
     def lost(self) -> str | None:
@@ -90,6 +110,11 @@ class Worlds:
         if outcome.failures:
             raise UnavailableError(outcome.failures[0].message)
         return len(outcome.values[0])
+
+    @cached_property
+    def on_cpus(self) -> "Worlds":
+        """Ranks in the same places, for cases that use no GPU."""
+        return self if self.device == "cpu" else self._closing.enter_context(self._new_on_cpus())
 
     def sizes(self, asked: Sequence[int] | None = None) -> tuple[int, ...]:
         """The world sizes to run: those asked for, and the size that NCCL fits if some have too few GPUs."""
@@ -112,7 +137,9 @@ class Worlds:
         """Call the named function on every rank of a world."""
         if world_size not in self._pools:
             self._pools[world_size] = self._new_pool(world_size)
+            self._closing.callback(self._pools[world_size].close)
         pool, backend = self._pools[world_size], self.backend(world_size)
+        arguments = tuple(map(_light, arguments))
         if self.device == "cpu":
             return pool.run(call_by_name, name, *arguments, timeout=timeout)
         outcome = pool.run(call_on_gpu, backend, name, *arguments, timeout=timeout)
@@ -128,6 +155,9 @@ class Worlds:
     def _hosts(self, world_size: int) -> int:
         return 1
 
+    def _new_on_cpus(self) -> "Worlds":
+        return Worlds("cpu", self._scratch)
+
     def _new_pool(self, world_size: int) -> Pool | JobPool:
         return Pool(world_size, self.device, self.backend(world_size))
 
@@ -135,8 +165,8 @@ class Worlds:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for pool in self._pools.values():
-            pool.close()
+        self._closing.close()
+        self._pools.clear()
 
 
 class JobWorlds(Worlds):
@@ -190,6 +220,9 @@ class JobWorlds(Worlds):
 
     def _hosts(self, world_size: int) -> int:
         return len({self.job.nodes[rank] for rank in self.members(world_size)})
+
+    def _new_on_cpus(self) -> Worlds:
+        return JobWorlds(self.job, "cpu", self._scratch)
 
     def _new_pool(self, world_size: int) -> JobPool:
         return JobPool(self.job, self.members(world_size), self.device, self.backend(world_size))

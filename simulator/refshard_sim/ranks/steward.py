@@ -8,11 +8,13 @@ import os
 import pickle
 from typing import NamedTuple
 
+import dill
 from multiprocess.connection import Connection
 
 from refshard_sim.ranks.processes import RankProcess, dump_stacks, fork_server
 from refshard_sim.ranks.progress import Progress
 from refshard_sim.ranks.reply import Reply
+from refshard_sim.ranks.shipping import pack_call
 
 _PROBE_SECONDS = 1.0
 
@@ -33,11 +35,11 @@ class Answer(NamedTuple):
 
 
 class Steward:
-    """One child for each world that this rank is in. A world is named by its members, the job's ranks in order."""
+    """One child for each pool that this rank is in."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._children: dict[tuple[int, ...], RankProcess] = {}
+        self._children: dict[str, RankProcess] = {}
         self._busy: RankProcess | None = None
 
     def gpu(self) -> str:
@@ -51,19 +53,19 @@ class Steward:
         """Whether this rank's host has the folder, and can write to it."""
         return os.access(folder, os.W_OK)
 
-    def start(self, world: tuple[int, ...]) -> None:
-        """Fork this rank's child for a world."""
+    def start(self, pool: str, world: tuple[int, ...]) -> None:
+        """Fork this rank's child, if it is among `world`, the job's ranks that make up the pool."""
         if self._rank in world:
             environment = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "LOCAL_RANK")}
             environment |= {"RANK": str(world.index(self._rank)), "WORLD_SIZE": str(len(world))}
-            (self._children[world],) = fork_server().start_ranks(1, f"{__name__}:serve_in", environment)
+            (self._children[pool],) = fork_server().start_ranks(1, f"{__name__}:serve_in", environment)
 
-    def send(self, world: tuple[int, ...], packed: bytes, seconds: float) -> Answer | Remains | Progress | None:
-        """Hand the child a call, and `poll`."""
-        self._busy = self._children.get(world)
+    def send(self, pool: str, call: bytes, seconds: float) -> Answer | Remains | Progress | None:
+        """Hand the child a call, and `poll`. It is packed here, since import paths and folders differ by node."""
+        self._busy = self._children.get(pool)
         if self._busy:
             with contextlib.suppress(ConnectionError):  # A dead child shows when its reply is read.
-                self._busy.connection.send_bytes(packed)
+                self._busy.connection.send_bytes(pack_call(_run, (call,)))
         return self.poll(seconds, probe=False)
 
     def poll(self, seconds: float, probe: bool) -> Answer | Remains | Progress | None:
@@ -95,10 +97,16 @@ class Steward:
         dump_stacks([child])
         return Remains(None, child.dumped_stack(), child.take_output())
 
-    def stop(self, world: tuple[int, ...]) -> None:
-        """End this rank's child in a world."""
-        if world in self._children:
-            fork_server().discard([self._children.pop(world)])
+    def stop(self, pool: str) -> None:
+        """End this rank's child in a pool."""
+        if pool in self._children:
+            fork_server().discard([self._children.pop(pool)])
+
+
+def _run(call: bytes) -> object:
+    __tracebackhide__ = True
+    function, arguments = dill.loads(call)
+    return function(*arguments)
 
 
 def serve_in(connection: Connection, side: Connection, environment: dict[str, str | None]) -> None:

@@ -12,12 +12,14 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dill
+
 from refshard.errors import UnavailableError
 from refshard_sim.ranks.outcome import FailureKind, Outcome, RankFailure, describe_failures, name_ranks
 from refshard_sim.ranks.processes import describe_exit, fork_server
 from refshard_sim.ranks.progress import Progress, all_stranded, in_step
 from refshard_sim.ranks.reply import Reply
-from refshard_sim.ranks.shipping import pack_call, unpack_value
+from refshard_sim.ranks.shipping import unpack_value
 from refshard_sim.ranks.steward import Answer, Remains, Steward, join_through_store
 
 CANNOT_RUN = 2
@@ -129,36 +131,35 @@ class JobPool:
 
     def __init__(self, job: Job, members: Sequence[int], device: str, backend: str) -> None:
         self._job, self._world, self._device, self._backend = job, tuple(members), device, backend
-        self._started = False
+        self._name: str | None = None
 
     def run(self, fn: Callable[..., object], *args: object, timeout: float) -> Outcome:
         """Call `fn(*args)` on every rank. The time limit, in seconds, does not count starting the ranks."""
-        if not self._started:
-            self._start()
-        call = _JobCall(self._job, self._world, pack_call(fn, args), timeout)
+        call = _JobCall(self._job, self._name or self._start(), self._world, (fn, args), timeout)
         if not call.left_ranks_fit:
             self.close()
         return call.outcome()
 
-    def _start(self) -> None:
-        self._started = True
-        self._job.ask("start", self._world)
-        packed = pack_call(join_through_store, (f"refshard/{uuid.uuid4()}", self._device, self._backend))
-        if failures := _JobCall(self._job, self._world, packed, _START_SECONDS).failures:
+    def _start(self) -> str:
+        name = self._name = f"refshard/{uuid.uuid4()}"
+        self._job.ask("start", name, self._world)
+        join = join_through_store, (name, self._device, self._backend)
+        if failures := _JobCall(self._job, name, self._world, join, _START_SECONDS).failures:
             self.close()
             raise UnavailableError(f"The ranks could not start.\n{describe_failures(failures.values())}")
+        return name
 
     def close(self) -> None:
         """End the ranks. Those of a lost job end with their stewards."""
-        self._started = False
+        name, self._name = self._name, None
         with contextlib.suppress(UnavailableError):
-            self._job.ask("stop", self._world)
+            self._job.ask("stop", name)
 
 
 class _JobCall:
     """Sends a call, and polls the stewards until each rank has a reply or a failure."""
 
-    def __init__(self, job: Job, world: tuple[int, ...], packed: bytes, timeout: float) -> None:
+    def __init__(self, job: Job, pool: str, world: tuple[int, ...], call: object, timeout: float) -> None:
         self.failures: dict[int, RankFailure] = {}
         self._job, self._world = job, world
         self._replies: dict[int, Reply] = {}
@@ -166,7 +167,7 @@ class _JobCall:
         self._waiting: dict[int, Progress | None] = dict.fromkeys(range(len(world)))
         self._last_change = time.monotonic()
         deadline = self._last_change + timeout
-        self._hear(job.ask("send", world, packed, _POLL_SECONDS))
+        self._hear(job.ask("send", pool, dill.dumps(call, recurse=True), _POLL_SECONDS))
         while self._waiting:
             if time.monotonic() > deadline:
                 self._abandon("hang", f"still running after {timeout:g} s")

@@ -10,6 +10,9 @@ import refshard_sim.conformance.worlds
 from refshard.layout import Layout, Mesh
 from refshard.redistribute import Collective, Topology, plan_redistribute
 from refshard.redistribute.traffic import buffer_shapes
+from refshard_sim.conformance.areas import offload
+from refshard_sim.conformance.runner import conform, default_areas, installed_release
+from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import World, Worlds
 from refshard_sim.ranks import Outcome, Pool, RankFailure
 
@@ -72,6 +75,33 @@ def test_the_report_gives_each_cases_backend_and_those_that_could_not_run(cli, m
     assert "NCCL could not run on 2 ranks" in result.json["notes"][0]
 
 
+def test_an_area_without_cuda_cases_runs_on_cpus_and_says_so(cli, monkeypatch):
+    report = conform_on_one_gpu(cli, monkeypatch, 0, "--area", "fsdp", "--json").json
+    assert report["areas"]["fsdp"]["worlds"] == [{"ranks": 2, "backend": "gloo", "gpus": 0, "hosts": 1, "cases": 20}]
+    assert report["notes"][-1] == "These areas have no CUDA cases, and ran on CPUs: fsdp."
+
+
+def test_offloading_is_a_default_only_on_cuda():
+    assert default_areas("cuda") == [*default_areas("cpu"), "offload"]
+
+
+class Unshared(Worlds):
+    """Torch, were it to ignore `share_memory`."""
+
+    def run(self, world_size, name, arguments, timeout):
+        arguments = [each - {"share_memory"} if isinstance(each, frozenset) else each for each in arguments]
+        return super().run(world_size, name, tuple(arguments), timeout)
+
+
+def test_offload_agrees_on_cpus_and_can_fail(worlds):
+    area = conform(["offload"], cases=20, world_sizes=[2], worlds=worlds).areas["offload"]
+    assert (area.agree, area.unchecked.total()) == (20, 20)
+    case = offload.OffloadCase(Layout((3,), Mesh(2), "S(0)"), "float32", ("share_memory",), "cpu")
+    with Unshared() as faulty:
+        (mismatch,) = run_case(offload.AREA, case, faulty, installed_release()).unexcused
+    assert "(pinned, shared)" in mismatch.message
+
+
 def test_an_area_whose_cases_cannot_run_is_no_pass(cli, monkeypatch):
     result = conform_on_one_gpu(cli, monkeypatch, 1)
     assert result.status == 2
@@ -88,7 +118,7 @@ def test_no_gpu_is_status_2_with_the_reason(cli, monkeypatch):
 
 
 def test_a_torch_with_no_record_is_named(cli, monkeypatch):
-    nearest = refshard_sim.conformance.runner.installed_release()
+    nearest = installed_release()
     monkeypatch.setattr(refshard_sim.conformance.runner, "installed_release", lambda: nearest)
     monkeypatch.setattr(refshard_sim.conformance.runner, "version", lambda _: "2.99.1")
     result = cli("conform", "--area", "layout", "--cases", 1, "--world", 1)
