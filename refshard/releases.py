@@ -37,7 +37,10 @@ class OpBehaviour:
     """Whether P(max) and P(min) pass through add, maximum, sign and the like, which NaN or infinity can upset."""
     partial_matmuls: frozenset[str] = frozenset({"mm", "bmm"})
     """The products that let a Partial operand through."""
-    reductions: Literal["follow", "expand"] = "follow"
+    reductions: Literal["follow-any", "follow", "expand"] = "follow"
+    """Whether a reduction follows its input, with any Partial or only its own, or weighs every strategy."""
+    missing: frozenset[str] = frozenset()
+    """The ops that the model has and the release has no rule for."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ _RECORDS = (
             inplace_keeps_output=False,
             checks_written_args=False,
             pointwise="follow-first",
+            reductions="follow-any",
+            missing=frozenset({"dot", "argmax", "argmin"}),
             strided_views=False,
             partial_matmuls=frozenset(),
         ),

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from refshard.arrays.dispatch import Call, run_plan
@@ -47,8 +46,11 @@ def _bounds(dtype: DType) -> tuple[Any, Any]:
         raise UnsupportedError(f"{dtype} has no order, so torch has no max or min of it. Take abs() first.")
     if is_integral(dtype):
         return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    info = ml_dtypes.finfo(dtype)
-    return (-np.inf, np.inf) if np.isinf(np.float32(np.inf).astype(dtype)) else (info.min, info.max)
+    if np.isinf(np.float32(np.inf).astype(dtype)):
+        return -np.inf, np.inf
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype).min, ml_dtypes.finfo(dtype).max
 
 
 def extremum(name: str) -> Callable[..., Any]:

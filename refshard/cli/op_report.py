@@ -61,7 +61,7 @@ def print_choice(choice: Choice, show_all: bool) -> None:
     print()
     say(f"#{choice.index} wins: {choice.reason}. The result is {describe(choice.outputs[0])}.")
     if not is_torchs_choice(choice):
-        say("This rule is ours. Torch gives the same values, and may place them otherwise.")
+        say("This rule is ours. Torch may place the same values otherwise, or decline the op.")
     _print_plans(plans)
     if (predicted := _predicted_time(choice)) is not None:
         say(f"Predicted time on the calibrated links: {predicted:,.0f} µs.")

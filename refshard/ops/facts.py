@@ -12,6 +12,8 @@ from refshard.ops.rules.reductions import PENDING
 def is_torchs_choice(choice: Choice) -> bool:
     """Whether the rule is torch's, candidate for candidate. The others promise only the same values."""
     name = choice.op_schema.name
+    if (torch_product(choice.op_schema) or name) in choice.op_schema.release.ops.missing:
+        return False
     return name in PENDING or name.removesuffix("_") in ARITIES or torch_product(choice.op_schema) is not None
 
 

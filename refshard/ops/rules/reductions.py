@@ -70,7 +70,10 @@ def _is_even(op_schema: OpSchema, spec: DTensorSpec) -> bool:
 def reduction_strategy(op_schema: OpSchema) -> OpStrategy:
     """Reduce each shard and leave the rest pending. An uneven mean, or a Partial of another op, is gathered first."""
     pending, (shape, new_dims), spec = PENDING[op_schema.name], _result(op_schema), op_schema.args_spec[0]
-    passing = {pending} if pending in (MAX, MIN) else {pending} - inexact_partials(op_schema)
+    lenient = op_schema.release.ops.reductions == "follow-any" and pending in (SUM, AVG)
+    passing: set[Placement] = {SUM, AVG} if lenient else {pending}
+    if pending not in (MAX, MIN):
+        passing -= inexact_partials(op_schema)
     if op_schema.release.ops.reductions == "expand":
         rows: Rows = [
             *((pending if new < 0 else Shard(new), Shard(dim)) for dim, new in enumerate(new_dims)),

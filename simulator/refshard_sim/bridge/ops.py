@@ -28,11 +28,10 @@ def _held(result: Any) -> Held:
     if not isinstance(result, DTensor):
         return Held(to_numpy(result if isinstance(result, torch.Tensor) else _exact_tensor(result)), None)
     # Norms and embeddings leave Partials of their own kinds, which only torch can reduce.
-    plain = [
-        Replicate() if isinstance(each, Partial) and type(each) is not Partial else each for each in result.placements
-    ]
-    if tuple(plain) != result.placements:
-        result = result.redistribute(placements=plain)
+    if any(isinstance(each, Partial) and type(each) is not Partial for each in result.placements):
+        result = result.redistribute(
+            placements=[Replicate() if each.is_partial() else each for each in result.placements]
+        )
     return Held(to_numpy(result.to_local()), layout_of(result))
 
 

@@ -22,14 +22,24 @@ from refshard_sim.conformance import scripts
 from refshard_sim.conformance.area import Area
 from refshard_sim.conformance.areas.ops_calls import run_numpy, torch_calls
 from refshard_sim.conformance.areas.ops_cases import MODELLED_OPS, op_cases
-from refshard_sim.conformance.areas.ops_utilities import check_utilities, utilities_script
+from refshard_sim.conformance.areas.ops_utilities import check_utilities, side_of_strategy, utilities_script
 from refshard_sim.conformance.areas.redistribute import _collectives as expected_collectives
 from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.classes import layout_classes
 
 _LAYOUT_CLASSES = ("uneven", "empty", "nested", "strided", "partial")
 _BUILT_ON_VIEWS = ("reshape", "matmul", "einsum")
-"""Torch may decline these, and ask for an explicit redistribute, where the model makes one."""
+
+
+def _may_refuse(case: OpCase, release: Release) -> bool:
+    """Whether torch may decline what the model computes: a view that needs a redistribute, or what a release lacks."""
+    averages = case.op == "mean" or any("avg" in layout.partials.values() for layout in case.inputs)
+    strided = any(encode_order(layout).is_strided for layout in case.inputs)
+    return (
+        case.op in (*_BUILT_ON_VIEWS, *release.ops.missing)
+        or (averages and not release.gloo_averages)
+        or (strided and not release.plans_undecodable_strided)
+    )
 
 
 def _operands(case: OpCase, release: Release) -> list[DistArray]:
@@ -107,7 +117,7 @@ def _check_op(case: OpCase, check: Check) -> None:
         inputs,
         check.device,
         refusal=refusal,
-        may_refuse=case.op in _BUILT_ON_VIEWS,
+        may_refuse=_may_refuse(case, check.release),
         saying=REFUSALS,
     )
     if seen is None:
@@ -120,8 +130,7 @@ def _check_op(case: OpCase, check: Check) -> None:
     if case.op not in MODELLED_OPS:
         check.unchecked.add("placements of ops but matmul, pointwise ops and reductions: only values were compared")
         return
-    # Where the ledger says that torch's strategy is wrong, the model has another on purpose.
-    side = Side.TORCH if any(Failure.WRONG_PLAN in defect.failures for defect in check.defects) else Side.BEHAVIOUR
+    side = side_of_strategy(check)
     placements = [str(encode_order(layout)) for layout in (result.layout, layouts[0])]
     check.compare(side, Failure.WRONG_PLAN, "the result's placements", placements[:1], placements[1:])
     plans = sent.events[0].plans

@@ -89,6 +89,11 @@ def _same_costs(ours: list[float], theirs: list[float]) -> bool:
     return len(ours) == len(theirs) and all(math.isclose(*pair, rel_tol=1e-9) for pair in zip(ours, theirs))
 
 
+def side_of_strategy(check: Check) -> Side:
+    """A strategy is torch's to choose, except where the ledger says that it is wrong and the model has another."""
+    return Side.TORCH if any(Failure.WRONG_PLAN in defect.failures for defect in check.defects) else Side.BEHAVIOUR
+
+
 def check_utilities(case: StrategyCase, check: Check) -> None:
     case = for_release(case, check.release)
     helpers, ours = _helpers(case, check.release), _expansion(case, check.release)
@@ -102,15 +107,14 @@ def check_utilities(case: StrategyCase, check: Check) -> None:
             continue
         side = Side.TORCH if name in _ABOUT_OWNERSHIP else Side.BEHAVIOUR
         check.compare(side, Failure.WRONG_METADATA, name, [answer], [theirs["helpers"][name]])
+    side = side_of_strategy(check)
     check.refused = ours["refused"] and theirs["refused"]
     listed = [(each["refused"], [row[:2] for row in each.get("strategies", ())]) for each in (ours, theirs)]
     costs = [[cost for row in each.get("strategies", ()) for cost in row[2]] for each in (ours, theirs)]
-    if check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "refusal and strategies", listed[:1], listed[1:]):
-        check.compare(Side.BEHAVIOUR, Failure.WRONG_COST, "the strategies' costs", costs[:1], costs[1:], _same_costs)
+    if check.compare(side, Failure.WRONG_PLAN, "refusal and strategies", listed[:1], listed[1:]):
+        check.compare(side, Failure.WRONG_COST, "the strategies' costs", costs[:1], costs[1:], _same_costs)
         winners = [each.get("winners") for each in (ours, theirs)]
-        check.compare(
-            Side.BEHAVIOUR, Failure.WRONG_PLAN, "the winners, by real and trial costs", winners[:1], winners[1:]
-        )
+        check.compare(side, Failure.WRONG_PLAN, "the winners, by real and trial costs", winners[:1], winners[1:])
 
 
 def utilities_script(case: StrategyCase, release: Release) -> str:

@@ -1,0 +1,151 @@
+import contextlib
+import dataclasses
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+
+from refshard import Layout, Mesh, Partial, Replicate, Shard
+from refshard.arrays import reducing
+from refshard.defects import matching
+from refshard.defects.ops import OpCase, StrategyCase
+from refshard.ops import choice, expand
+from refshard.ops.rules import pointwise
+from refshard.releases import nearest_release
+from refshard_sim.conformance import conform
+from refshard_sim.conformance.areas.ops import AREA
+from refshard_sim.conformance.sweep import run_case
+from refshard_sim.conformance.worlds import Worlds, call_by_name
+from refshard_sim.ranks import shared_pool
+
+RELEASE = nearest_release(torch.__version__)
+MESH = Mesh((2, 2))
+R, S0, S1, SUM = Replicate(), Shard(0), Shard(1), Partial()
+
+
+def case(op, *tensors, **fields):
+    return OpCase(op, tuple(Layout(shape, MESH, placements) for shape, placements in tensors), **fields)
+
+
+EXP = case("exp", ((5, 3), "P(sum),S(0)"))
+MAX = case("amax", ((9, 3), "S(0),S(1)"), dim=(0,))
+MM = case("mm", ((8, 6), "S(0),R"), ((6, 4), "S(0),R"))
+TIED = StrategyCase((Layout((8, 6), MESH, "R,R"),), ((R, R), (SUM, R), (S0, S0)))
+PRICED = StrategyCase((Layout((8, 6), MESH, "S(0),S(1)"),), ((R, R), (S0, S0), (S1, S1)))
+
+
+def torch_fault(name):
+    """On a rank: the patch that breaks real torch."""
+    from torch.distributed import _functional_collectives as collectives
+    from torch.distributed.tensor._ops import utils
+
+    reduce, cost = collectives.all_reduce, utils.redistribute_cost
+    return {
+        "max for sum": mock.patch.object(collectives, "all_reduce", lambda x, **kw: reduce(x, "max", kw["group"])),
+        "reduces twice": mock.patch.object(
+            collectives, "all_reduce", lambda x, **kw: [reduce(x, **kw).wait() for _ in range(2)][-1]
+        ),
+        "cost": mock.patch.object(utils, "redistribute_cost", lambda *specs: cost(*specs) * (1 + 1e-7)),
+        "predicate": mock.patch.object(utils, "is_tensor_partial", lambda spec: True),
+    }[name]
+
+
+def call_with_fault(fault, name, *arguments):
+    with torch_fault(fault) if fault else contextlib.nullcontext():
+        return call_by_name(name, *arguments)
+
+
+class FaultyWorlds(Worlds):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault = fault
+
+    def run(self, world_size, name, arguments, timeout):
+        return shared_pool(world_size).run(call_with_fault, self.fault, name, *arguments, timeout=timeout)
+
+
+def first_mismatch(each, fault=None):
+    found = run_case(AREA, each, FaultyWorlds(fault), RELEASE).unexcused
+    return found and (found[0].side, found[0].failure)
+
+
+def test_a_short_run_has_no_divergence_and_says_what_it_left_out():
+    report = conform(["ops"], cases=80, world_sizes=[4], worlds=FaultyWorlds()).to_json()["areas"]["ops"]
+    assert (report["cases"], report["diverged"]) == (80, 0)
+    assert all(report["classes"].values())
+    assert "only values were compared" in str(report)
+
+
+def test_the_cases_that_faults_are_planted_in_agree():
+    assert not any(map(first_mismatch, (EXP, MAX, MM, TIED, PRICED)))
+
+
+def always_first(strategy, op_schema):
+    return 0, "planted"
+
+
+def reversed_product(*args, **kwargs):
+    return list(itertools.product(*args, **kwargs))[::-1]
+
+
+@pytest.mark.parametrize(
+    ("plant", "each", "expected"),
+    [
+        (lambda: mock.patch.dict(pointwise._TRUSTING_ROWS, exp=[(SUM, SUM)]), EXP, ("model", "wrong-data")),
+        (lambda: mock.patch.object(reducing, "_bounds", lambda _: (9, 9)), MAX, ("model", "wrong-data")),
+        (lambda: mock.patch.object(choice, "_select", always_first), MM, ("behaviour", "wrong-plan")),
+        (lambda: mock.patch.object(choice, "_select", always_first), TIED, ("behaviour", "wrong-plan")),
+        (
+            lambda: mock.patch.object(expand, "itertools", mock.Mock(wraps=itertools, product=reversed_product)),
+            PRICED,
+            ("behaviour", "wrong-plan"),
+        ),
+    ],
+)
+def test_a_fault_in_the_model_is_reported(plant, each, expected):
+    with plant():
+        assert first_mismatch(each) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "each", "expected"),
+    [
+        ("max for sum", case("exp", ((1, 1), "P(sum),R")), ("torch", "wrong-data")),
+        ("reduces twice", case("exp", ((1, 1), "P(sum),R")), ("behaviour", "wrong-plan")),
+        ("cost", PRICED, ("behaviour", "wrong-cost")),
+        ("predicate", PRICED, ("behaviour", "wrong-metadata")),
+    ],
+)
+def test_a_fault_in_torch_is_reported(fault, each, expected):
+    assert first_mismatch(each, fault) == expected
+
+
+def as_op_case(reported):
+    """The step of a reported case at which torch goes wrong."""
+    inputs, (tensor,) = reported["inputs"], reported["inputs"]["tensors"]
+    layout = Layout(tensor["global_shape"], Mesh(inputs["mesh_shape"]), tensor["placements"])
+    plain, argument = OpCase(inputs["op"], (layout,)), next(iter(inputs["args"]), None)
+    changes = {
+        "add": {"argument": argument},
+        "mul_each": {"op": "mul", "argument": argument},
+        "long": {"op": "to", "argument": "int64"},
+        "sum_item": {"op": "item", "inputs": (Layout((), layout.mesh, ["P"] * layout.mesh.ndim),)},
+        "max_indices": {"dim": (0,)},
+        "zero_prefix_in_place": {"op": "setitem", "dim": (0,), "argument": (0, argument)},
+        "fill_in_place": {"op": "fill_", "argument": argument},
+        "clone_then_fill": {"op": "fill_", "argument": argument},
+    }
+    return dataclasses.replace(plain, **changes.get(plain.op, {}))
+
+
+def test_every_reported_failure_is_in_the_ledger(reported_cases):
+    failures = [
+        (reported, version)
+        for reported in reported_cases.values()
+        for version, outcome in reported["torch"].items()
+        if reported["kind"] == "op"
+        and (outcome["status"] == "wrong" or (outcome["status"] == "error" and outcome["error_mode"] != "all ranks"))
+    ]
+    assert len(failures) == 24
+    assert not [(each["id"], version) for each, version in failures if not matching(as_op_case(each), version)]
