@@ -76,6 +76,8 @@ class ShardedArray:
         process_group: GroupLike = None,
         spec: "ShardingSpec | None" = None,
     ) -> None:
+        if not isinstance(metadata, ShardedTensorMetadata):
+            raise InputError(f"{quoted(metadata)} is not a ShardedTensorMetadata. From a spec, use spec.shard(array).")
         check_tiling(metadata.shards_metadata, metadata.size)
         self.process_group = group_of(metadata.shards_metadata, process_group)
         self._metadata, self._spec = metadata, spec

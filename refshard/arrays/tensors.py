@@ -1,6 +1,6 @@
 """What plain, distributed and sharded arrays have in common: traits, allocation and writing in place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -124,6 +124,8 @@ class Writes:
         return shards[rank]
 
     def set(self, container: Any, key: Any, value: Any) -> None:
+        if not isinstance(container, MutableMapping | list):
+            raise InputError(f"{quoted(key)} is in a {type(container).__name__}, which cannot be changed. Use a dict.")
         self._entries.append((container, key, value))
 
     def commit(self) -> None:

@@ -1,6 +1,7 @@
 """Whether a checkpoint's chunks tile each tensor, in the time of a sort."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +22,14 @@ def validate_global_plan(
     """A message for each chunk out of bounds, overlap and gap, up to ten of each kind per key. Empty chunks pass.
 
     As in torch, a lone plan may leave gaps, since it may be one rank's part of a save without collectives.
+    Torch's own metadata will do in place of ours.
     """
     must_fill = len(global_plan) > 1 or get_release(torch).validates_lone_plan_volume
+    entries: dict[str, Any] = metadata.state_dict_metadata
     return [
         f"{quoted(key)} of shape {format_shape(entry.size)}: {fault}"
-        for key, entry in metadata.state_dict_metadata.items()
-        if isinstance(entry, TensorStorageMetadata) and entry.size
+        for key, entry in entries.items()
+        if hasattr(entry, "chunks") and entry.size
         for fault in _faults(key, entry, must_fill)
     ]
 

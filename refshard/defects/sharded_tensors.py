@@ -27,6 +27,12 @@ def _is_uneven_weight(case: FsdpCase) -> bool:
     return case.extension == "tensor-parallel" and any(case.tensor.shape[dim] % case.mesh.shape[-1] for dim in sharded)
 
 
+def _has_a_rank_without_rows(case: FsdpCase) -> bool:
+    layout = case.tensor.layout
+    is_cut_twice = case.hook == "chunk_dtensor" and layout is not None and layout.placements[0].is_shard(0)
+    return is_cut_twice and layout is not None and layout.numel > 0 and not layout.local_numels.all()
+
+
 def _chunks_in_a_renumbered_group(case: FsdpCase) -> bool:
     return case.hook == "chunk_tensor" and case.mesh.ndim > 1 and case.mesh.shape[-1] > 1
 
@@ -100,6 +106,17 @@ ENTRIES = (
         ),
         predicate=lambda case: case.hook != "flatten" and _is_uneven_weight(case),
         upstream=f"{_UPSTREAM}/pull/188947",
+    ),
+    Defect(
+        id="fsdp-empty-weight-shard",
+        area="fsdp",
+        cause="In the tensor-parallel chunk_dtensor, a rank with no rows skips the gather that its peers wait in.",
+        releases=_RELEASES,
+        failures=(Failure.HANG,),
+        pinned=FsdpCase(
+            Mesh((2, 2)), "chunk_dtensor", TensorCase((1,), layout=Layout((1,), Mesh(2), "S(0)")), "tensor-parallel"
+        ),
+        predicate=_has_a_rank_without_rows,
     ),
     Defect(
         id="fsdp-nested-group-rank",

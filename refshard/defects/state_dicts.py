@@ -130,6 +130,16 @@ ENTRIES = (
         predicate=lambda case: any(map(hides_a_shard, tensors_in((case.saved, case.wanted, case.earlier)))),
     ),
     Defect(
+        id="dcp-saves-partial",
+        area="save-plan",
+        cause="Saving a Partial tensor keeps one rank's unreduced terms as its value.",
+        releases=("2.7",),
+        failures=(Failure.NO_REFUSAL,),
+        pinned=SavePlanCase(2, {"w": _distributed(2, Mesh(2), "P(sum)")}, 1, {}),
+        predicate=lambda case: any(each.layout and each.layout.partials for each in tensors_in(case.saved)),
+        upstream=f"{_UPSTREAM}/pull/163940",
+    ),
+    Defect(
         id="dcp-int-keys",
         area="save-plan",
         cause="A value under a key that is not a string is loaded under the key's text, and the real one stays stale.",

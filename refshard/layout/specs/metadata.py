@@ -8,7 +8,7 @@ import numpy as np
 
 from refshard.dtypes import DTYPES, IntArray, as_dtype
 from refshard.errors import InputError, UnsupportedError
-from refshard.layout.integers import MAX_ELEMENTS, as_ints
+from refshard.layout.integers import MAX_ELEMENTS, as_ints, as_shape
 from refshard.layout.specs.devices import RemoteDevice, as_remote_device
 from refshard.text import quoted
 
@@ -76,6 +76,9 @@ class ShardedTensorMetadata:
     shards_metadata: list[ShardMetadata]
     size: tuple[int, ...]
     tensor_properties: TensorProperties = field(default_factory=TensorProperties)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", as_shape(self.size))
 
 
 def format_box(offsets: Iterable[int], sizes: Iterable[int]) -> str:

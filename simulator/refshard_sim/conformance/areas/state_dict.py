@@ -14,6 +14,7 @@ from refshard.layout import Layout, Replicate
 from refshard.releases import Release
 from refshard.strategies import one_in, pick
 from refshard_sim.conformance.areas import redistribute
+from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.literal import drawing
 from refshard_sim.conformance.literal.area import Answers, LiteralArea, attempt
 from refshard_sim.conformance.literal.state_meaning import answer_of, is_valid
@@ -176,6 +177,11 @@ class StateDictArea(LiteralArea[StateDictCase]):
 
     def defects(self, case: StateDictCase, release: Release) -> tuple[Defect, ...]:
         return tuple(dict.fromkeys([*matching(case, release), *_dtensor_defects(case, release)]))
+
+    def check(self, case: StateDictCase, check: Check) -> None:
+        if "pin_memory" in case.options:
+            check.unchecked.add("real pinned memory, which needs an accelerator: torch's requests to pin were compared")
+        super().check(case, check)
 
     def meaning(self, case: StateDictCase) -> Answers | None:
         return [answer_of(case, rank) for rank in range(case.world_size)] if is_valid(case) else None

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import tempfile
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -96,9 +95,9 @@ class LiteralArea(Area[Case]):
 
     def _on_torch(self, case: Case, check: Check, refusal: RefshardError | None) -> Answers | None:
         name, call = self.call(case)
-        with contextlib.ExitStack() as stack:
-            folder = [stack.enter_context(tempfile.TemporaryDirectory(prefix="refshard-"))] if self.needs_folder else []
-            return check.on_ranks(f"bridge.literal.{name}", call, *folder, refusal=refusal, saying=self.refusal_pattern)
+        with check.shared_folder() if self.needs_folder else contextlib.nullcontext() as folder:
+            arguments = (call, folder) if self.needs_folder else (call,)
+            return check.on_ranks(f"bridge.literal.{name}", *arguments, refusal=refusal, saying=self.refusal_pattern)
 
     def _hold(self, check: Check, side: Side, meaning: Answers, answers: Answers) -> set[str]:
         """The names of the answers that break the meaning."""
