@@ -46,7 +46,9 @@ def _cuts_unevenly_on_some_ranks(case: LayoutCase) -> bool:
 
 def _strides_overlap(case: LayoutCase) -> bool:
     stride = dense_strides(case.layout.shape, case.memory_order)
-    divided = [divided_strides(case.layout, stride, with_strided) for with_strided in (False, True)]
+    # Only 2.7 counts a strided shard's pieces, and its strides matter only where its shapes are right.
+    readings = (False,) if has_wrong_strided_boxes(case.layout) else (False, True)
+    divided = [divided_strides(case.layout, stride, with_strided) for with_strided in readings]
     return any(may_overlap(case.layout.local_shapes, strides) for strides in divided)
 
 

@@ -255,6 +255,10 @@ class Layout(Drawable):
     def __hash__(self) -> int:
         return hash(self._key())
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Leaves the cached arrays out of a pickle."""
+        return Layout.from_splits, (self.shape, self.mesh, self.placements, self.splits)
+
     def _key(self) -> tuple[object, ...]:
         return self.shape, self.splits, self.placements, self.mesh
 

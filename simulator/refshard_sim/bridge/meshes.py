@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
-from functools import lru_cache
+from datetime import timedelta
+from functools import cache, lru_cache
 from typing import Any
 from unittest import mock
 
@@ -17,11 +19,35 @@ from refshard_sim.bridge.private import private
 _groups: dict[tuple[object, ...], Any] = {}
 
 
+@cache
+def _gloo_device() -> Any:
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    gloo = dist.ProcessGroupGloo
+    return gloo.create_device(interface=interface) if interface else gloo.create_default_device()
+
+
+def _on_one_gloo_device() -> contextlib.AbstractContextManager[Any]:
+    """Each Gloo device has a thread that wakes 100 times a second, and torch would give every group its own."""
+    gloo = dist.ProcessGroupGloo
+
+    class OnOneDevice(type):
+        def __call__(cls, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> Any:
+            options = gloo._Options()
+            options._devices, options._timeout = [_gloo_device()], timeout
+            return gloo(store, rank, size, options)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, gloo)
+
+    return mock.patch.object(private("distributed_c10d"), "ProcessGroupGloo", OnOneDevice("Gloo", (), {}))
+
+
 def _shared_group(ranks: list[int], **options: Any) -> Any:
     """Each new group keeps threads and sockets for good, so meshes share them. Torch still chooses the ranks."""
     key = tuple(ranks if options.get("sort_ranks") is False else sorted(ranks)), options.get("backend")
     if key not in _groups:
-        _groups[key] = dist.new_group(ranks=ranks, **options)
+        with _on_one_gloo_device():
+            _groups[key] = dist.new_group(ranks=ranks, **options)
     return _groups[key]
 
 
