@@ -21,7 +21,7 @@ import multiprocess
 from multiprocess.connection import Connection
 from multiprocess.reduction import recv_handle
 
-_PRELOAD = ("torch", "torch._dynamo", "torch.distributed.tensor", "refshard_sim.ranks.worker")
+_PRELOAD = ("torch", "torch._dynamo", "torch.distributed.tensor", "ml_dtypes", "refshard_sim.ranks.worker")
 _TICK_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
 

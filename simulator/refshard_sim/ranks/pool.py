@@ -1,7 +1,9 @@
 """A pool of warm ranks."""
 
 import os
+import signal
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -12,12 +14,13 @@ from refshard.errors import InputError, UnavailableError
 from refshard.text import quoted, suggestion
 from refshard_sim.ranks.call import Call
 from refshard_sim.ranks.outcome import Outcome, describe_failures
-from refshard_sim.ranks.processes import ForkServer, RankProcess, check_world_size, fork_server
+from refshard_sim.ranks.processes import ForkServer, RankProcess, check_world_size, fork_server, signal_all
 from refshard_sim.ranks.progress import in_step
 from refshard_sim.ranks.shipping import pack_call, unpack_value
 
 _DEVICES = ("cpu", "cuda")
 _START_SECONDS = 300.0
+_IDLE_SECONDS = 0.5
 # Giving up on a roll call too soon costs only a fork.
 _ROLL_CALL_SECONDS = 2.0
 
@@ -44,6 +47,8 @@ class Pool:
         self._server: ForkServer | None = None
         self._processes: list[RankProcess] = []
         self._store_file: Path | None = None
+        self._last_used = 0.0
+        self._is_paused = False
 
     def __enter__(self) -> Self:
         return self
@@ -57,6 +62,7 @@ class Pool:
         packed = pack_call(fn, args)
         with self._lock:
             try:
+                self._wake()
                 self._start_if_needed()
                 call = self._call(packed, limit)
                 output = [process.take_output() for process in self._processes]
@@ -65,6 +71,7 @@ class Pool:
             except BaseException:
                 self.close()
                 raise
+            self._last_used = time.monotonic()
         values = [None] * self.world_size
         for rank, reply in call.replies.items():
             if reply.value is not None:
@@ -85,8 +92,26 @@ class Pool:
                 if self._store_file and server.running:
                     self._store_file.unlink(missing_ok=True)
 
+    def _is_intact(self) -> bool:
+        return self._server is not None and self._server.running and not _any_has_died(self._processes)
+
+    def _pause_when_idle(self, processes: list[RankProcess]) -> None:
+        """Each Gloo group polls a hundred times a second on each rank, so a few idle pools could fill a core."""
+        while self._processes is processes:
+            time.sleep(_IDLE_SECONDS)
+            with self._lock:
+                is_idle = not self._is_paused and time.monotonic() - self._last_used > _IDLE_SECONDS
+                if is_idle and self._processes is processes and self._is_intact():
+                    self._is_paused = True
+                    signal_all(processes, signal.SIGSTOP)
+
+    def _wake(self) -> None:
+        if self._is_paused and self._is_intact():
+            signal_all(self._processes, signal.SIGCONT)
+        self._is_paused = False
+
     def _start_if_needed(self) -> None:
-        if self._server is not None and self._server.running and not _any_has_died(self._processes):
+        if self._is_intact():
             return
         self.close()
         self._server = fork_server()
@@ -99,6 +124,8 @@ class Pool:
             raise UnavailableError(refusal or f"The ranks could not start.\n{describe_failures(failures)}")
         for process in self._processes:
             process.take_output()
+        if self.backend == "gloo":  # NCCL's watchdog would take a pause for a hang.
+            threading.Thread(target=self._pause_when_idle, args=(self._processes,), daemon=True).start()
 
     def _call(self, packed: bytes, timeout: float) -> Call:
         assert self._server is not None

@@ -37,7 +37,9 @@ _ENVIRONMENT = {
 RANK_VARIABLES = frozenset({*_ENVIRONMENT, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
 """The environment variables in which a rank differs from its parent."""
 # Packages that are safe to import before a fork. Once a rank has needed one of their modules, later ranks inherit it.
-_FORK_SAFE = frozenset({"refshard", "refshard_sim", "torch", "numpy", "sympy", "pytest", "_pytest", "hypothesis"})
+_FORK_SAFE = frozenset(
+    {"refshard", "refshard_sim", "torch", "numpy", "ml_dtypes", "sympy", "pytest", "_pytest", "hypothesis"}
+)
 _START_SERVER = (
     "import sys; sys.path[:] = sys.argv[4:]; from refshard_sim.ranks.forkserver import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])"
@@ -93,12 +95,18 @@ class RankProcess:
         return "Stack (most recent call last):\n" + "".join(traceback.format_list(frames)) if frames else ""
 
 
+def signal_all(processes: Sequence[RankProcess], number: signal.Signals) -> None:
+    """Send a signal to each rank that is still there."""
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+
 def dump_stacks(processes: Sequence[RankProcess]) -> None:
     """Make ranks write their stacks. A signal handler in C does it, so a rank that holds the GIL answers too."""
     for process in processes:
         os.truncate(process.stack_file, 0)
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGUSR1)
+    signal_all(processes, signal.SIGUSR1)
     deadline = time.monotonic() + _STACK_SECONDS
     for process in processes:
         while time.monotonic() < deadline and not _END_OF_DUMP.search(process.stack_file.read_bytes()):

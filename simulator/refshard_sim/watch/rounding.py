@@ -3,13 +3,16 @@
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from refshard.dtypes import DTYPES, Array, is_integral
 
 
 def _limits(dtype: str) -> Any:
+    if DTYPES[dtype].isbuiltin == 1:
+        return np.finfo(DTYPES[dtype])
+    import ml_dtypes
+
     return ml_dtypes.finfo(DTYPES[dtype])  # type: ignore[no-untyped-call]
 
 

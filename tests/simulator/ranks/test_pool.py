@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -142,6 +143,15 @@ def test_sends_and_receives_keep_the_ranks(pool):
         return os.getpid()
 
     assert pool.run(send).unwrap() == pool.run(os.getpid).unwrap()
+
+
+def test_idle_ranks_are_paused_and_wake_for_the_next_call(pool):
+    pids = pool.run(os.getpid).unwrap()
+    deadline = time.monotonic() + 60
+    while not subprocess.check_output(["ps", "-o", "stat=", "-p", str(pids[-1])], text=True).strip().startswith("T"):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert pool.run(lambda: total() and os.getpid()).unwrap() == pids
 
 
 def test_ranks_draw_their_own_random_numbers(pool):
