@@ -1,5 +1,7 @@
 """The `refshard` command. Each subcommand's module loads only when it is asked for, to keep start-up short."""
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -45,6 +47,7 @@ def _root(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
+    atexit.register(gc.freeze)  # Collecting every module's objects at exit takes a quarter of a short command.
     arguments = list(sys.argv[1:] if argv is None else argv)
     app = build_app([name for name in _COMMANDS if [name] == arguments[:1]] or _COMMANDS)
     try:

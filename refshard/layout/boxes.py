@@ -11,6 +11,7 @@ from refshard.layout.segments import expand_ranges, run_starts
 
 MAX_PAIRS = 50_000_000
 MAX_CORNERS = 30_000_000
+MAX_CUT_DIMS = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ def tiling_faults(shape: Sequence[int], offsets: IntArray, sizes: IntArray, limi
     lows, highs = np.clip(offsets, 0, extent), np.clip(offsets + sizes, 0, extent)
     solid = np.flatnonzero((highs > lows).all(axis=1))
     lows, highs = lows[solid], highs[solid]
+    cut_dims = int(((lows > 0) | (highs < extent)).any(axis=0).sum())
+    if cut_dims > MAX_CUT_DIMS:
+        raise InputError(f"the chunks are cut along {cut_dims} dims, above the limit of {MAX_CUT_DIMS}.")
     weights = np.append(np.ones(len(solid), np.int64), -1)
     corners, weights = _corners(np.vstack([lows, extent * 0]), np.vstack([highs, extent]), weights, extent)
     faults: list[Fault] = []
