@@ -58,9 +58,14 @@ def properties_of(array: Array) -> TensorProperties:
     return TensorProperties(array.dtype, requires_grad=traits.requires_grad, pin_memory=traits.pin_memory)
 
 
+def box_view(array: Array, offsets: Sequence[int], sizes: Sequence[int]) -> Array:
+    """A view of one box, which stays an array even with no dims."""
+    return array[box_slices(offsets, sizes)] if array.ndim else array
+
+
 def region(array: Array, shard: ShardMetadata) -> Array:
     """A view of one shard's box in the whole array."""
-    return array[(*box_slices(shard.shard_offsets, shard.shard_sizes), ...)]
+    return box_view(array, shard.shard_offsets, shard.shard_sizes)
 
 
 class ShardedArray:
@@ -115,7 +120,7 @@ class ShardedArray:
         """The same shards as boxes. A strided shard becomes several; replicas and Partials are refused."""
         shards, local_offsets = shards_of_layout(array.layout, array.topology.device_type)
         tensors = [
-            labelled(array.local(shard.rank)[(*box_slices(at, shard.shard_sizes), ...)].copy(), Traits(shard.device))
+            labelled(box_view(array.local(shard.rank), at, shard.shard_sizes).copy(), Traits(shard.device))
             for shard, at in zip(shards, local_offsets)
         ]
         metadata = ShardedTensorMetadata(shards, array.shape, TensorProperties(array.dtype))

@@ -9,7 +9,7 @@ import numpy as np
 
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.nested_array import NestedShardedArray
-from refshard.arrays.sharded_array import LocalShard, ShardedArray, properties_of
+from refshard.arrays.sharded_array import LocalShard, ShardedArray, box_view, properties_of
 from refshard.arrays.tensors import Sharded
 from refshard.checkpoint.plans import (
     BytesStorageMetadata,
@@ -22,7 +22,6 @@ from refshard.checkpoint.plans import (
 from refshard.dtypes import Array
 from refshard.errors import InputError, UnsupportedError
 from refshard.layout.integers import as_int
-from refshard.layout.overlap import box_slices
 from refshard.layout.specs.conversion import boxes_of
 from refshard.layout.specs.metadata import ShardMetadata
 from refshard.reads.chunks import (
@@ -108,7 +107,7 @@ def chunk_views(fqn: str, tensor: Any, rank: int, local: Array | None = None) ->
     if isinstance(tensor, DistArray):
         boxes = _boxes(tensor, rank, fqn)
         shard = tensor.local(rank) if boxes and local is None else np.asarray(local)
-        return {offsets: shard[(*box_slices(at, sizes), ...)] for offsets, sizes, at in boxes}
+        return {offsets: box_view(shard, at, sizes) for offsets, sizes, at in boxes}
     if isinstance(tensor, Sharded):
         return {shard.metadata.shard_offsets: shard.tensor for shard in _held(tensor, rank)}
     return {(0,) * tensor.ndim: tensor}

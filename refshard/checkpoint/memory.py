@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from refshard.arrays.dist_array import DistArray
+from refshard.arrays.sharded_array import box_view
 from refshard.arrays.tensors import cast
 from refshard.checkpoint.items import chunk_views, create_chunk_list
 from refshard.checkpoint.loading import DefaultLoadPlanner
@@ -16,7 +17,6 @@ from refshard.checkpoint.plans import LoadPlan, Metadata, SavePlan, TensorStorag
 from refshard.checkpoint.saving import DefaultSavePlanner, create_default_local_save_plan
 from refshard.dtypes import same_bits
 from refshard.errors import InputError
-from refshard.layout.overlap import box_slices
 from refshard.layout.specs.metadata import format_box
 from refshard.reads.chunks import LoadItemType, MetadataIndex, ReadItem
 from refshard.state_dict.companions import check_has_data
@@ -86,7 +86,8 @@ def _same_value(first: Any, second: Any) -> bool:
         ours, theirs = dict(children(first)), dict(children(second))
         return ours.keys() == theirs.keys() and all(_same_value(ours[key], theirs[key]) for key in ours)
     # Objects with no equality of their own cannot be told apart from equal copies.
-    return type(first).__eq__ is object.__eq__ or repr(first) == repr(second) or (first == second) is True
+    has_equality = any("__eq__" in vars(kind) for kind in type(first).__mro__[:-1])
+    return not has_equality or repr(first) == repr(second) or (first == second) is True
 
 
 def _record(item: WriteItem, value: Any) -> Any:
@@ -154,7 +155,7 @@ def _fill(
         view = views[chunk.offsets] if views else target.__get_tensor_shard__(index)
         data = np.empty(view.shape, view.dtype) if local is None else view
         for read in reads[index]:
-            source = checkpoint.records[read.storage_index][(*box_slices(read.storage_offsets, read.lengths), ...)]
-            data[box_slices(read.dest_offsets, read.lengths)] = cast(source, data.dtype)
+            source = box_view(checkpoint.records[read.storage_index], read.storage_offsets, read.lengths)
+            box_view(data, read.dest_offsets, read.lengths)[...] = cast(source, data.dtype)
         if local is None:
             planner.writes.copy(view, data, fqn)

@@ -161,10 +161,8 @@ class DefaultSavePlanner:
         faults = validate_global_plan(plans, metadata, torch=self.torch)
         if faults:
             raise InputError(f"{'; '.join(faults[:_FAULTS_SHOWN])}. Each element must be in exactly one chunk.")
-        delta = [
-            SavePlan([], usable=False) if old and _same_items(old, new) else new
-            for old, new in zip(self._global_plans or [None] * len(plans), plans)
-        ]
+        unchanged = {rank for rank, pair in enumerate(zip(self._global_plans, plans)) if _same_items(*pair)}
+        delta = [SavePlan([], usable=False) if rank in unchanged else plan for rank, plan in enumerate(plans)]
         if self.enable_plan_caching:
             self._local_plans, self._global_plans, self._metadata = local, plans, metadata
         return delta, metadata

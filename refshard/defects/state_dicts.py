@@ -39,6 +39,18 @@ def _list_grew(case: SavePlanCase) -> bool:
     return any(isinstance(new, list) and is_expanded(old) and not is_expanded(new) for old, new in pairs)
 
 
+def _vanishes(value: Any, rank: int) -> bool:
+    if isinstance(value, TensorCase):
+        return value.is_sharded and all(shard.rank != rank for shard in value.shards)
+    entries = value.values() if isinstance(value, dict) else value
+    return is_expanded(value) and all(_vanishes(entry, rank) for entry in entries)
+
+
+def _has_a_list_that_loses_an_entry(case: SavePlanCase) -> bool:
+    lists = [value for value in values_in(case.wanted) if isinstance(value, list)]
+    return any(len({_vanishes(entry, rank) for entry in each}) > 1 for each in lists for rank in range(case.loaders))
+
+
 def changed_dtype(case: SavePlanCase) -> bool:
     """Whether a tensor had another dtype at an earlier save."""
     pairs = [pair for earlier in case.earlier for pair in paired(earlier, case.saved)]
@@ -161,6 +173,16 @@ ENTRIES = (
         upstream=f"{_UPSTREAM}/issues/137327",
     ),
     Defect(
+        id="dcp-list-loses-entry",
+        area="save-plan",
+        cause="A load drops empty dicts, and ShardedTensors with no local shard, so a list that held one changes keys.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR, Failure.WRONG_DATA),
+        error_pattern="Missing key in checkpoint|Invalid checkpoint metadata",
+        pinned=SavePlanCase(1, {"l": [_PAIR, _PAIR]}, 2, {"l": [TensorCase((2,), owners=(0,)), _PAIR]}),
+        predicate=_has_a_list_that_loses_an_entry,
+    ),
+    Defect(
         id="dcp-load-erases-objects",
         area="save-plan",
         cause="A load first sets values of unknown types to None, and a partial load leaves unsaved ones so.",
@@ -197,6 +219,18 @@ ENTRIES = (
         error_pattern="ZeroDivisionError",
         pinned=StateDictCase(2, "gather", {"w": TensorCase((0,), owners=(0, 1))}),
         predicate=_gathers(lambda tensor, _: tensor.shape[0] == 0),
+    ),
+    Defect(
+        id="cpu-copy-past-the-end",
+        area="state-dict",
+        cause="_create_cpu_state_dict rejects the empty chunks that ChunkShardingSpec starts past the tensor's end.",
+        releases=_RELEASES[1:],
+        failures=(Failure.ERROR,),
+        error_pattern="and length 0 exceeds tensor dim",
+        pinned=StateDictCase(3, "create", {"w": TensorCase((1,), owners=(0, 1, 2))}),
+        predicate=lambda case: (
+            case.operation == "create" and any(each.has_shard_past_the_end for each in tensors_in(case.state))
+        ),
     ),
     Defect(
         id="similarity-overwrites",

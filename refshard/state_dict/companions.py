@@ -59,7 +59,7 @@ def _check_structure(value: Any, other: Any, path: tuple[object, ...]) -> None:
     name = quoted(key_of(path)) if path else "the state dict"
     if not isinstance(other, dict if isinstance(value, dict) else list | tuple):
         problem = f"{name} is a {type(value).__name__}, but its companion is a {type(other).__name__}"
-    elif isinstance(value, dict) and value.keys() != other.keys():
+    elif isinstance(value, dict) and value.keys() != set(other):
         odd = next(key for key in (*value, *other) if (key in value) != (key in other))
         problem = f"{quoted(key_of((*path, odd)))} is only in the {'state dict' if odd in value else 'companion'}"
     elif len(value) != len(other):

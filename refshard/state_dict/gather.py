@@ -47,7 +47,7 @@ def _for_each_rank(
 
     for state in {id(states[rank]): states[rank] for rank in group if rank not in wanted}.values():
         map_tensors(state, lambda *_: None, type_check=type_check)
-    nothing = [{} if isinstance(state, dict) else None for state in states]
+    nothing: list[Any] = [{} if isinstance(state, dict) else None for state in states]
     return [result_of(rank) if rank in wanted else nothing[rank] for rank in range(len(states))]
 
 

@@ -119,26 +119,28 @@ def _check_path(path: Any) -> None:
         )
 
 
+def _is_missing(container: Any, step: Any) -> bool:
+    return step >= len(container) or container[step] is None if isinstance(container, list) else step not in container
+
+
 def set_element(root_dict: MutableMapping[Any, Any], path: Path, value: Any) -> None:
     """Store `value` at `path`. A string step makes a dict, and an int step a list, padded with None."""
     _check_path(path)
     container: Any = root_dict
+    step: Any
     for depth, step in enumerate(path):
         if not isinstance(container, MutableMapping) and not (isinstance(container, list) and type(step) is int):
             raise InputError(
                 f"{quoted(key_of(path))} cannot be set, since {quoted(key_of(path[:depth]))} is {quoted(container)}. "
                 f"It must be a {'list' if type(step) is int else 'dict'}."
             )
-        is_there = (
-            step < len(container) and container[step] is not None if isinstance(container, list) else step in container
-        )
-        if depth == len(path) - 1 or not is_there:
+        if depth == len(path) - 1 or _is_missing(container, step):
             break
         container = container[step]
     # The missing part is built apart and attached last, so that a refusal above leaves nothing behind.
     for inner in reversed(path[depth + 1 :]):
         value = {inner: value} if isinstance(inner, str) else [*[None] * inner, value]
-    if isinstance(container, list) and isinstance(step, int):
+    if isinstance(container, list):
         container.extend([None] * (step + 1 - len(container)))
     container[step] = value
 
