@@ -13,7 +13,7 @@ class Drawable:
 
     def _view(self, rank: int | None = None) -> "View":
         # The renderer is built on the classes that inherit from this one, so it can only be loaded on use.
-        view: View = importlib.import_module("refshard.render.views").view_of(self, rank)
+        view: View = importlib.import_module("refshard.render.plan_views").view_of(self, rank)
         return view
 
     def _repr_svg_(self) -> str:

@@ -1,6 +1,7 @@
 """`refshard layout`: who holds what?"""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -72,6 +73,9 @@ def _print_shards(view: LayoutView) -> None:
 
 def _runs_json(layout: Layout) -> list[object] | None:
     """For each rank and tensor dim, the `[start, stop]` of each run. Ranks with one piece share one list."""
+    cuts = [math.prod(split.blocks * split.parts for split in chain) for chain in layout.splits]
+    if sum(map(min, cuts, layout.shape)) > _MOST_RUNS_IN_JSON:
+        return None
     tables = [Segments(length, (), chain) for length, chain in zip(layout.shape, layout.splits)]
     listed = sum(int(np.diff(table.bounds)[pieces].sum()) for table, pieces in zip(tables, layout.pieces.T))
     if listed > _MOST_RUNS_IN_JSON:

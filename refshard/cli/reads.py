@@ -17,7 +17,7 @@ from refshard.errors import InputError
 from refshard.layout import Layout, Mesh, parse_shape
 from refshard.reads import ReadItem, ReadPlan, plan_reads
 from refshard.releases import DEFAULT_RELEASE
-from refshard.render.views import ReadsView
+from refshard.render.plan_views import ReadsView
 from refshard.render.wording import describe_reads, format_index
 from refshard.text import counted, format_bytes, format_shape
 
@@ -57,16 +57,18 @@ def command(
 
     Example: refshard reads 13x6 --from-mesh 4 --from 'S(0)' --to-mesh 3 --to 'S(1)'
     """
+    if from_mesh is None and from_ranks is not None:
+        raise InputError("--from-ranks places ranks on the mesh that saved. Give --from-mesh too.")
     saved_mesh = None if from_mesh is None else options.read_mesh(from_mesh, from_ranks)
     wanted_mesh = options.read_mesh(to_mesh, to_ranks)
     asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
-    if _is_path(source):
+    shape = _as_shape(source, says_how_saved=saved_mesh is not None)
+    if shape is None:
         from refshard.cli import reads_model
 
         asked.refuse_for_many_tensors(rank)
         reads_model.report(Path(source), saved_mesh, from_ or [], wanted_mesh, to, dtype, torch, as_json)
         return
-    shape = parse_shape(source)
     saved, wanted = _one_layout(shape, saved_mesh, from_, "--from"), _one_layout(shape, wanted_mesh, to, "--to")
     plan = plan_reads(saved, wanted, dtype=dtype, torch=torch)
     asked.show(ReadsView(plan, rank), lambda: _print_tables(plan, rank), lambda: _document(plan, rank))
@@ -79,13 +81,17 @@ def _print_tables(plan: ReadPlan, rank: int | None) -> None:
     _print_reads(plan, rank)
 
 
-def _is_path(source: str) -> bool:
-    """A valid shape is a shape. Other text is a path if it exists or looks like one."""
+def _as_shape(source: str, says_how_saved: bool) -> tuple[int, ...] | None:
+    """The shape that `source` spells, or None if it is a path. A checkpoint's folder may be named `1000`."""
+    exists = os.path.exists(source)
+    if re.search(r"/|\.(json|safetensors)$", source) or (exists and not says_how_saved):
+        return None
     try:
-        parse_shape(source)
-    except InputError:
-        return bool(re.search(r"/|\.(json|safetensors)$", source)) or os.path.exists(source)
-    return False
+        return parse_shape(source)
+    except InputError as error:
+        if exists:
+            return None
+        raise InputError(f"{error} No file or folder has that name either.") from None
 
 
 def _one_layout(shape: tuple[int, ...], mesh: Mesh | None, placements: list[str] | None, flag: str) -> Layout:

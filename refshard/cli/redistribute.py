@@ -17,8 +17,8 @@ from refshard.redistribute.refusals import check_public_target
 from refshard.redistribute.traffic import step_traffic
 from refshard.releases import DEFAULT_RELEASE
 from refshard.render.explain_cost import torch_cost
-from refshard.render.views import RedistributeView
-from refshard.render.wording import describe_redistribute
+from refshard.render.plan_views import RedistributeView
+from refshard.render.wording import describe_redistribute, ranks_on
 from refshard.text import format_bytes
 
 CONTEXT_SETTINGS = options.NEGATIVE_ARGUMENTS
@@ -119,7 +119,7 @@ def _print_traffic(plan: RedistributePlan, only: int | None) -> None:
         "lower bound": plan.lower_bound,
         "peak buffer": plan.peak_buffer,
     }
-    members = np.union1d(plan.src.mesh.ranks, plan.dst.mesh.ranks)
+    members = ranks_on(plan.src.mesh, plan.dst.mesh)
     print_rank_table(
         list(columns),
         lambda rank: [format_bytes(int(column[rank])) for column in columns.values()],

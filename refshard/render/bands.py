@@ -99,13 +99,11 @@ def held_bands(layout: Layout, rank: int, dim: int, most: int) -> list[Band]:
     return _walk(layout.local_shape(rank)[dim], band_at, most)
 
 
-def single_indices(bands: Sequence[Band]) -> list[Band]:
-    """One band per index."""
+def single_indices(bands: Sequence[Band], most: int) -> list[Band]:
+    """One band per index, shortened. Even a tiny tensor may be padded to the size of a huge mesh."""
     singles = []
     for band in bands:
-        singles += [band] if band.kind is Kind.GAP else []
-        singles += [
-            band._replace(start=index, stop=index + 1, edge=band.edge if index == band.start else Edge.NONE)
-            for index in range(band.start, band.stop)
-        ]
-    return singles
+        for index in [None] if band.kind is Kind.GAP else shortened(range(band.start, band.stop), most, None):
+            edge = band.edge if index == band.start else Edge.NONE
+            singles.append(GAP if index is None else band._replace(start=index, stop=index + 1, edge=edge))
+    return shortened(singles, most, GAP)

@@ -44,8 +44,8 @@ def _action(step: Step) -> str:
     cut = f"keeps its piece of dim {after.dim}" if isinstance(after, AnyShard) else ""
     if step.collective is Collective.EXCHANGE:
         return "Each rank is sent the elements that it lacks, by ranks that hold them. Nothing is padded."
-    if parts == 1:
-        return "The mesh dim has one rank, so nothing changes."
+    if step.skipped:
+        return "The mesh dim has one rank, so the step is skipped."
     if isinstance(after, Partial) and isinstance(before, AnyShard):
         return "Each rank puts zeros round its shard, so that the sum gives the tensor back. Nothing is sent."
     if isinstance(after, Partial):

@@ -48,7 +48,7 @@ def _map_bands(layout: Layout, room: Room, over: Layout | None) -> list[list[Ban
         return bands if over else [band._replace(edge=Edge.THIN) for band in bands]
 
     if shows_elements(layout.shape, room.map_elements, room):
-        return [single_indices(bands_of(dim, length)) for dim, length in enumerate(layout.shape)]
+        return [single_indices(bands_of(dim, length), length) for dim, length in enumerate(layout.shape)]
     dims = [bands_of(dim, room.map_blocks if dim >= layout.ndim - 2 else room.panels) for dim in range(layout.ndim)]
     cells = room.map_cells // max(min(math.prod(map(len, dims[:-2])), room.panels), 1)
     is_whole = all(band.kind is Kind.DATA for bands in dims[-2:] for band in bands)
@@ -93,6 +93,8 @@ def map_key(layouts: Sequence[Layout]) -> str:
     ops = sorted({op for layout in layouts for dim, op in layout.partials.items() if _spread(layout, [dim])})
     if ops:
         key.append(f"Ranks joined by + hold terms of a pending {' and '.join(ops)}.")
+    for count in sorted({layout.mesh.size // layout.num_shards for layout in layouts}):
+        key += [f"A label with … names the first of {count:,} ranks."] if count > _MOST_NAMED else []
     return " ".join(key)
 
 

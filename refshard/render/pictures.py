@@ -1,4 +1,4 @@
-"""The picture of a layout, an array, a redistribute and a load."""
+"""The picture of a layout, an array and a load."""
 
 from typing import TYPE_CHECKING
 
@@ -6,17 +6,21 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.layout.layout import Layout
-from refshard.reads.plan import ReadPlan
-from refshard.redistribute.plan import RedistributePlan
 from refshard.render.buffers import BufferPainter, ValueText
 from refshard.render.maps import chunk_map, empty_shards, map_key, owner_map, read_map
 from refshard.render.scene import Frame, Picture, Room, Section
-from refshard.render.steps import step_frame
 from refshard.render.trace import local_index
-from refshard.render.wording import describe_layout, describe_reads, describe_redistribute, sentences, some_of
+from refshard.render.wording import describe_layout, describe_reads, how_many_shown, sentences, some_of
 
 if TYPE_CHECKING:
     from refshard.arrays import DistArray
+    from refshard.reads.plan import ReadPlan
+
+
+def _shards(caption: str, layout: Layout, painter: BufferPainter, room: Room, only: int | None) -> Section:
+    ranks = some_of(np.flatnonzero(layout.mesh.on_mesh), room.ranks) if only is None else [only]
+    grids = [grid for rank in ranks for grid in painter.shard_grids(layout, rank)]
+    return Section(sentences(caption, painter.key, how_many_shown(ranks, layout.mesh.size)), grids)
 
 
 def _layout_frame(layout: Layout, room: Room, only: int | None, value_text: ValueText | None = None) -> Frame:
@@ -24,10 +28,7 @@ def _layout_frame(layout: Layout, room: Room, only: int | None, value_text: Valu
     sections = [Section(caption, owner_map("", layout, room))]
     painter = BufferPainter(layout.shape, room, value_text)
     if painter.elements or not room.is_brief:
-        ranks = some_of(np.flatnonzero(layout.mesh.on_mesh), room.ranks) if only is None else [only]
-        shown = f"{len(ranks)} of {layout.mesh.size:,} ranks are shown." if len(ranks) < layout.mesh.size else ""
-        grids = [grid for rank in ranks for grid in painter.shard_grids(layout, rank)]
-        sections.append(Section(sentences("Each rank's shard.", painter.key, shown), grids))
+        sections.append(_shards("Each rank's shard.", layout, painter, room, only))
     return Frame("", sections)
 
 
@@ -49,17 +50,7 @@ def _format_value(value: Array) -> str:
     return f"{plain:.4g}" if isinstance(plain, float | complex) else str(plain)
 
 
-def redistribute_picture(plan: RedistributePlan, room: Room, only: int | None) -> Picture:
-    painter = BufferPainter(plan.src.shape, room)
-    frames = [step_frame(number, step, painter, room, only) for number, step in enumerate(plan.steps, 1)]
-    if not (room.is_brief and frames):
-        maps = [*owner_map(f"from {plan.src}", plan.src, room), *owner_map(f"to {plan.dst}", plan.dst, room)]
-        caption = sentences("The ranks that hold each part.", map_key([plan.src, plan.dst]))
-        frames.insert(0, Frame("Start and end", [Section(caption, maps)]))
-    return Picture(describe_redistribute(plan), frames)
-
-
-def reads_picture(plan: ReadPlan, room: Room, only: int | None) -> Picture:
+def reads_picture(plan: "ReadPlan", room: Room, only: int | None) -> Picture:
     saved, wanted = plan.saved, plan.wanted
     caption = sentences(
         "Saved chunks, in heavy lines, over the wanted shards. In 1←2, rank 1 reads from the chunk that rank 2 saved.",
@@ -69,8 +60,6 @@ def reads_picture(plan: ReadPlan, room: Room, only: int | None) -> Picture:
     sections = [Section(caption, read_map(saved, wanted, room))]
     if not room.is_brief:
         maps = [*chunk_map("saved by", saved, room), *owner_map("wanted by", wanted, room)]
-        painter = BufferPainter(wanted.shape, room)
-        ranks = some_of(np.flatnonzero(wanted.mesh.on_mesh), room.ranks) if only is None else [only]
-        shards = [grid for rank in ranks for grid in painter.shard_grids(wanted, rank)]
-        sections += [Section("The two grids apart.", maps), Section(sentences("Loaded shards.", painter.key), shards)]
+        shards = _shards("Loaded shards.", wanted, BufferPainter(wanted.shape, room), room, only)
+        sections += [Section("The two grids apart.", maps), shards]
     return Picture(describe_reads(plan), [Frame("", sections)])

@@ -1,24 +1,36 @@
-"""The picture of one step: its buffers before, on arrival and after, and who sends how much to whom."""
+"""The picture of a redistribute: each step's buffers before, on arrival and after, and who sends how much to whom."""
 
 import numpy as np
 
 from refshard.dtypes import IntArray
 from refshard.redistribute.exchange import Exchange
+from refshard.redistribute.plan import RedistributePlan
 from refshard.redistribute.steps import Collective, Step
 from refshard.redistribute.traffic import MAX_MATRIX_RANKS, traffic_matrix
 from refshard.render.bands import Kind
-from refshard.render.buffers import BufferPainter, StepBuffers, group_of
-from refshard.render.scene import Cell, Edge, Frame, Grid, Room, Section, Tick
-from refshard.render.wording import format_mesh_dims, format_ranks, format_sizes, sentences, some_of
+from refshard.render.buffers import BufferPainter
+from refshard.render.maps import map_key, owner_map
+from refshard.render.scene import Cell, Edge, Frame, Grid, Picture, Room, Section, Tick
+from refshard.render.step_buffers import StepBuffers, group_of
+from refshard.render.wording import (
+    describe_redistribute,
+    format_mesh_dims,
+    format_ranks,
+    format_sizes,
+    how_many_shown,
+    ranks_on,
+    sentences,
+    some_of,
+)
 from refshard.text import format_bytes
 
 _FEW_RANKS = 4
 _SAME_FOR_THE_GROUP = (Collective.ALL_GATHER, Collective.ALL_REDUCE)
 
 
-def step_frame(number: int, step: Step, painter: BufferPainter, room: Room, only: int | None) -> Frame:
+def _step_frame(number: int, step: Step, painter: BufferPainter, room: Room, only: int | None) -> Frame:
     """One step, for all ranks or for a telling few. With `only`, just that rank's buffers."""
-    members = np.union1d(step.src.mesh.ranks, step.dst.mesh.ranks)
+    members = ranks_on(step.src.mesh, step.dst.mesh)
     peers = _telling_ranks(step, members, room.ranks, only)
     is_cramped = room.is_brief and not painter.elements and len(peers) > _FEW_RANKS
     ranks = some_of(peers, _FEW_RANKS - 1 if is_cramped else room.ranks) if only is None else [only]
@@ -27,10 +39,9 @@ def step_frame(number: int, step: Step, painter: BufferPainter, room: Room, only
     is_padded = any(band.kind is Kind.PADDING for each in sent.values() for bands in each.dims for band in bands)
     apart = sorted(step.unmerged_ranks)
     before = sentences(
-        f"Before{', padded to one size' if is_padded else ''}.",
-        "A dot is padding." if is_padded and painter.elements else "",
+        f"Before, with padding{' as dots' * painter.elements}." if is_padded else "Before.",
         painter.key if number == 1 else "",
-        f"{len(ranks)} of {len(members):,} ranks are shown." if len(ranks) < len(members) else "",
+        how_many_shown(ranks, len(members)),
         f"One mesh dim at a time, not merged: {format_ranks(apart)}." if apart else "",
     )
     sections = [
@@ -54,7 +65,7 @@ def _telling_ranks(step: Step, members: IntArray, most: int, only: int | None) -
     else:
         through = [only] if only is not None and _is_member(step, only) else step.src.mesh.ranks.flat[[0, -1]].tolist()
         groups = [group_of(step, rank) for rank in through[: 1 if 2 * step.group_size > most else 2]]
-        ranks = some_of(np.unique(groups), most)
+        ranks = some_of(np.flatnonzero(np.bincount(np.concatenate(groups))), most)
     return ranks if only is None or only in ranks else sorted([*ranks[:-1], only])
 
 
@@ -103,3 +114,13 @@ def _traffic(step: Step, ranks: list[int]) -> list[Section]:
     ]
     rows, columns = ([Tick(f"{word} {rank}", Edge.NONE) for rank in ranks] for word in ("from", "to"))
     return [Section("Traffic.", [Grid("", rows, columns, cells)])]
+
+
+def redistribute_picture(plan: RedistributePlan, room: Room, only: int | None) -> Picture:
+    painter = BufferPainter(plan.src.shape, room)
+    frames = [_step_frame(number, step, painter, room, only) for number, step in enumerate(plan.steps, 1)]
+    if not (room.is_brief and frames):
+        maps = [*owner_map(f"from {plan.src}", plan.src, room), *owner_map(f"to {plan.dst}", plan.dst, room)]
+        caption = sentences("The ranks that hold each part.", map_key([plan.src, plan.dst]))
+        frames.insert(0, Frame("Start and end", [Section(caption, maps)]))
+    return Picture(describe_redistribute(plan), frames)

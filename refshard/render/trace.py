@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from refshard.layout.integers import as_ints
 from refshard.layout.layout import Layout
 from refshard.layout.notation import parse_integers
 from refshard.layout.splits import locate, to_global
-from refshard.reads.chunks import ChunkStorageMetadata
-from refshard.reads.plan import ReadPlan
-from refshard.redistribute.plan import RedistributePlan
 from refshard.render.wording import format_index, format_mesh_dims, format_ranks
 from refshard.text import counted, format_shape, printable
+
+if TYPE_CHECKING:
+    from refshard.reads.chunks import ChunkStorageMetadata
+    from refshard.reads.plan import ReadPlan
+    from refshard.redistribute.plan import RedistributePlan
 
 IndexLike: TypeAlias = int | str | Iterable[int]
 
@@ -42,7 +44,7 @@ class ElementTrace:
 
     element: tuple[int, ...]
     locations: tuple[Location, ...]
-    chunk: ChunkStorageMetadata | None = None
+    chunk: "ChunkStorageMetadata | None" = None
     """For a load, the saved chunk that has the element."""
 
     @property
@@ -129,7 +131,7 @@ def trace_layout(layout: Layout, element: IndexLike) -> ElementTrace:
     return ElementTrace(index, (_location(f"held as {layout}", layout, index),))
 
 
-def trace_redistribute(plan: RedistributePlan, element: IndexLike) -> ElementTrace:
+def trace_redistribute(plan: "RedistributePlan", element: IndexLike) -> ElementTrace:
     index = _element(plan.src, element)
     locations = [_location("at the start", plan.src, index)]
     for number, step in enumerate(plan.steps, 1):
@@ -138,7 +140,9 @@ def trace_redistribute(plan: RedistributePlan, element: IndexLike) -> ElementTra
     return ElementTrace(index, tuple(locations))
 
 
-def trace_reads(plan: ReadPlan, element: IndexLike) -> ElementTrace:
+def trace_reads(plan: "ReadPlan", element: IndexLike) -> ElementTrace:
+    from refshard.reads.chunks import ChunkStorageMetadata
+
     index = _element(plan.saved, element)
     held = _location("saved", plan.saved, index)
     writer = held.ranks[0]

@@ -1,22 +1,20 @@
-"""The one way in: a `View` gives every picture, explanation and trace of a layout, an array or a plan."""
+"""A `View` gives every picture, explanation and trace of one value.
+
+What only a flag asks for is imported on use, to keep `refshard layout` quick.
+"""
 
 import abc
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from refshard.defects import LayoutCase, matching
 from refshard.dtypes import DTYPES, DType
 from refshard.errors import InputError
 from refshard.layout.integers import as_int
 from refshard.layout.layout import Layout
-from refshard.reads.plan import ReadPlan
-from refshard.redistribute.plan import RedistributePlan
 from refshard.releases import DEFAULT_RELEASE
-from refshard.render import page, pictures, svg, terminal
-from refshard.render.explain_layout import explain_layout
-from refshard.render.explain_plan import explain_redistribute
-from refshard.render.explain_reads import explain_reads
+from refshard.render import pictures, terminal
 from refshard.render.scene import PAGE, TERMINAL, Picture, Room
-from refshard.render.trace import ElementTrace, IndexLike, global_index, trace_layout, trace_reads, trace_redistribute
+from refshard.render.trace import ElementTrace, IndexLike, global_index, trace_layout
 from refshard.render.wording import Passage, defect_warnings, format_passages
 
 if TYPE_CHECKING:
@@ -59,10 +57,14 @@ class View(abc.ABC):
         return terminal.draw_frames(self.picture(TERMINAL).frames, width)
 
     def svg(self) -> str:
-        return svg.draw_picture(self.picture(PAGE))
+        from refshard.render.svg import draw_picture
+
+        return draw_picture(self.picture(PAGE))
 
     def html(self) -> str:
-        return page.draw_page(self.picture(PAGE), [*self.warnings(), *self.passages()])
+        from refshard.render.page import draw_page
+
+        return draw_page(self.picture(PAGE), [*self.warnings(), *self.passages()])
 
 
 class LayoutView(View):
@@ -78,6 +80,8 @@ class LayoutView(View):
         return pictures.layout_picture(self.layout, room, self.rank)
 
     def passages(self) -> list[Passage]:
+        from refshard.render.explain_layout import explain_layout
+
         return explain_layout(self.layout, self.rank, self.torch)
 
     def warnings(self) -> list[Passage]:
@@ -94,50 +98,3 @@ class ArrayView(LayoutView):
 
     def picture(self, room: Room) -> Picture:
         return pictures.array_picture(self._array, room, self.rank)
-
-
-class RedistributeView(View):
-    def __init__(self, plan: RedistributePlan, rank: int | None) -> None:
-        super().__init__(plan.dst, max(plan.src.mesh.world_size, plan.dst.mesh.world_size), rank)
-        self._plan = plan
-
-    def picture(self, room: Room) -> Picture:
-        return pictures.redistribute_picture(self._plan, room, self.rank)
-
-    def passages(self) -> list[Passage]:
-        return explain_redistribute(self._plan, self.rank)
-
-    def warnings(self) -> list[Passage]:
-        return defect_warnings(self._plan.defects, self._plan.release.name)
-
-    def trace(self, element: IndexLike) -> ElementTrace:
-        return trace_redistribute(self._plan, element)
-
-
-class ReadsView(View):
-    def __init__(self, plan: ReadPlan, rank: int | None) -> None:
-        super().__init__(plan.wanted, plan.wanted.mesh.world_size, rank)
-        self._plan = plan
-
-    def picture(self, room: Room) -> Picture:
-        return pictures.reads_picture(self._plan, room, self.rank)
-
-    def passages(self) -> list[Passage]:
-        return explain_reads(self._plan, self.rank)
-
-    def warnings(self) -> list[Passage]:
-        return defect_warnings(self._plan.defects, self._plan.release.name)
-
-    def trace(self, element: IndexLike) -> ElementTrace:
-        return trace_reads(self._plan, element)
-
-
-def view_of(value: object, rank: int | None = None) -> View:
-    """The view for any `Drawable`."""
-    if isinstance(value, Layout):
-        return LayoutView(value, rank)
-    if isinstance(value, RedistributePlan):
-        return RedistributeView(value, rank)
-    if isinstance(value, ReadPlan):
-        return ReadsView(value, rank)
-    return ArrayView(cast("DistArray", value), rank)

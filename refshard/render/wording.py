@@ -3,16 +3,20 @@
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from refshard.defects import Defect
 from refshard.dtypes import DType, IntArray
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
-from refshard.reads.plan import ReadPlan
-from refshard.redistribute.plan import RedistributePlan
 from refshard.render.bands import Kind, held_bands
 from refshard.text import counted, format_shape, printable
+
+if TYPE_CHECKING:
+    from refshard.reads.plan import ReadPlan
+    from refshard.redistribute.plan import RedistributePlan
 
 _MOST_LISTED = 4
 
@@ -60,6 +64,16 @@ def sentences(*parts: str) -> str:
 def some_of(ranks: Sequence[int] | IntArray, most: int) -> list[int]:
     """All of a few ranks, or else the first ones and the last, which has the short shard."""
     return [int(rank) for rank in (ranks if len(ranks) <= most else [*ranks[: most - 1], ranks[-1]])]
+
+
+def ranks_on(*meshes: Mesh) -> IntArray:
+    """The ranks that are on any of these meshes, in order."""
+    return np.flatnonzero(np.bincount(np.concatenate([mesh.ranks.ravel() for mesh in meshes])))
+
+
+def how_many_shown(ranks: Sequence[int], count: int) -> str:
+    """A sentence for a caption, where some of `count` ranks are left out."""
+    return f"Showing {len(ranks)} of {count:,} ranks." if len(ranks) < count else ""
 
 
 def format_index(index: Iterable[int]) -> str:
@@ -119,7 +133,7 @@ def describe_layout(layout: Layout, dtype: DType | None = None) -> str:
     return f"{_describe_tensor(layout.shape, dtype)} as {layout} on mesh {layout.mesh}"
 
 
-def describe_redistribute(plan: RedistributePlan) -> str:
+def describe_redistribute(plan: "RedistributePlan") -> str:
     """`13x6 float32 from S(0) to S(1) on mesh 4 (cpu, greedy planner)`."""
     meshes = plan.src.mesh if plan.src.mesh == plan.dst.mesh else f"{plan.src.mesh} to mesh {plan.dst.mesh}"
     return (
@@ -128,7 +142,7 @@ def describe_redistribute(plan: RedistributePlan) -> str:
     )
 
 
-def describe_reads(plan: ReadPlan) -> str:
+def describe_reads(plan: "ReadPlan") -> str:
     """`13x6 float32 saved as S(0) on mesh 4, loaded as S(1) on mesh 3`."""
     return (
         f"{_describe_tensor(plan.saved.shape, plan.dtype)} saved as {plan.saved} on mesh {plan.saved.mesh}, "

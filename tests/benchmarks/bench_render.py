@@ -1,11 +1,13 @@
 """Drawing a large tensor on many ranks, and how quickly `refshard layout` answers."""
 
+import compileall
 import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import refshard
 from refshard.text import format_bytes
 from tests.benchmarks.harness import format_seconds, median_time, report, report_speedup
 
@@ -33,6 +35,8 @@ def seconds_to_run(command):
 
 
 def main():
+    # An installed package has its bytecode, as torch does here.
+    compileall.compile_dir(Path(refshard.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "picture.svg"
         for name, command in PICTURES.items():

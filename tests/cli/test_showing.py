@@ -1,5 +1,6 @@
 """The commands `layout`, `redistribute` and `reads`."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ REDISTRIBUTE = ("redistribute", "5x3", "--mesh", "4", "--from", "S(0)", "--to", 
 READS = ("reads", "5", "--from-mesh", "4", "--from", "S(0)", "--to-mesh", "2", "--to", "S(0)")
 
 
-@pytest.mark.parametrize("block", blocks(SNAPSHOTS.read_text(encoding="utf-8")), ids=lambda block: f"line{block.line}")
+@pytest.mark.parametrize("block", list(blocks(SNAPSHOTS.read_text("utf-8"))), ids=lambda block: f"line{block.line}")
 def test_snapshot(block, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
@@ -28,6 +29,11 @@ def test_layout_json_is_indexed_by_global_rank(cli):
     assert document["runs"] == [[[[3, 5], [7, 9]]], None, [[[0, 3], [5, 7]]]]
     assert (document["local_shapes"], document["offsets"]) == ([[4], [0], [5]], [[3], [0], [0]])
     assert (document["bytes"], document["is_box"]) == ([16, 0, 20], [False, True, False])
+
+
+def test_too_many_runs_to_list_leave_the_rest_of_the_json(cli):
+    document = cli("layout", 10**12, "--mesh", "2", "--placements", "SS(0,1000000000)", "--json").json
+    assert document["runs"] is None and document["local_shapes"] == [[10**12 // 2]] * 2
 
 
 def test_redistribute_json(cli):
@@ -48,6 +54,13 @@ def test_reads_json(cli):
         {"rank": 1, "saved_by": 1, "chunk_offsets": [2], "storage_offsets": [1], "dest_offsets": [0], "lengths": [1]},
         {"rank": 1, "saved_by": 2, "chunk_offsets": [4], "storage_offsets": [0], "dest_offsets": [1], "lengths": [1]},
     ]
+
+
+def test_a_checkpoint_folder_may_be_named_like_a_shape(cli, tmp_path, monkeypatch):
+    shutil.copytree(SNAPSHOTS.parents[1] / "data/checkpoints/intact/dev-basic-t213", tmp_path / "5")
+    monkeypatch.chdir(tmp_path)
+    assert cli("reads", "5", "--to-mesh", "2", "--to", "S(0)", "--json").json["tensors"] > 1
+    assert cli(*READS, "--json").json["shape"] == [5]
 
 
 def test_too_many_reads_to_list_are_still_counted(cli):
@@ -91,13 +104,14 @@ def test_a_million_ranks_give_a_short_answer(cli):
     assert len(lines) < 60 and any(line.startswith("1048575") for line in lines)
 
 
-def test_the_commands_load_no_torch(tmp_path):
+def test_the_commands_load_no_torch_and_layout_no_planner(tmp_path):
     script = f"""
 import contextlib, sys
 from refshard.cli.main import main
 for command in {[LAYOUT, REDISTRIBUTE, READS]}:
     with contextlib.suppress(SystemExit):
         main([*command, "--explain", "--html", command[0]])
+    assert command[0] != "layout" or "refshard.redistribute" not in sys.modules
 assert not {{"torch", "refshard_sim"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)

@@ -8,9 +8,9 @@ from refshard.arrays.transport import InProcess
 from refshard.layout.meaning import shard_of
 from refshard.redistribute.traffic import step_traffic
 from refshard.render.bands import Kind
-from refshard.render.buffers import StepBuffers
-from refshard.render.pictures import redistribute_picture
 from refshard.render.scene import PAGE
+from refshard.render.step_buffers import StepBuffers
+from refshard.render.steps import redistribute_picture
 from tests.render.plans import plans
 
 
