@@ -45,7 +45,7 @@ def _cases(draw: st.DrawFn, world_size: int) -> SavePlanCase:
     other = pick(draw, (world_size, *range(1, world_size)))
     savers, loaders = (world_size, other) if one_in(draw, 2) else (other, world_size)
     saved = drawing.draw_state(draw, lambda: drawing.draw_tensor(draw, savers, _KINDS), tensors_in_tuples=False)
-    wanted, twist = _target(draw, saved, loaders), pick(draw, "." * 12 + "EEGSPD")
+    wanted, twist = _target(draw, saved, loaders), pick(draw, "." * 24 + "EEGSPD")
     if twist == "E":
         wanted["extra"] = pick(draw, (5, TensorCase((2,)), {7}))
     elif twist == "G":
@@ -57,7 +57,7 @@ def _cases(draw: st.DrawFn, world_size: int) -> SavePlanCase:
     elif twist == "D":
         saved["x.y"], saved["x"] = 1, {"y": 2}
     earlier: list[dict[Any, Any]] = []
-    for _ in range(pick(draw, (0, 0, 0, 1, 2))):
+    for _ in range(pick(draw, (0,) * 8 + (1, 1, 2))):
         earlier.append(map_cases(saved, functools.partial(_changed, draw, savers)))
     return SavePlanCase(savers, saved, loaders, wanted, one_in(draw, 3), one_in(draw, 3), tuple(earlier))
 
