@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test lint bench sweep matrix setup
+.PHONY: run test lint bench sweep matrix fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
@@ -26,6 +26,11 @@ sweep: $(READY)
 
 matrix: $(READY)
 	$(BIN)/python -m tests.matrix
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	set -e; for target in metadata record pickle safetensors; do \
+		$(BIN)/python -m tests.checkpoint.files.fuzzing $$target -max_total_time=60; done
 
 setup: $(READY)
 
