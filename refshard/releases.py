@@ -74,6 +74,8 @@ class Release:
     merges_collectives: bool = True
     """Whether like steps merge on a flattened mesh."""
     skips_one_rank_steps: bool = True
+    pads_empty_tensors: bool = True
+    """Whether a tensor can be padded on one dim while a later dim is empty."""
     public_keeps_partial: bool = True
     """Whether `DTensor.redistribute` takes a target that leaves a Partial as it is."""
     zero_fills_shards: bool = False
@@ -117,6 +119,7 @@ _RECORDS = (
         has_shard_order=False,
         merges_collectives=False,
         skips_one_rank_steps=False,
+        pads_empty_tensors=False,
         public_keeps_partial=False,
         cost_follows_plan=False,
         sweeps_reads=False,

@@ -26,13 +26,14 @@ ROWS = (*AREA_NAMES, PINNED)
 
 
 def check_pinned_cases(worlds):
-    """A pinned case must fail as its entry says on a listed release, and agree on every other."""
+    """A pinned case must fail in the way that its entry names on just the listed releases, and never diverge."""
     release, problems = installed_release(), []
     for defect in ledger():
         check = run_case(get_area(defect.area), defect.pinned, worlds, release)
         listed = release.name in defect.releases
-        fails = check.verdict == "known" and any(defect in check.excuses(each) for each in check.mismatches)
-        if not (fails if listed else check.verdict == "agree"):
+        # Another entry's excuse does not hide a failure of this one's kind, on a release that this one omits.
+        fails = any(defect.excuses(each.failure, each.message) for each in check.mismatches)
+        if check.unexcused or fails != listed or (listed and defect not in check.defects):
             problems.append(f"{defect.id} is {'listed' if listed else 'not listed'}, and its case is {check.verdict}")
     summary = f"{len(ledger(release))} of {len(ledger())} fail, as listed"
     return {"summary": f"**{len(problems)} not as listed**" if problems else summary, "problems": problems}

@@ -10,11 +10,12 @@ from refshard.defects.entry import Defect, Failure
 from refshard.defects.resharding import BOX_ERRORS, INVALID_PLAN
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
-from refshard.layout.placements import LINEAR_OPS
+from refshard.layout.placements import LINEAR_OPS, REPLICATE, Shard
 from refshard.layout.readings import as_plain, encode_order, uneven_strided_cuts
 from refshard.layout.strides import dense_strides, divided_strides, may_overlap
 
 _UNEVEN = "_StridedShard (currently only allows|requires) even sharding"
+_EMPTY_PAD = "The input size 0, plus negative padding 0 and 0"
 _LATE_SHARD = "does not allow Shard\\(\\) to appear after the strided part"
 
 
@@ -42,6 +43,17 @@ def has_wrong_strided_boxes(layout: Layout) -> bool:
 def _cuts_unevenly_on_some_ranks(case: LayoutCase) -> bool:
     first = next(uneven_strided_cuts(case.layout), None)
     return first is not None and not first.everywhere
+
+
+def _scatters_padded_empty_pieces(case: LayoutCase) -> bool:
+    mesh, held = case.layout.mesh, Layout(case.layout.shape, case.layout.mesh, [REPLICATE] * case.layout.mesh.ndim)
+    for mesh_dim, placement in enumerate(encode_order(case.layout).placements if case.scatter else ()):
+        if isinstance(placement, Shard):
+            shapes = held.local_shapes[:, placement.dim :]
+            if ((shapes[:, 0] % mesh.shape[mesh_dim] > 0) & ~shapes.all(axis=1)).any():
+                return True
+        held = held.with_placement(mesh_dim, placement)
+    return False
 
 
 def _strides_overlap(case: LayoutCase) -> bool:
@@ -132,6 +144,26 @@ ENTRIES = (
         pinned=ReadsCase(Layout((2,), Mesh((2, 2)), "S(0),S(0)"), Layout((2,), Mesh(4), "R")),
         predicate=lambda case: case.saved.hides_a_shard(case.saved.reported_offsets("2.7")),
         error_pattern=INVALID_PLAN,
+    ),
+    Defect(
+        id="pad-empty-shard",
+        area="redistribute",
+        cause="Padding an uneven dim for a collective fails on each rank whose shard is empty in a later dim.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        pinned=pinned_redistribute((1, 1), Mesh((2, 2)), "S(1),S(0)", "S(1),R"),
+        predicate=lambda case: Flaw.PADS_EMPTY in case.flaws,
+        error_pattern=_EMPTY_PAD,
+    ),
+    Defect(
+        id="pad-empty-scatter",
+        area="layout",
+        cause="distribute_tensor fails to pad uneven pieces on each rank whose shard is empty in a later dim.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        pinned=LayoutCase(Layout((1, 1), Mesh((2, 2)), "S(1),S(0)"), scatter=True),
+        predicate=_scatters_padded_empty_pieces,
+        error_pattern=_EMPTY_PAD,
     ),
     Defect(
         id="local-strides-overlap",

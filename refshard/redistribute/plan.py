@@ -90,8 +90,9 @@ class RedistributePlan(Drawable):
 
     @cached_property
     def lower_bound(self) -> IntArray:
-        """The bytes that each rank needs and lacks. No plan receives less."""
-        return read_only(traffic.lower_bound(self.src, self.dst, self.dtype))
+        """The bytes that each rank needs and lacks. No plan receives less. A zero-filled term needs nothing."""
+        lacked = traffic.lower_bound(self.src, self.dst, self.dtype)
+        return read_only(lacked * (not any(step.zero_fills for step in self.steps)))
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.steps)) or f"{self.src} -> {self.dst}: nothing to do"

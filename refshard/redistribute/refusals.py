@@ -83,7 +83,7 @@ def backend_limit(steps: Iterable[Step], backend: str, release: Release) -> str 
     for step in steps:
         if step.divides and step.dtype.name.startswith("float8"):
             return f"torch cannot divide {step.dtype}"
-        if step.action == "zero-fill" and step.dtype.name.startswith(("float8", "uint16", "uint32", "uint64")):
+        if step.zero_fills and step.dtype.name.startswith(("float8", "uint16", "uint32", "uint64")):
             return f"torch cannot add {step.dtype} into zeros"
         sends = step.collective not in (Collective.NONE, Collective.EXCHANGE)
         if sends and (limit := (_gloo_limit if backend == "gloo" else _nccl_limit)(step, release)):

@@ -65,12 +65,17 @@ class Step:
         return self.after.is_partial("sum") and self.before.is_replicate() and not self.skipped
 
     @property
+    def zero_fills(self) -> bool:
+        """Whether the step makes terms of a sum from shards, with zeros for what other ranks hold."""
+        return self.after.is_partial() and self.before.is_shard() and not self.skipped
+
+    @property
     def action(self) -> str:
         """The step in a word or two."""
         if self.skipped:
             return "skip"
         if self.collective is Collective.NONE and isinstance(self.after, Partial):
-            return "partition" if self.before.is_replicate() else "zero-fill"
+            return "zero-fill" if self.zero_fills else "partition"
         if self.collective is Collective.NONE:
             return "slice"
         whole_first = self.collective in (Collective.ALL_GATHER, Collective.ALL_REDUCE)

@@ -13,9 +13,10 @@ from refshard.redistribute.audit import as_believed, is_sound
 from refshard.redistribute.merge import merge_steps
 from refshard.redistribute.refusals import check_step, refusal_of
 from refshard.redistribute.route import Route, torch_route
-from refshard.redistribute.steps import Move, Step, make_steps
+from refshard.redistribute.steps import Collective, Move, Step, make_steps
 from refshard.redistribute.strided_as_shard import changes_split_factor, executed_moves
 from refshard.redistribute.topology import Topology
+from refshard.redistribute.traffic import buffer_shapes
 from refshard.releases import Release
 
 
@@ -61,6 +62,8 @@ def plan_like_torch(
             refusal = refusal_of(cut, release)
         else:
             flaws.add(Flaw.STRIDED_UNEVEN_ON_SOME)
+    if not release.pads_empty_tensors and any(map(_pads_an_empty_shard, attempted)):
+        flaws.add(Flaw.PADS_EMPTY)
     if src.mesh.flattened and release.merges_collectives:
         attempted, merge_flaws = merge_steps(attempted, route)
         flaws |= merge_flaws
@@ -87,6 +90,13 @@ def _first_uneven_cut(route: Route, steps: list[Step], dst: Layout) -> UnevenCut
         if cut:
             return cut
     return None
+
+
+def _pads_an_empty_shard(step: Step) -> bool:
+    if step.collective is Collective.NONE:
+        return False
+    held, padded = step.src.local_shapes, buffer_shapes(step)
+    return any(((padded[:, dim] > held[:, dim]) & ~padded[:, dim:].all(axis=1)).any() for dim in range(step.src.ndim))
 
 
 def _plain_moves(src: Layout, dst: Layout) -> list[Move]:

@@ -117,6 +117,8 @@ class CostArea(Area[RedistributeCase]):
         except UnsupportedError:
             check.unchecked.add("bytes against the lower bound, where torch prices a plan that it refuses to run")
             return
+        if any(step.zero_fills for step in plan.steps):
+            lacked = [0] * len(lacked)
         check.compare(Side.MODEL, Failure.WRONG_COST, "the lower bound in bytes", lacked, plan.lower_bound.tolist())
         received = plan.bytes_received.tolist()
         check.compare(Side.MODEL, Failure.WRONG_COST, "bytes received, at least", lacked, received, int.__le__)

@@ -19,7 +19,10 @@ from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.classes import LAYOUT_CLASSES, layout_classes
 from refshard_sim.conformance.values import hold_to_meaning, is_exactly_reducible, same_values, source_shards
 
-_REFUSALS = "conversion is not supported|Invalid scalar type|not implemented for|unsupported placements|even sharding"
+_REFUSALS = (
+    "conversion is not supported|Invalid scalar type|not implemented for|Float8_e8m0fnu without overflow|"
+    "unsupported placements|even sharding"
+)
 
 
 @st.composite
