@@ -28,6 +28,10 @@ class TensorShape(NamedTuple):
 
 def tensor_shapes(model: Mapping[str, Any] | str | os.PathLike[str], dtype: object) -> dict[str, TensorShape]:
     """Each key's shape and dtype. A value is a shape, an array, or a mapping with `shape` and perhaps `dtype`."""
+    if not isinstance(model, Mapping | str | os.PathLike):
+        raise InputError(
+            f"shapes is {quoted(model)}. Give a mapping like {{'weight': (13, 6)}}, or a JSON file's path."
+        )
     described = model if isinstance(model, Mapping) else _read_file(Path(model))
     shapes = {}
     for key, value in described.items():

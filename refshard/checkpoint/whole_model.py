@@ -84,7 +84,7 @@ def plan_reads(
     if isinstance(saved, Layout) and isinstance(wanted, Layout) and shapes is None:
         return reads.plan_reads(saved, wanted, dtype=dtype, torch=torch)
     if isinstance(saved, Checkpoint) and isinstance(wanted, PlacementRules) and shapes is None:
-        return _from_checkpoint(saved, wanted)
+        return _from_checkpoint(saved, wanted, torch)
     if isinstance(saved, PlacementRules) and isinstance(wanted, PlacementRules) and shapes is not None:
         return _from_shapes(tensor_shapes(shapes, dtype), saved, wanted, torch)
     raise InputError(
@@ -93,8 +93,8 @@ def plan_reads(
     )
 
 
-def _from_checkpoint(checkpoint: Checkpoint, wanted: PlacementRules) -> ModelReads:
-    totals = plan_load(checkpoint, wanted)
+def _from_checkpoint(checkpoint: Checkpoint, wanted: PlacementRules, torch: str) -> ModelReads:
+    totals = plan_load(checkpoint, wanted, torch=torch)
     per_rank = totals.reads, totals.bytes_needed, totals.bytes_read
     return ModelReads(wanted.mesh, len(checkpoint.tensors), *per_rank, list(checkpoint.files), totals.bytes_served, {})
 

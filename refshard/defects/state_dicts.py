@@ -302,7 +302,12 @@ ENTRIES = (
         releases=_RELEASES,
         failures=(Failure.ERROR,),
         error_pattern="must match the size of tensor|doesn't match the broadcast shape",
-        pinned=StateDictCase(2, "broadcast", {"w": _PAIR}, {"w": _distributed(2, Mesh(1, world_size=2), "R")}),
+        pinned=StateDictCase(
+            2,
+            "broadcast",
+            {"w": TensorCase((2, 2))},
+            {"w": TensorCase((2, 2), layout=Layout((2, 2), Mesh(1, world_size=2), "R"))},
+        ),
         predicate=_broadcasts_into(lambda layout: layout.mesh.size < layout.mesh.world_size),
     ),
     Defect(

@@ -12,6 +12,7 @@ from refshard.arrays.transport import IN_PROCESS
 from refshard.dtypes import Array
 from refshard.errors import InputError
 from refshard.layout.specs.devices import GroupLike, as_device, as_group
+from refshard.releases import DEFAULT_RELEASE
 from refshard.state_dict.companions import check_has_data, on_cpu
 from refshard.state_dict.world import distinct, is_per_rank, per_rank
 from refshard.text import format_shape, quoted
@@ -55,14 +56,18 @@ class _Load:
     def on_device(self, whole: Array, device: str) -> Array:
         return labelled(np.array(whole), Traits(device))
 
-    def cut_like(self, local: DistArray, whole: Array, key: Any, device: str) -> DistArray:
+    def cut_like(
+        self, local: DistArray, whole: Array, key: Any, device: str, torch: str = DEFAULT_RELEASE
+    ) -> DistArray:
+        """`torch` is the release whose `distribute_tensor` may refuse. A broadcast only slices, so none does there."""
         if whole.shape != local.shape:
             raise InputError(
                 f"{quoted(key)} has shape {format_shape(whole.shape)} in the full state dict, but "
                 f"{format_shape(local.shape)} in the local one. Make them equal."
             )
         if (key, id(local)) not in self._done:
-            made = distribute(whole, local.mesh, str(local.layout), topology=local.topology, torch=local.torch)
+            made = distribute(whole, local.mesh, str(local.layout), topology=local.topology, torch=torch)
+            made.torch = local.torch
             self._done[key, id(local)] = place(made, device)
         return self._done[key, id(local)]
 
@@ -159,7 +164,7 @@ def distribute_state_dict(
             if whole is None:
                 load.writes.set(state, key, load.as_object(key))
             elif isinstance(local, DistArray):
-                load.writes.set(state, key, load.cut_like(local, whole, key, local.topology.device_type))
+                load.writes.set(state, key, load.cut_like(local, whole, key, local.topology.device_type, local.torch))
             elif local is not None:
                 load.writes.set(state, key, load.on_device(whole, load.device))
     load.writes.commit()

@@ -3,6 +3,7 @@
 import warnings
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,7 +52,9 @@ def flatten(call: SimpleNamespace) -> dict[str, Any]:
 def chunk_tensor(call: SimpleNamespace) -> dict[str, Any]:
     hooks, (mesh, extension, tensor) = private("fsdp._fsdp_extensions"), set_up(call)
     group = mesh.get_group(0)
-    chunked = hooks._ext_chunk_tensor(tensor, dist.get_rank(group), group.size(), 1, group, extension)
+    # CPU placements ignore the count, but a CUDA build of torch 2.7 needs a driver to ask for it.
+    with mock.patch("torch.accelerator.device_count", lambda: 1):
+        chunked = hooks._ext_chunk_tensor(tensor, dist.get_rank(group), group.size(), 1, group, extension)
     inner, shards = hooks._ext_pre_load_state_dict_transform(chunked, extension)
     outer = chunked.local_shards()[0].metadata.shard_offsets if inner is not chunked else [0] * tensor.ndim
     return {

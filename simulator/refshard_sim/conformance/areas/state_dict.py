@@ -11,6 +11,7 @@ from refshard.defects import Defect, LayoutCase, RedistributeCase, matching
 from refshard.defects.state_cases import StateDictCase, TensorCase, tensors_in
 from refshard.dtypes import Array
 from refshard.layout import Layout, Replicate
+from refshard.layout.readings import encode_order
 from refshard.releases import Release
 from refshard.strategies import one_in, pick
 from refshard_sim.conformance.areas import redistribute
@@ -159,6 +160,7 @@ class StateDictArea(LiteralArea[StateDictCase]):
     )
     metadata_names = frozenset({"answer"})
     refusal_pattern = "^$|Unexpected value type|has no attribute '(keys|copy_)'|must match the size of tensor"
+    refusal_pattern += "|unsupported placements|even sharding|unable to be interpreted into a corresponding shard_order"
 
     def cases(self, world_size: int, device: str) -> st.SearchStrategy[StateDictCase]:
         return _cases(world_size)
@@ -177,6 +179,10 @@ class StateDictArea(LiteralArea[StateDictCase]):
 
     def defects(self, case: StateDictCase, release: Release) -> tuple[Defect, ...]:
         return tuple(dict.fromkeys([*matching(case, release), *_dtensor_defects(case, release)]))
+
+    def may_be_unsupported(self, case: StateDictCase) -> bool:
+        layouts = [encode_order(each.layout) for each in tensors_in((case.state, case.other)) if each.layout]
+        return case.operation in ("gather", "distribute") and any(each.is_strided or each.partials for each in layouts)
 
     def check(self, case: StateDictCase, check: Check) -> None:
         if "pin_memory" in case.options:

@@ -62,6 +62,10 @@ class LiteralArea(Area[Case]):
     def call(self, case: Case) -> tuple[str, SimpleNamespace]:
         """Torch's side, as a `module:function` of `bridge.literal`, and its argument."""
 
+    def may_be_unsupported(self, case: Case) -> bool:
+        """Whether a release may refuse the case by choice, though it has a meaning. Torch must then refuse it too."""
+        return False
+
     def incomparable(self, case: Case, release: Release) -> str | None:
         """Why torch's choices cannot be held to the model's here, even if its data is right."""
         return None
@@ -73,7 +77,7 @@ class LiteralArea(Area[Case]):
         try:
             ours = self.model(case, check.release)
         except RefshardError as refusal:
-            if meaning is None:
+            if meaning is None or (isinstance(refusal, UnsupportedError) and self.may_be_unsupported(case)):
                 self._on_torch(case, check, refusal)
                 return
             check.fail(Side.MODEL, Failure.ERROR, f"the model refuses valid input: {refusal}")
