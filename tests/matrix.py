@@ -44,16 +44,21 @@ def check_area(name, options, worlds):
     problems = [f"skipped: {area.skipped}"] if area.skipped else []
     problems += [f"{each.case}: {each.mismatches[0]}\n{each.script}" for each in area.divergences]
     summary = "**skipped**" if area.skipped else f"{area.agree} / {area.known} / {area.diverged}"
-    return {"summary": summary, "problems": problems}
+    return {"summary": summary, "problems": problems, "cases": area.cases}
 
 
 def result_path(options, release, row):
-    return options.folder / "results" / f"{release}-{row}-{options.cases}-{options.seed}.json"
+    return options.folder / "results" / f"{release}-{row}-{options.seed}.json"
 
 
 def saved_result(options, release, row):
     path = result_path(options, release, row)
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def passed(result, cases=0):
+    """Whether a cell has passed, in at least this many cases. The pinned row has no count."""
+    return result is not None and not result["problems"] and result.get("cases", cases) >= cases
 
 
 def run_here(options):
@@ -82,10 +87,10 @@ def environment(options, release):
 
 
 def run_release(options, release):
-    """Run a release's rows. Their old results go first, so that a crash cannot leave a pass behind."""
+    """Run a release's rows. Unless resuming, old results go first, so that a crash cannot leave a pass behind."""
     saved = {row: saved_result(options, release, row) for row in options.row or ROWS}
-    rows = [row for row, result in saved.items() if not (options.resume and result and not result["problems"])]
-    for row in rows:
+    rows = [row for row, result in saved.items() if not (options.resume and passed(result, options.cases))]
+    for row in () if options.resume else rows:
         result_path(options, release, row).unlink(missing_ok=True)
     if rows:
         arguments = [f"--{name}={getattr(options, name)}" for name in ("cases", "seed", "folder")]
@@ -93,16 +98,14 @@ def run_release(options, release):
         subprocess.run([environment(options, release), "-m", "tests.matrix", *arguments], cwd=ROOT, check=False)
 
 
-def table(results, cases, seed):
+def table(results, seed):
     """Markdown for `{release: {row: result or None}}`."""
     versions = [next((each["torch"] for each in rows.values() if each), name) for name, rows in results.items()]
     lines = [["area", *(f"torch {each}" for each in versions)], ["---"] * (len(results) + 1)]
     for row in ROWS:
         cells = [rows[row]["summary"] if rows[row] else "**not run**" for rows in results.values()]
         lines.append(["ledger's pinned cases" if row == PINNED else f"`{row}`", *cells])
-    caption = (
-        f"Agree / known / diverged, in {cases:,} cases per area with seed {seed}, on 4, 6 and 8 CPU ranks over Gloo."
-    )
+    caption = f"Cases that agree / are known defects / diverged, with seed {seed}, on 4, 6 and 8 CPU ranks over Gloo."
     return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
@@ -143,10 +146,10 @@ def main(argv=None):
     for release in options.release or RELEASES:
         run_release(options, release)
     results = {release: {row: saved_result(options, release, row) for row in ROWS} for release in RELEASES}
-    text = table(results, options.cases, options.seed)
+    text = table(results, options.seed)
     write_table(options.page, text)
     print(text)
-    return int(not all(result and not result["problems"] for rows in results.values() for result in rows.values()))
+    return int(not all(passed(result, options.cases) for rows in results.values() for result in rows.values()))
 
 
 if __name__ == "__main__":

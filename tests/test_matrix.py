@@ -19,7 +19,7 @@ def run(tmp_path):
     (tmp_path / "results").mkdir()
     for name in RELEASES:
         for row in matrix.ROWS:
-            passed = {"torch": f"{name}.0", "summary": "490 / 10 / 0", "problems": []}
+            passed = {"torch": f"{name}.0", "summary": "490 / 10 / 0", "problems": [], "cases": 500}
             matrix.result_path(matrix.parse_options(given), name, row).write_text(json.dumps(passed))
     return lambda *arguments: (matrix.main([*given, *arguments]), page.read_text())
 
@@ -33,3 +33,8 @@ def test_resuming_keeps_passes_and_the_rest_of_the_page(run):
 def test_a_crashed_environment_leaves_no_pass_behind(run):
     status, page = run("--release=2.7", "--row=cost")
     assert status == 1 and "| `cost` | **not run** | 490" in page
+
+
+def test_a_pass_in_fewer_cases_than_asked_is_shown_but_is_not_enough(run):
+    status, page = run("--resume", "--cases=501")
+    assert status == 1 and "not run" not in page

@@ -7,6 +7,7 @@ from refshard.dtypes import as_dtype
 from refshard.layout.layout import Layout
 from refshard.layout.overlap import check_same_shape
 from refshard.layout.readings import as_plain, encode_order
+from refshard.redistribute.refusals import check_topology
 from refshard.redistribute.route import torch_route
 from refshard.redistribute.steps import Move
 from refshard.redistribute.strided_as_shard import compare_equal
@@ -77,6 +78,7 @@ def redistribute_cost(
     15.293
     """
     check_same_shape(src, dst)
+    check_topology(topology)
     dtype, release = as_dtype(dtype), get_release(torch)
     if not src.mesh.same_grid(dst.mesh):
         return math.inf

@@ -12,7 +12,7 @@ from refshard.layout.mesh import read_only
 from refshard.layout.overlap import check_same_shape
 from refshard.redistribute import traffic
 from refshard.redistribute.direct import direct_steps
-from refshard.redistribute.refusals import backend_limit
+from refshard.redistribute.refusals import backend_limit, check_topology
 from refshard.redistribute.steps import Step
 from refshard.redistribute.topology import CPU, Topology
 from refshard.redistribute.torch_plan import TorchPlan, plan_like_torch
@@ -127,8 +127,7 @@ def plan_redistribute(
     dtype, release = as_dtype(dtype), get_release(torch)
     if planner not in PLANNERS:
         raise InputError(f"{quoted(planner)} is not a planner. {suggestion(str(planner), PLANNERS)}")
-    if not isinstance(topology, Topology):
-        raise InputError(f"topology must be a Topology, not {quoted(topology)}. Write Topology('cuda').")
+    check_topology(topology)
     src.pending_reduction()
     dst.pending_reduction()
     if planner == "direct":

@@ -71,7 +71,8 @@ def step_traffic(step: Step) -> Traffic:
 
 def _element_traffic(step: Step) -> tuple[IntArray, ...]:
     if step.collective is Collective.EXCHANGE:
-        check_byte_count(step.src.numel * step.dst.mesh.size * step.dtype.itemsize)
+        most_sent = int(step.src.local_numels.max()) * (step.dst.mesh.size // step.dst.num_shards)
+        check_byte_count((most_sent + int(step.dst.local_numels.max())) * step.dtype.itemsize)
         exchange = Exchange(step.src, step.dst)
         return exchange.sent, exchange.received, exchange.sent * 0, exchange.sent + exchange.received
     if step.collective is Collective.NONE:
