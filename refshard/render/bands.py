@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from refshard.layout.layout import Layout
-from refshard.layout.splits import Chain, locate, to_global
+from refshard.layout.mesh import MAX_MESH_DIMS
+from refshard.layout.splits import Chain, local_length, locate, to_global
 from refshard.render.scene import Edge
 
 _T = TypeVar("_T")
@@ -48,6 +49,14 @@ def shortened(items: Sequence[_T], most: int, gap: _T) -> list[_T]:
     return list(items) if len(items) <= max(most, 3) else [*items[:head], gap, *items[-tail:]]
 
 
+def coordinate_of(chain: Chain, piece: int) -> list[int]:
+    """Where a piece is on the mesh dims of its chain, indexed by mesh dim."""
+    coordinate = [0] * MAX_MESH_DIMS
+    for split in reversed(chain):
+        piece, coordinate[split.mesh_dim] = divmod(piece, split.parts)
+    return coordinate
+
+
 def run_around(length: int, chain: Chain, index: int) -> range:
     """The longest stretch round a global index that one piece holds."""
     piece, local = locate(length, chain, index)
@@ -55,6 +64,11 @@ def run_around(length: int, chain: Chain, index: int) -> range:
     def in_run(other: int) -> bool:
         return locate(length, chain, other) == (piece, local + other - index)
 
+    # Most pieces are one run, which two probes can tell.
+    start = index - local
+    stop = start + local_length(length, chain, coordinate_of(chain, piece))
+    if in_run(start) and in_run(stop - 1):
+        return range(start, stop)
     start = bisect.bisect_left(range(index), True, key=in_run)
     return range(start, bisect.bisect_left(range(length), True, lo=index, key=lambda other: not in_run(other)))
 

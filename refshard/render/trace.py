@@ -12,6 +12,7 @@ from refshard.layout.integers import as_ints
 from refshard.layout.layout import Layout
 from refshard.layout.notation import parse_integers
 from refshard.layout.splits import locate, to_global
+from refshard.render.bands import coordinate_of
 from refshard.render.wording import format_index, format_mesh_dims, format_ranks
 from refshard.text import counted, format_shape, printable
 
@@ -69,9 +70,9 @@ def holders(layout: Layout, pieces: Sequence[int]) -> IntArray:
     """`(copies, terms)`: the ranks that hold one given piece of every tensor dim."""
     at: list[int | slice] = [slice(None)] * layout.mesh.ndim
     for piece, chain in zip(pieces, layout.splits):
-        for split in reversed(chain):
-            piece, coordinate = divmod(piece, split.parts)
-            at[split.mesh_dim] = slice(coordinate, coordinate + 1)
+        coordinate = coordinate_of(chain, piece)
+        for mesh_dim, _, _ in chain:
+            at[mesh_dim] = slice(coordinate[mesh_dim], coordinate[mesh_dim] + 1)
     others = [dim for dim in range(layout.mesh.ndim) if dim not in layout.replica_dims]
     ranks = layout.mesh.ranks[tuple(at)].transpose(*layout.replica_dims, *others)
     return ranks.reshape(int(np.prod(ranks.shape[: len(layout.replica_dims)])), -1)
