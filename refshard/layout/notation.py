@@ -1,14 +1,17 @@
 """Reading shapes, meshes and placements as people type or paste them. Nothing is evaluated."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
+import numpy as np
+
 from refshard.errors import InputError
 from refshard.layout.integers import as_shape
-from refshard.layout.mesh import Mesh
+from refshard.layout.mesh import MAX_RANKS, Mesh
 from refshard.layout.placements import REPLICATE, AnyShard, Partial, Placement, Shard, StridedShard
 from refshard.text import quoted, suggestion
 
@@ -34,8 +37,12 @@ _PLACEMENT = re.compile(
 
 
 def _clean(text: str, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"the {what} to parse must be text, not {quoted(text)}. Put it in quotes.")
     if len(text) > MAX_TEXT:
         raise InputError(f"the {what} text has {len(text):,} characters, above the limit of {MAX_TEXT:,}.")
+    if re.search("[0-9][⁰¹²³⁴-⁹]", text):  # Normalising would make 10² into 102.
+        raise InputError(f"{what} {quoted(text)} has a power, and nothing is evaluated. Write the number in full.")
     return unicodedata.normalize("NFKC", text).translate(_LOOKALIKES).strip()
 
 
@@ -68,8 +75,8 @@ def parse_shape(text: str) -> tuple[int, ...]:
 def parse_mesh(text: str) -> Mesh:
     """`4`, `2x2`, `dp=2,tp=2`, or what torch prints: `DeviceMesh((dp=2, tp=2), 'cpu', stride=(2, 1))`."""
     body = _unwrap(_clean(text, "mesh"))
-    if printed := re.match(r"devicemesh\(\s*\(([^()]*)\)", body, re.IGNORECASE):
-        body = printed[1]
+    if body.lower().startswith("devicemesh("):
+        return _printed_mesh(body)
     if "=" not in body:
         return Mesh(parse_integers(body, "mesh", "2x2 or dp=2,tp=2"))
     names, sizes = [], []
@@ -80,6 +87,32 @@ def parse_mesh(text: str) -> Mesh:
         names.append(_unwrap(name))
         sizes.append(int(size))
     return Mesh(sizes, names)
+
+
+def _printed_mesh(text: str) -> Mesh:
+    """Torch prints either the ranks or strides. Strides give no first rank, so that is taken to be 0."""
+    unreadable = InputError(
+        f"cannot tell the ranks of mesh {quoted(text)}. Write it like dp=2,tp=2, and give its ranks."
+    )
+    sizes = re.match(r"\w+\(\s*\(([^()]*)\)", text)
+    grid = parse_mesh(sizes[1]) if sizes else None
+    if listed := re.search(r"(?<![^\s,:])\[[^()'\"]*\]", text):
+        try:
+            ranks = json.loads(listed[0])
+        except (ValueError, RecursionError):
+            raise unreadable from None
+        names = re.findall(r"""['"]([^'"]*)['"]""", text.partition("mesh_dim_names")[2]) or None
+        return Mesh(grid.shape, grid.names, ranks=ranks) if grid else Mesh(None, names, ranks=ranks)
+    if grid is None:
+        raise unreadable
+    if "stride=" not in text:
+        return grid
+    written = re.search(r"stride=(\([^()]*\))", text)
+    strides = parse_integers(written[1], "stride", "(2, 1)") if written else ()
+    if len(strides) != grid.ndim or not all(0 <= stride <= MAX_RANKS for stride in strides):
+        raise unreadable
+    ranks = np.asarray(sum(grid.axis(dim) * stride for dim, stride in enumerate(strides)))
+    return grid if np.array_equal(ranks, grid.ranks) else Mesh(grid.shape, grid.names, ranks=ranks)
 
 
 @lru_cache(maxsize=1024)
@@ -107,6 +140,11 @@ def parse_placements(text: str) -> tuple[tuple[Placement, ...], Turns]:
 
 def _build_placement(found: re.Match[str], text: str) -> Placement:
     kind = _NAMES.get(found["name"].lower())
+    if kind is None and found["name"].lower().lstrip("_") in ("normpartial", "maskpartial"):
+        raise InputError(
+            f"placements {quoted(text)}: {found['name']} is torch's placement for the inside of one op, and is not "
+            "modelled. Its shards have the shapes of P(sum): use that for sizes and traffic."
+        )
     if kind is None:
         raise InputError(
             f"placements {quoted(text)}: {quoted(found['name'])} is not a placement. "

@@ -74,7 +74,7 @@ class Partial(_Predicates):
 
     def __post_init__(self) -> None:
         if self.reduce_op not in REDUCE_OPS:
-            repair = suggestion(str(self.reduce_op), REDUCE_OPS)
+            repair = suggestion("avg" if self.reduce_op == "mean" else str(self.reduce_op), REDUCE_OPS)
             raise InputError(f"{quoted(self.reduce_op)} is not a reduce op. {repair}")
 
     def __str__(self) -> str:

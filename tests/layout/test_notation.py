@@ -54,6 +54,8 @@ def test_a_layout_reads_back_from_its_notation(layout):
         ("P(mean),R", "'mean' is not a reduce op"),
         ("S(0)[1],S(0)[1]", "no valid shard order"),
         ("S(0)[1],S(0)", "no valid shard order"),
+        ("P(mean),R", "Did you mean 'avg'"),
+        ("_NormPartial(2),R", "not modelled"),
         ("R[0],R", "only a shard takes a turn"),
         ("__import__('os'),R", "not a placement"),
         ("R" * 5000, "above the limit"),
@@ -94,6 +96,11 @@ def test_named_meshes(text):
     ("text", "message"),
     [
         ("dp=2,dp=2", "repeated"),
+        ("2¹⁰", "has a power"),
+        (4, "must be text"),
+        ("DeviceMesh((a=4), 'cpu', stride=((4, 1),))", "cannot tell the ranks"),
+        ("DeviceMesh('cpu', [[0, 1], [2, ...]])", "cannot tell the ranks"),
+        ("DeviceMesh('cpu', [[0, 1], [2]])", "rectangular"),
         ("dp=2,4", "Name every dim"),
         ("0", "1 rank or more"),
         ("", "needs 1 to"),
@@ -103,3 +110,23 @@ def test_named_meshes(text):
 def test_bad_meshes(text, message):
     with pytest.raises(rs.InputError, match=message):
         rs.parse_mesh(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "ranks"),
+    [
+        ("DeviceMesh((dp=2), 'cuda', stride=(8,))", ("dp",), [0, 8]),
+        ("DeviceMesh((2, 2), 'cpu', stride=(4, 1))", None, [[0, 1], [4, 5]]),
+        ("DeviceMesh((dp=2), 'cuda', stride=(8,), Mesh: [1, 9])", ("dp",), [1, 9]),
+        ("DeviceMesh('cpu', [[3, 1], [2, 0]], mesh_dim_names=('dp', 'tp'))", ("dp", "tp"), [[3, 1], [2, 0]]),
+        ("DeviceMesh('cuda', [0, 1])", None, [0, 1]),
+    ],
+)
+def test_a_printed_mesh_keeps_its_ranks(text, names, ranks):
+    assert rs.parse_mesh(text) == rs.Mesh(names=names, ranks=ranks)
+
+
+@pytest.mark.parametrize("shape", [b"13", {3, 2}])
+def test_bytes_and_sets_are_not_shapes(shape):
+    with pytest.raises(rs.InputError, match="must be an integer"):
+        rs.Layout(shape, MESH, "R,R")
