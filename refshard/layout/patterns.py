@@ -8,10 +8,10 @@ from refshard.errors import InputError
 from refshard.layout.layout import Layout, PlacementsLike, read_placements
 from refshard.layout.mesh import Mesh
 from refshard.layout.notation import format_placements
-from refshard.layout.placements import REPLICATE, AnyShard
+from refshard.layout.placements import REPLICATE, AnyShard, Placement
 from refshard.text import quoted
 
-RulesLike = str | Iterable[str] | Mapping[str, PlacementsLike]
+RulesLike = str | Iterable[str] | Iterable[Placement] | Mapping[str, PlacementsLike]
 _ANY_SHAPE = (1,) * 32
 
 
@@ -28,10 +28,7 @@ class PlacementRules:
 
     def __init__(self, mesh: Mesh, rules: RulesLike) -> None:
         self.mesh = mesh
-        if isinstance(rules, Mapping):
-            pairs: list[tuple[str | None, PlacementsLike]] = list(rules.items())
-        else:
-            pairs = [_split_rule(rule) for rule in ([rules] if isinstance(rules, str) else rules)]
+        pairs = _read_rules(rules)
         defaults = [placements for pattern, placements in pairs if pattern is None]
         if len(defaults) > 1:
             raise InputError(f"{quoted(defaults)} all apply to every key. Keep one, and write the rest as PATTERN=...")
@@ -56,18 +53,35 @@ class PlacementRules:
         return self._layouts[rule, shape]
 
     def check_patterns_match(self, keys: Iterable[str]) -> None:
-        """Refuse a pattern that matches no key, since a typo would silently give the default."""
-        listed = list(keys)
-        for pattern, _ in self._patterns:
-            if listed and not any(_matches(key, pattern) for key in listed):
+        """Refuse a pattern that decides no key, since a typo or a wrong order would silently give other placements."""
+        listed = left = list(keys)
+        for pattern, _ in self._patterns if listed else ():
+            if not any(_matches(key, pattern) for key in listed):
                 raise InputError(
                     f"pattern {quoted(pattern)} matches no key. Patterns are globs over whole keys, "
                     f"such as {quoted(listed[0])}: add * where a part may vary."
                 )
+            unmatched = [key for key in left if not _matches(key, pattern)]
+            if len(unmatched) == len(left):
+                raise InputError(
+                    f"pattern {quoted(pattern)} never applies: earlier patterns match all its keys, and the first "
+                    "match wins. Put it before them."
+                )
+            left = unmatched
 
 
 def _matches(key: str, pattern: str) -> bool:
     return key == pattern or fnmatchcase(key, pattern)
+
+
+def _read_rules(rules: RulesLike) -> list[tuple[str | None, PlacementsLike]]:
+    if isinstance(rules, Mapping):
+        return [(str(pattern), placements) for pattern, placements in rules.items()]
+    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    written = [rule for rule in listed if isinstance(rule, str)]
+    if len(written) < len(listed):  # Placement objects, ours or torch's: one per mesh dim, for every key.
+        return [(None, ",".join(map(str, listed)))]
+    return [_split_rule(rule) for rule in written]
 
 
 def _split_rule(rule: str) -> tuple[str | None, str]:
