@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from refshard.cli import ckpt_text
-from refshard.cli.options import MeshOption, RulesOption, read_mesh
+from refshard.cli.options import MeshOption, RulesOption, TorchOption, read_mesh
 from refshard.cli.output import JsonFlag, print_json, progress
 from refshard.errors import InputError
+from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.text import quoted
 
 if TYPE_CHECKING:
@@ -126,6 +127,7 @@ def plan_load(
     placements: RulesOption,
     rank: Annotated[int | None, typer.Option("--rank", metavar="RANK", help="List this rank's reads too.")] = None,
     keys: KeysOption = None,
+    torch: TorchOption = DEFAULT_RELEASE,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what each rank reads to load into these placements."""
@@ -135,14 +137,15 @@ def plan_load(
     rules = PlacementRules(read_mesh(mesh), placements)
     [checkpoint] = _open([path], keys)
     with _bar("Planning", len(checkpoint.tensors)) as advance:
-        plan = load_plan.plan_load(checkpoint, rules, advance)
+        plan = load_plan.plan_load(checkpoint, rules, advance, torch=torch)
         names = "reads", "bytes_needed", "bytes_read", "record_bytes", "files_touched"
         totals = {name: getattr(plan, name) for name in names}
-        reads = None if rank is None else load_plan.reads_of_rank(checkpoint, rules, rank)
+        reads = None if rank is None else load_plan.reads_of_rank(checkpoint, rules, rank, torch=torch)
     rows = zip(range(rules.mesh.world_size), *(column.tolist() for column in totals.values()))
     ranks = [dict(zip(("rank", *totals), row)) for row in rows]
     document = {
         "path": path,
+        "torch": get_release(torch).name,
         "mesh": str(rules.mesh),
         **{name: sum(row[name] for row in ranks) for name in names[:-1]},
         "ranks": ranks,

@@ -78,7 +78,8 @@ def _print_summary(plan: ModelReads) -> None:
     columns = ("least", "median", "most", "all ranks")
     print_table(("per rank", *columns), rows, right=columns)
     print()
-    say(f"Read amplification: {plan.amplification:.2f}, since torch fetches whole saved chunks.")
+    cause = ", since torch fetches whole saved chunks" if plan.amplification > 1 else ""
+    say(f"Read amplification: {plan.amplification:.2f}{cause}.")
     say(f"Imbalance: rank {plan.bytes_read.argmax():,} fetches {plan.imbalance:.2f} times the mean.")
     if plan.busiest_file:
         say(f"Busiest file: {plan.busiest_file[0]} serves {format_bytes(plan.busiest_file[1])}.")

@@ -86,3 +86,9 @@ def test_a_bad_file_exits_2_with_its_cause(cli, tmp_path, text, message):
     (tmp_path / "shapes.json").write_text(text)
     result = cli("reads", tmp_path / "shapes.json", *ARGUMENTS)
     assert result.status == 2 and message in result.stderr
+
+
+def test_whole_chunks_are_blamed_only_when_they_cost_something(cli):
+    arguments = "reads", ROOT / "tests/data/checkpoints/intact/dev-basic-t213", "--to-mesh", "3", "--to"
+    assert "Read amplification: 1.00.\n" in cli(*arguments, "R").stdout
+    assert "since torch fetches whole saved chunks" in cli(*arguments, "S(1)").stdout

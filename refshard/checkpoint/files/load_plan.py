@@ -17,6 +17,7 @@ from refshard.layout import Layout, Mesh
 from refshard.layout.integers import check_byte_count
 from refshard.layout.patterns import PlacementRules
 from refshard.reads.chunks import read_items_between
+from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.text import quoted
 
 
@@ -36,10 +37,10 @@ class LoadTotals:
         self.reads[self._members] = len(self._values)
         self.record_bytes[self._members] = sum(int(value.record_lengths[0]) for value in self._values)
 
-    def add(self, layout: Layout, tensors: list[StoredTensor]) -> None:
+    def add(self, layout: Layout, tensors: list[StoredTensor], torch: str) -> None:
         """Count tensors that have the same chunks, and are all wanted as `layout`."""
         members, itemsizes = self._members, sum(tensor.dtype.itemsize for tensor in tensors)
-        parts = meetings(tensors[0], layout.offsets[members], layout.local_shapes[members])
+        parts = meetings(tensors[0], layout.reported_offsets(torch)[members], layout.local_shapes[members])
         elements, needed = tensors[0].sizes.prod(axis=1), layout.local_numels * itemsizes
         self._parts += [(part, tensors) for part in parts]
         self.bytes_needed += needed
@@ -96,26 +97,32 @@ def box_layouts(checkpoint: Checkpoint, rules: PlacementRules) -> dict[str, Layo
     return layouts
 
 
-def plan_load(checkpoint: Checkpoint, rules: PlacementRules, advance: Advance = no_progress) -> LoadTotals:
+def plan_load(
+    checkpoint: Checkpoint, rules: PlacementRules, advance: Advance = no_progress, *, torch: str = DEFAULT_RELEASE
+) -> LoadTotals:
     """Every rank's totals, from the metadata alone. `advance` counts tensors."""
+    get_release(torch)
     _refuse_unplannable(checkpoint)
     check_byte_count(sum(tensor.nbytes for tensor in checkpoint.tensors.values()))
     totals = LoadTotals(checkpoint, rules.mesh)
     for layout, tensors in _alike(checkpoint, rules):
-        totals.add(layout, tensors)
+        totals.add(layout, tensors, torch)
         advance(len(tensors))
     return totals
 
 
-def reads_of_rank(checkpoint: Checkpoint, rules: PlacementRules, rank: int) -> list[dict[str, object]]:
+def reads_of_rank(
+    checkpoint: Checkpoint, rules: PlacementRules, rank: int, *, torch: str = DEFAULT_RELEASE
+) -> list[dict[str, object]]:
     """One rank's reads, key by key and in torch's order. A plain value's has no offsets or lengths."""
     if not 0 <= rank < rules.mesh.world_size:
         raise InputError(f"rank {rank} is not on the mesh. Use a rank from 0 to {rules.mesh.world_size - 1}.")
     _refuse_unplannable(checkpoint)
     layouts, reads = box_layouts(checkpoint, rules), []
     for key, entry in checkpoint.entries.items() if rules.mesh.on_mesh[rank] else ():
-        wanted = (layouts[key].offsets[[rank]], layouts[key].local_shapes[[rank]]) if key in layouts else None
-        items = read_items_between(key, entry.offsets, entry.sizes, *(wanted or (entry.offsets, entry.sizes)))
+        layout = layouts.get(key)
+        wanted = (layout.reported_offsets(torch)[[rank]], layout.local_shapes[[rank]]) if layout else None
+        items = read_items_between(key, entry.offsets, entry.sizes, *(wanted or (entry.offsets, entry.sizes)), torch)
         for item, record in zip(items, entry.records[items.storage_chunks].tolist()):
             read: dict[str, object] = {"key": key, "file": checkpoint.store.name_of(record)}
             boxes = item.storage_index.offset, item.storage_offsets, item.dest_offsets, item.lengths

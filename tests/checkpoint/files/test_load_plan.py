@@ -14,11 +14,11 @@ from tests.checkpoint.files.samples import BASIC, INTACT, chunks_of, copy_of, ed
 WANTED = [("1", "R"), ("3", "S(1)"), ("8", "S(0)"), ("3x4", "S(0),S(1)"), ("2x3", "R,S(-1)"), ("2x4", "S(0),S(0)")]
 
 
-def assert_totals_add_up(checkpoint, mesh, placements):
+def assert_totals_add_up(checkpoint, mesh, placements, torch="2.13"):
     rules = PlacementRules(parse_mesh(mesh), placements)
-    totals, served = plan_load(checkpoint, rules), np.zeros(len(checkpoint.files), np.int64)
+    totals, served = plan_load(checkpoint, rules, torch=torch), np.zeros(len(checkpoint.files), np.int64)
     for rank in range(rules.mesh.world_size):
-        reads, before = reads_of_rank(checkpoint, rules, rank), served.sum()
+        reads, before = reads_of_rank(checkpoint, rules, rank, torch=torch), served.sum()
         for read in reads:
             if (tensor := checkpoint.tensors.get(read["key"])) is not None:
                 sizes = tensor.sizes[tensor.offsets.tolist().index(list(read["chunk_offsets"]))]
@@ -49,3 +49,21 @@ def test_chunks_in_no_grid_and_empty_chunks_inside_others(wanted, tmp_path):
         place(fields, "w.grid", 3, (4, 2), (3, 7))
 
     assert_totals_add_up(open_checkpoint(edit_metadata(copy_of(BASIC, tmp_path), edit)), *wanted)
+
+
+@pytest.mark.parametrize("wanted", WANTED)
+def test_an_older_release(wanted):
+    assert_totals_add_up(open_checkpoint(BASIC), *wanted, torch="2.7")
+
+
+def test_both_commands_follow_the_release(cli):
+    """Rank 3's empty shard of w.row is at row 3 in torch 2.7, inside the chunk of rows 2 to 4, which it then reads."""
+    counts = {}
+    for torch in ("2.7", "2.13"):
+        plan_load = "ckpt", "plan-load", BASIC, "--mesh", "2x4", "--placements", "S(0),S(0)", "--torch", torch, "--json"
+        assert cli(*plan_load, "--key", "w.row").json["ranks"][3]["reads"] == (torch == "2.7")
+        counts[torch] = cli("reads", BASIC, "--to-mesh", "2x4", "--to", "S(0),S(0)", "--torch", torch, "--json").json[
+            "counts"
+        ]
+        assert counts[torch] == [row["reads"] for row in cli(*plan_load).json["ranks"]]
+    assert counts["2.7"] != counts["2.13"]
