@@ -24,7 +24,7 @@ def command(
     max_mib: Annotated[
         float | None, typer.Option(metavar="MIB", help="The largest tensor. Default: 16 on cpu, 256 on cuda.")
     ] = None,
-    repeats: Annotated[int, typer.Option(metavar="N", help="Timings of each operation; the fastest counts.")] = 9,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Timings of each operation; the faster half count.")] = 15,
     cases: Annotated[int, typer.Option(metavar="N", help="Redistributes to hold out of the fit and predict.")] = 60,
     seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same redistributes.")] = 0,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the topology.")] = Path("topology.json"),

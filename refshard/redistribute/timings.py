@@ -55,6 +55,8 @@ class Timings:
     """Microseconds for a redistribute, whatever its steps."""
     local: Rate = Rate(0.0, math.inf)  # noqa: RUF009 - a named tuple is immutable
     """The cost of each step apart from its collective, and the speed of its padding, slicing and joining."""
+    issue: float = 0.0
+    """Microseconds that a redistribute spends on each collective, beyond what the bare collective takes."""
 
     def link_under(self, groups: IntArray) -> DimTiming:
         """The innermost link that joins the ranks in each row of `groups`. So any mesh can be laid over these links."""
@@ -75,7 +77,10 @@ class Timings:
 
     def predict(self, steps: Iterable[Step]) -> float:
         """Microseconds for the steps, one after another."""
-        return self.call + sum(self.wire_time(step) + self.local.time(1, step_load(step).copied) for step in steps)
+        return self.call + sum(self.wire_time(step) + self._local_time(step_load(step)) for step in steps)
+
+    def _local_time(self, load: Load) -> float:
+        return self.local.time(1, load.copied) + self.issue * bool(load.hops)
 
 
 def ring_hops(collective: Collective, ranks: int) -> int:

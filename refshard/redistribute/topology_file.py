@@ -93,11 +93,12 @@ def _topology(document: object) -> Topology:
         top.refuse("device_type", '"cpu" or "cuda"')
     if not isinstance(dims := top.fields["mesh_dims"], list) or not dims:
         top.refuse("mesh_dims", "a list of one object or more, outermost dim first")
-    local = _Object(top.fields.get("local", {}), "local", (), ("call_us", "step_us", "copy_gib_s"))
+    local = _Object(top.fields.get("local", {}), "local", (), ("call_us", "step_us", "collective_us", "copy_gib_s"))
     timings = Timings(
         tuple(_dim(dim, index) for index, dim in enumerate(dims)),
         local.number("call_us", 0),
         Rate(local.number("step_us", 0), local.number("copy_gib_s", _LEAST_BANDWIDTH, math.inf)),
+        local.number("collective_us", 0),
     )
     devices_per_host = top.count("devices_per_host") if "devices_per_host" in top.fields else None
     return Topology(top.fields["device_type"], devices_per_host, timings=timings)
@@ -124,7 +125,12 @@ def topology_json(topology: Topology) -> dict[str, Any]:
         }
         for dim in timings.dims
     ]
-    local = {"call_us": timings.call, "step_us": timings.local.latency, "copy_gib_s": timings.local.bandwidth}
+    local = {
+        "call_us": timings.call,
+        "step_us": timings.local.latency,
+        "collective_us": timings.issue,
+        "copy_gib_s": timings.local.bandwidth,
+    }
     return {
         "format": FORMAT,
         "version": VERSION,

@@ -90,7 +90,7 @@ def calibrate(
     *,
     device: str = "cpu",
     max_mib: float | None = None,
-    repeats: int = 9,
+    repeats: int = 15,
     cases: int = 60,
     seed: int = 0,
     worlds: Worlds | None = None,
@@ -107,12 +107,13 @@ def calibrate(
         world = ranks.world(mesh.size)
         hosts = ranks.run(mesh.size, "bridge.stopwatch:devices_per_host", (ranks.device,), START_SECONDS).unwrap()[0]
         times = _measure(ranks, mesh, [*probes, *trials], repeats, rng, on_round)
-    fastest = times.min(axis=0)
-    probed = dict(zip(probes, fastest.tolist()))
-    tried = list(zip(trials, fastest[len(probes) :].tolist()))
+    # The faster half drops busy spells. The minimum alone is luck wherever ranks wait for a core, and does not add up.
+    typical = np.sort(times, axis=0)[: (repeats + 1) // 2].mean(axis=0)
+    probed = dict(zip(probes, typical.tolist()))
+    tried = list(zip(trials, typical[len(probes) :].tolist()))
     topology = _fit(mesh, Topology(ranks.device, hosts), probed, tried[:_FITTED_TRIALS])
     held_out = [_predict(*trial.layouts(mesh), time, topology) for trial, time in tried[_FITTED_TRIALS:]]
-    noise = float(np.median(np.median(times, axis=0) / fastest)) - 1
+    noise = float(np.median(np.median(times, axis=0) / times.min(axis=0))) - 1
     return Calibration(version("torch"), mesh, world, topology, probed, held_out, noise)
 
 

@@ -8,6 +8,7 @@ import datetime
 import os
 import signal
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,6 +80,8 @@ class Job:
         _led.append(self)
         try:
             status = command()
+        except Exception:  # Left to Python, this would give rank 0 alone the status of a finding.
+            traceback.print_exc()
         finally:
             _led.pop()
             with contextlib.suppress(UnavailableError):

@@ -1,5 +1,5 @@
+import itertools
 import json
-import random
 from xml.etree import ElementTree
 
 import pytest
@@ -15,22 +15,25 @@ from refshard_sim.conformance.worlds import Worlds
 from refshard_sim.ranks import Outcome
 
 MACHINE = Timings(
-    (DimTiming("0", 2, Rate(200.0, 0.5)), DimTiming("1", 3, Rate(30.0, 4.0))), call=50.0, local=Rate(20.0, 2.0)
+    (DimTiming("0", 2, Rate(200.0, 0.5)), DimTiming("1", 3, Rate(30.0, 4.0))),
+    call=50.0,
+    local=Rate(20.0, 2.0),
+    issue=70.0,
 )
 
 
 class Clockwork(Worlds):
-    """Ranks whose times follow MACHINE, but for busy spells, and for the trials in `slowed`."""
+    """Ranks whose times follow MACHINE, but for a busy spell, and for the trials in `slowed`."""
 
     def __init__(self, slowed=()):
         super().__init__()
-        self.rng, self.slowed = random.Random(0), slowed
+        self.calls, self.slowed = itertools.count(), slowed
 
     def run(self, world_size, name, arguments, timeout):
         if name.endswith("devices_per_host"):
             return Outcome([1], [], [])
         mesh, operations, _ = arguments
-        busy = self.rng.choice((1, 1, 30))
+        busy = 30 if 10 <= next(self.calls) < 45 else 1
         times = [self.time(mesh, operation) * busy for operation in operations]
         return Outcome([[0.0] * len(times), times], [], [])
 
@@ -41,12 +44,13 @@ class Clockwork(Worlds):
         return MACHINE.predict(plan_redistribute(*layouts).steps) * (10 if layouts in self.slowed else 1)
 
 
-def test_the_fit_recovers_a_known_machine_through_busy_spells():
+def test_the_fit_recovers_a_known_machine_through_a_busy_spell():
     result = calibrate(Mesh((2, 3)), worlds=Clockwork(), cases=20)
     for fitted, true in zip(result.timings.dims, MACHINE.dims, strict=True):
         for rate in (fitted.rate, *dict(fitted.collectives).values()):
             assert rate == pytest.approx(true.rate, rel=1e-3)
     assert (result.timings.call, *result.timings.local) == pytest.approx((MACHINE.call, *MACHINE.local), rel=1e-2)
+    assert result.timings.issue == pytest.approx(MACHINE.issue, rel=1e-2)
     assert result.scores["refshard"] == pytest.approx((1, 0, 0), abs=1e-2)
     assert result.scores["torch"].rank_correlation < 0.99
 
