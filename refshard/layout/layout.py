@@ -220,7 +220,7 @@ class Layout(Drawable):
     def hides_a_shard(self, offsets: IntArray) -> bool:
         """Whether keeping one shard per row of `offsets` keeps an empty one in place of one with elements."""
         kept = self.first_holders(offsets)
-        return np.count_nonzero(self.local_numels[kept]) < len(np.unique(offsets[self.local_numels > 0], axis=0))
+        return int(np.count_nonzero(self.local_numels[kept])) < len(np.unique(offsets[self.local_numels > 0], axis=0))
 
     @cached_property
     def pieces(self) -> IntArray:

@@ -22,7 +22,7 @@ def reported_strides(layout: Layout, global_stride: Sequence[int], release: Rele
     if not release.strides_follow_shape:
         divided = divided_strides(layout, global_stride, release.strided_is_shard)
         if not may_overlap(layout.local_shapes, divided):
-            return np.outer(layout.mesh.on_mesh, np.array(divided, np.int64))
+            return np.outer(layout.mesh.on_mesh, divided).astype(np.int64)
     return layout.local_strides(global_stride)
 
 

@@ -70,7 +70,8 @@ class ReadPlan(Drawable):
 
     @cached_property
     def _writer_of_cell(self) -> IntArray:
-        return self._overlap.holders.min(axis=1)
+        lowest: IntArray = self._overlap.holders.min(axis=1)
+        return lowest
 
     def _per_rank(self, per_piece: Sequence[IntArray]) -> IntArray:
         totals = self.wanted.mesh.on_mesh.astype(np.int64)

@@ -58,7 +58,8 @@ class RedistributePlan(Drawable):
     @property
     def backend_limit(self) -> str | None:
         """Why torch's backend for this device would refuse the dtype, if it would. The model moves every dtype."""
-        return self._torch_plan and backend_limit(self._torch_plan.attempted, self.topology.backend, self.release)
+        attempted = () if self._torch_plan is None else self._torch_plan.attempted
+        return backend_limit(attempted, self.topology.backend, self.release)
 
     @property
     def predicted_time(self) -> float | None:
