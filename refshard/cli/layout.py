@@ -18,7 +18,7 @@ from refshard.render.wording import describe_layout, format_holding, format_inde
 from refshard.text import format_bytes, format_shape
 
 CONTEXT_SETTINGS = options.NEGATIVE_ARGUMENTS
-_MOST_RUNS_IN_JSON = 5_000_000
+_MOST_DISTINCT_RUNS, _MOST_RUNS_IN_JSON = 1_100_000, 5_000_000
 
 
 def command(
@@ -74,7 +74,7 @@ def _print_shards(view: LayoutView) -> None:
 def _runs_json(layout: Layout) -> list[object] | None:
     """For each rank and tensor dim, the `[start, stop]` of each run. Ranks with one piece share one list."""
     cuts = [math.prod(split.blocks * split.parts for split in chain) for chain in layout.splits]
-    if sum(map(min, cuts, layout.shape)) > _MOST_RUNS_IN_JSON:
+    if sum(map(min, cuts, layout.shape)) > _MOST_DISTINCT_RUNS:
         return None
     tables = [Segments(length, (), chain) for length, chain in zip(layout.shape, layout.splits)]
     listed = sum(int(np.diff(table.bounds)[pieces].sum()) for table, pieces in zip(tables, layout.pieces.T))

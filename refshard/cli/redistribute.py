@@ -73,11 +73,12 @@ def command(
 
 
 def _print_tables(plan: RedistributePlan, rank: int | None) -> None:
+    remarks = _remarks(plan)  # First, so that a count past a limit is refused before anything is printed.
     _print_steps(plan)
     print()
     _print_traffic(plan, rank)
     print()
-    for line in _remarks(plan):
+    for line in remarks:
         say(line, indent="  ")
 
 

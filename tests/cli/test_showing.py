@@ -36,6 +36,11 @@ def test_too_many_runs_to_list_leave_the_rest_of_the_json(cli):
     assert document["runs"] is None and document["local_shapes"] == [[10**12 // 2]] * 2
 
 
+def test_a_count_past_a_limit_prints_no_half_report(cli):
+    result = cli("redistribute", f"{10**12}x6", "--mesh", "4", "--from", "SS(0,1000000000)", "--to", "S(1)")
+    assert (result.status, result.stdout) == (2, "") and "limit" in result.stderr
+
+
 def test_redistribute_json(cli):
     document = cli(*REDISTRIBUTE, "--device", "cuda", "--dtype", "bf16", "--json").json
     src, dst = (rs.Layout((5, 3), rs.Mesh(4), placements) for placements in ("S(0)", "S(1)"))
