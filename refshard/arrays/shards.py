@@ -1,6 +1,6 @@
 """Checking the shards that callers hand in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ from refshard.arrays.transport import Buffers
 from refshard.dtypes import Array, as_bytes, as_dtype, same_bits
 from refshard.errors import InputError
 from refshard.layout.layout import Layout
-from refshard.text import counted, format_shape
+from refshard.text import counted, format_shape, quoted
 
 ShardsLike: TypeAlias = Sequence[ArrayLike | None] | Mapping[int, ArrayLike | None]
 
@@ -27,6 +27,8 @@ def copied(array: ArrayLike, what: str) -> Array:
 def checked_shards(shards: ShardsLike, layout: Layout) -> Buffers:
     """Copies of the mesh's shards, once their shapes, dtypes and replicas are seen to fit `layout`."""
     mesh = layout.mesh
+    if not isinstance(shards, Iterable):
+        raise InputError(f"shards must be a list or dict with an array for each rank, not {quoted(shards)}.")
     by_rank = dict(shards) if isinstance(shards, Mapping) else dict(enumerate(shards))
     members, held = set(mesh.members), {}
     for rank in sorted(members):

@@ -3,6 +3,8 @@
 import atexit
 import gc
 import importlib
+import io
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +15,7 @@ from refshard.text import printable
 
 # Each is a module of this package with a `command`: a function, or a Typer app of further subcommands.
 _COMMANDS = ("layout", "redistribute", "reads", "op", "conform", "defects", "run", "ckpt", "calibrate")
+_COMMANDS_WITH_RANKS = ("conform", "run", "calibrate")
 
 
 def build_app(names: Sequence[str] = _COMMANDS) -> typer.Typer:
@@ -45,10 +48,22 @@ def _root(
     """
 
 
+def _prepare_process(arguments: Sequence[str]) -> None:
+    # Collecting the objects that imports make, as they load and again at exit, takes a third of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # `| head` must not exit 1, which means a finding. Commands with ranks need to see a broken pipe as an error.
+    if hasattr(signal, "SIGPIPE") and not set(arguments[:1]) & set(_COMMANDS_WITH_RANKS):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
-    atexit.register(gc.freeze)  # Collecting every module's objects at exit takes a quarter of a short command.
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        _prepare_process(arguments)
     app = build_app([name for name in _COMMANDS if [name] == arguments[:1]] or _COMMANDS)
     try:
         app(arguments, prog_name="refshard")

@@ -4,6 +4,7 @@ These functions are slow and plain on purpose: they are right by inspection, and
 and torch itself, is checked against them.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,24 +12,27 @@ import numpy as np
 from refshard.dtypes import Array, IntArray
 from refshard.layout.layout import Layout
 from refshard.layout.reductions import reduce_terms
+from refshard.layout.splits import Chain
 
 
-def _cut(indices: IntArray, parts: int) -> list[IntArray]:
+def _piece(indices: IntArray, parts: int, part: int) -> IntArray:
     size = -(-len(indices) // parts)
-    return [indices[part * size : (part + 1) * size] for part in range(parts)]
+    return indices[part * size : (part + 1) * size]
+
+
+def _owned(indices: IntArray, chain: Chain, coordinate: tuple[int, ...]) -> IntArray:
+    for mesh_dim, parts, blocks in chain:
+        # Any blocks past the number of indices are empty.
+        cut = [_piece(indices, blocks, block) for block in range(min(blocks, len(indices) + 1))]
+        indices = np.concatenate([_piece(block, parts, coordinate[mesh_dim]) for block in cut])
+    return indices
 
 
 def owned_indices(layout: Layout, rank: int) -> list[IntArray]:
     """For each tensor dim, the global indices that a rank of the mesh holds, in local order."""
     coordinate = layout.mesh.coordinate(rank)
     assert coordinate is not None, "a rank off the mesh has no indices"
-    owned = []
-    for length, chain in zip(layout.shape, layout.splits):
-        indices = np.arange(length)
-        for mesh_dim, parts, blocks in chain:
-            indices = np.concatenate([_cut(block, parts)[coordinate[mesh_dim]] for block in _cut(indices, blocks)])
-        owned.append(indices)
-    return owned
+    return [_owned(np.arange(length), chain, coordinate) for length, chain in zip(layout.shape, layout.splits)]
 
 
 def shard_of(array: Array, layout: Layout, rank: int) -> Array:
@@ -41,10 +45,10 @@ def shard_of(array: Array, layout: Layout, rank: int) -> Array:
 def value_of(shards: Sequence[Array] | Mapping[int, Array], layout: Layout) -> Array:
     """The global array that shards, indexed by global rank, stand for. Replicas are taken to be equal."""
     dtype = shards[layout.mesh.members[0]].dtype
-    terms: dict[tuple[int, ...], Array] = {}
+    every_index = [np.arange(length) for length in layout.shape]
+    terms: dict[tuple[int, ...], Array] = defaultdict(lambda: np.empty(layout.shape, dtype))
     for rank, coordinate in zip(layout.mesh.members, np.ndindex(layout.mesh.shape)):
-        term = tuple(coordinate[mesh_dim] for mesh_dim in layout.partials)
-        if term not in terms:
-            terms[term] = np.empty(layout.shape, dtype)
-        terms[term][np.ix_(*owned_indices(layout, rank))] = shards[rank]
+        if not any(coordinate[mesh_dim] for mesh_dim in layout.replica_dims):
+            owned = [_owned(indices, chain, coordinate) for indices, chain in zip(every_index, layout.splits)]
+            terms[tuple(coordinate[mesh_dim] for mesh_dim in layout.partials)][np.ix_(*owned)] = shards[rank]
     return reduce_terms(list(terms.values()), *layout.pending_reduction())

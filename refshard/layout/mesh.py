@@ -242,7 +242,7 @@ def _as_mesh_shape(shape: object) -> tuple[int, ...]:
 
 
 def _as_names(names: Iterable[str], ndim: int) -> tuple[str, ...]:
-    listed = (names,) if isinstance(names, str) else tuple(names)
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if len(listed) != ndim or not all(isinstance(name, str) and name for name in listed):
         raise InputError(
             f"names {quoted(listed)} do not fit a mesh of {counted(ndim, 'dim')}. Give one string per dim."

@@ -1,6 +1,6 @@
 """Our own planner: reduce, then send each rank exactly what it lacks."""
 
-from refshard.dtypes import DType
+from refshard.dtypes import DType, is_integral
 from refshard.errors import UnsupportedError
 from refshard.layout.layout import Layout
 from refshard.layout.placements import REPLICATE, AnyShard, Partial, Placement, Shard
@@ -17,21 +17,31 @@ def direct_steps(src: Layout, dst: Layout, dtype: DType, device_type: str, relea
     # The widest reduction goes first, so that the others have the least left to move.
     for mesh_dim in sorted(src.partials, key=lambda mesh_dim: -src.mesh.shape[mesh_dim]):
         if (mesh_dim, src.partials[mesh_dim]) not in kept:
-            check_reducible(src.partials[mesh_dim], dtype)
-            if src.partials[mesh_dim] == "avg" and dtype.kind in "iub":
-                raise UnsupportedError(f"an average of {dtype} values would be truncated. Use a floating dtype.")
             move = Move(mesh_dim, src.placements[mesh_dim], _reduce_into(layout, dst, mesh_dim))
             steps.append(make_step(layout, move, dtype, device_type))
             layout = steps[-1].dst
     created = [Move(at, REPLICATE, Partial(op)) for at, op in dst.partials.items() if (at, op) not in kept]
     spread = dst
     for move in created:
-        check_partition(Partial(dst.partials[move.mesh_dim]), release)
         spread = spread.with_placement(move.mesh_dim, REPLICATE)
     if layout != spread:
         everywhere = tuple(dim for dim in range(src.mesh.ndim) if dim not in layout.partials)
         steps.append(Step(everywhere, layout, spread, Collective.EXCHANGE, dtype, REPLICATE, REPLICATE, layout))
-    return (*steps, *make_steps(spread, created, dtype, device_type))
+    steps += make_steps(spread, created, dtype, device_type)
+    for step in steps:
+        _check(step, release)
+    return tuple(steps)
+
+
+def _check(step: Step, release: Release) -> None:
+    if step.group_size == 1:
+        return
+    if isinstance(step.after, Partial):
+        check_partition(step.after, release)
+    if isinstance(step.before, Partial):
+        check_reducible(step.before.reduce_op, step.dtype)
+        if step.before.reduce_op == "avg" and is_integral(step.dtype):
+            raise UnsupportedError(f"an average of {step.dtype} values would be truncated. Use a floating dtype.")
 
 
 def _reduce_into(layout: Layout, dst: Layout, mesh_dim: int) -> Placement:
