@@ -22,7 +22,7 @@ from refshard.checkpoint.plans import (
 from refshard.dtypes import Array
 from refshard.errors import InputError, UnsupportedError
 from refshard.layout.integers import as_int
-from refshard.layout.specs.conversion import boxes_of
+from refshard.layout.specs.conversion import boxes_of, empty_shard_shares_offsets
 from refshard.layout.specs.metadata import ShardMetadata
 from refshard.reads.chunks import (
     ChunkStorageMetadata,
@@ -61,10 +61,9 @@ def _boxes(tensor: DistArray, rank: int | None, fqn: str) -> list[tuple[tuple[in
     rank = _rank_for(tensor, rank)
     layout = tensor.layout
     boxes = boxes_of(layout, rank) if rank < layout.mesh.world_size else []
-    if boxes and not layout.local_numels[rank] and not get_release(tensor.torch).empty_offset_is_length:
-        reported = layout.reported_offsets(tensor.torch)
-        if not layout.hides_a_shard(reported):
-            return [(tuple(reported[rank].tolist()), *boxes[0][1:])]
+    is_moved = boxes and not layout.local_numels[rank] and not get_release(tensor.torch).empty_offset_is_length
+    if is_moved and not empty_shard_shares_offsets(layout, tensor.torch):
+        return [(tuple(layout.reported_offsets(tensor.torch)[rank].tolist()), *boxes[0][1:])]
     return list(boxes)
 
 

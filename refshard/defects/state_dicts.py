@@ -17,6 +17,7 @@ from refshard.defects.state_cases import (
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.readings import encode_order, readings_differ
+from refshard.layout.specs.conversion import empty_shard_shares_offsets
 
 _UPSTREAM = "https://github.com/pytorch/pytorch"
 _RELEASES = ("2.7", "2.11", "2.13", "2.16")
@@ -49,6 +50,17 @@ def _vanishes(value: Any, rank: int) -> bool:
 def _has_a_list_that_loses_an_entry(case: SavePlanCase) -> bool:
     lists = [value for value in values_in(case.wanted) if isinstance(value, list)]
     return any(len({_vanishes(entry, rank) for entry in each}) > 1 for each in lists for rank in range(case.loaders))
+
+
+def _falls_back_to_old_keys(case: SavePlanCase) -> bool:
+    is_absent = any(_vanishes(each, rank) for each in tensors_in(case.wanted) for rank in range(case.loaders))
+    return is_absent and any(isinstance(value, dict) and not tensors_in(value) for value in values_in(case.wanted))
+
+
+def saves_an_empty_twin(case: SavePlanCase, torch: str) -> bool:
+    """Whether an empty shard of a DTensor has the offsets of a real one."""
+    tensors = tensors_in((case.saved, case.earlier))
+    return any(each.layout and empty_shard_shares_offsets(each.layout, torch) for each in tensors)
 
 
 def changed_dtype(case: SavePlanCase) -> bool:
@@ -181,6 +193,28 @@ ENTRIES = (
         error_pattern="Missing key in checkpoint|Invalid checkpoint metadata",
         pinned=SavePlanCase(1, {"l": [_PAIR, _PAIR]}, 2, {"l": [TensorCase((2,), owners=(0,)), _PAIR]}),
         predicate=_has_a_list_that_loses_an_entry,
+    ),
+    Defect(
+        id="dcp-falls-back-to-old-keys",
+        area="save-plan",
+        cause="A rank with no shard of a ShardedTensor takes the checkpoint for an old one, and misses plain dicts.",
+        releases=_RELEASES,
+        failures=(Failure.ERROR, Failure.WRONG_DATA),
+        error_pattern="Missing key in checkpoint",
+        pinned=SavePlanCase(
+            1, {"a": {"b": 1}, "w": _PAIR}, 2, {"a": {"b": 0}, "w": TensorCase((2,), owners=(0,))}, partial=True
+        ),
+        predicate=_falls_back_to_old_keys,
+    ),
+    Defect(
+        id="dcp-dedup-keeps-empty",
+        area="save-plan",
+        cause="A nested empty shard can have a real one's offsets, and the least loaded of the two is the one saved.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        error_pattern="Failed to validate global plan",
+        pinned=SavePlanCase(4, {"w": _distributed(2, Mesh((2, 2)), "S(0),S(0)")}, 1, {}),
+        predicate=lambda case: saves_an_empty_twin(case, "2.7"),
     ),
     Defect(
         id="dcp-load-erases-objects",

@@ -30,6 +30,13 @@ def boxes_of(layout: Layout, rank: int) -> list[tuple[Point, Point, Point]]:
     return [(offsets, sizes, at) for offsets, sizes, at in (zip(*runs) for runs in itertools.product(*per_dim))]
 
 
+def empty_shard_shares_offsets(layout: Layout, torch: str) -> bool:
+    """Whether a release reports, for some empty shard, the offsets of one that has elements."""
+    reported, is_solid = layout.reported_offsets(torch), layout.local_numels > 0
+    starts = set(map(tuple, reported[is_solid].tolist()))
+    return not starts.isdisjoint(map(tuple, reported[layout.mesh.on_mesh & ~is_solid].tolist()))
+
+
 def shards_of_layout(layout: Layout, device: str) -> tuple[list[ShardMetadata], list[Point]]:
     """Every rank's boxes, and where each starts in that rank's shard."""
     for mesh_dim, placement in enumerate(layout.placements):

@@ -12,7 +12,7 @@ from refshard import checkpoint
 from refshard.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, LoadPlan, Metadata, SavePlan
 from refshard.defects import Defect, ReadsCase, matching
 from refshard.defects.state_cases import SavePlanCase, TensorCase, is_expanded, tensors_in
-from refshard.defects.state_dicts import changed_dtype, hides_a_shard
+from refshard.defects.state_dicts import changed_dtype, hides_a_shard, saves_an_empty_twin
 from refshard.dtypes import as_dtype
 from refshard.layout import Layout, Mesh
 from refshard.reads import MetadataIndex
@@ -201,7 +201,8 @@ class SavePlanArea(LiteralArea[SavePlanCase]):
 
     def incomparable(self, case: SavePlanCase, release: Release) -> str | None:
         tensors = tensors_in((case.saved, case.wanted, case.earlier))
-        if _resharding_defects(case, release) or any(map(hides_a_shard, tensors)) or changed_dtype(case):
+        has_twin = any(map(hides_a_shard, tensors)) or saves_an_empty_twin(case, release.name)
+        if has_twin or changed_dtype(case) or _resharding_defects(case, release):
             return "plans, where a known defect makes torch's wrong but happened to leave the data right"
         return None
 
