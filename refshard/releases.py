@@ -104,7 +104,7 @@ _RECORDS = (
             checks_written_args=False,
             pointwise="follow-first",
             reductions="follow-any",
-            missing=frozenset({"dot", "argmax", "argmin"}),
+            missing=frozenset({"dot", "argmax", "argmin", "alias"}),
             strided_views=False,
             partial_matmuls=frozenset(),
         ),

@@ -32,6 +32,8 @@ class DistArray(Operators, Drawable):
     """
 
     def __init__(self, layout: Layout, shards: Buffers, topology: Topology = CPU, torch: str = DEFAULT_RELEASE) -> None:
+        if not isinstance(topology, Topology):
+            raise InputError(f"topology must be a Topology, not {quoted(topology)}. Write Topology('cuda').")
         self.layout, self.topology, self.torch = layout, topology, torch
         self._shards = shards
 
@@ -83,7 +85,7 @@ class DistArray(Operators, Drawable):
     def redistribute(
         self,
         placements: PlacementsLike | Layout,
-        *,
+        *misplaced: object,
         planner: str = "torch",
         topology: Topology | None = None,
         allow_partial: bool = False,
@@ -92,6 +94,11 @@ class DistArray(Operators, Drawable):
 
         Like torch's public method this can keep a Partial but not make one, unless `allow_partial` is set.
         """
+        if misplaced:
+            raise InputError(
+                f"redistribute takes placements alone, not {quoted((placements, *misplaced))}. "
+                "Write x.redistribute('R,S(0)'), or give a Layout and planner='direct' to change meshes."
+            )
         dst = placements if isinstance(placements, Layout) else Layout(self.shape, self.mesh, placements)
         topology = topology or self.topology
         if not allow_partial and planner != "direct":
@@ -109,9 +116,8 @@ class DistArray(Operators, Drawable):
                 f"{self!r} is a slice, transpose or reshape, and a write to it would not reach the array that it came "
                 "from. Assign to that array, as in x[:3] = 0, or call .copy() first."
             )
-        if (other.shape, other.layout.partials) != (self.shape, self.layout.partials) or not same_ownership(
-            other.layout, self.layout
-        ):
+        alike = (other.shape, other.mesh, other.layout.partials) == (self.shape, self.mesh, self.layout.partials)
+        if not alike or not same_ownership(other.layout, self.layout):
             raise UnsupportedError(f"cannot write {other!r} into {self!r}. Redistribute it first.")
         self._shards = other._shards
 

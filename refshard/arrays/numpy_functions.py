@@ -40,8 +40,6 @@ def _elementwise(
     if len(out) > 1 or not isinstance(out[0], DistArray):
         raise UnsupportedError(f"out={quoted(out)} is not one DistArray, and nothing is gathered unasked. Drop out=.")
     (target,) = out
-    if not any(isinstance(each, DistArray) for each in operands):
-        operands = as_operands(inputs, out)
     call = Call(f"{name}_", operands) if target is operands[0] else Call(name, operands, {"out": target})
 
     def write(rank: int) -> Any:
@@ -101,7 +99,10 @@ def _swapaxes(a: DistArray, axis1: int, axis2: int) -> DistArray:
 
 
 def _moveaxis(a: DistArray, source: Any, destination: Any) -> DistArray:
-    moved = dict(zip(_dims("moveaxis", a, destination), _dims("moveaxis", a, source), strict=True))
+    old, new = _dims("moveaxis", a, source), _dims("moveaxis", a, destination)
+    if len(old) != len(new):
+        raise InputError(f"cannot move dims {old} of {a!r} to {new}. Give one destination for each.")
+    moved = dict(zip(new, old))
     others = (dim for dim in range(a.ndim) if dim not in moved.values())
     return _transpose(a, [moved[dim] if dim in moved else next(others) for dim in range(a.ndim)])
 
@@ -151,8 +152,8 @@ def _truth(name: str) -> Callable[..., Any]:
     return lambda a, axis=None, *, keepdims=False: reduce(a, axis, bool, keepdims=keepdims)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    return _pointwise("clamp", np.clip, a, a_min, a_max)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    return _pointwise("clamp", np.clip, a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
 def _round(a: DistArray, decimals: int = 0) -> Any:
@@ -208,7 +209,7 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
 }
-_UFUNC_REDUCTIONS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+_UFUNC_REDUCTIONS: dict[object, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 _signature = cache(inspect.signature)
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from refshard.errors import InputError
+
+_NUMPY_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+_TORCH_METHODS = {"full_tensor": "full()", "to_local": "local(rank)", "device_mesh": "mesh", "view": "reshape(shape)"}
 
 
 def _functions() -> ModuleType:
@@ -15,8 +18,11 @@ def _functions() -> ModuleType:
     return numpy_functions
 
 
-def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: function(self, *args, **kwargs)
+def _forward(function: Any) -> Callable[..., Any]:
+    """A method that calls numpy's function. It also takes torch's `dim` and `keepdim`."""
+    return lambda self, *args, **kwargs: function(
+        self, *args, **{_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
+    )
 
 
 def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
@@ -46,6 +52,12 @@ class Operators:
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         return _functions().call_function(function, args, kwargs)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            repair = f" Use .{_TORCH_METHODS[name]}." if name in _TORCH_METHODS else ""
+            raise AttributeError(f"a DistArray has no attribute {name!r}.{repair}")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(f"{self!r} does not turn into a numpy array unasked, since that gathers it. Call .full().")

@@ -50,7 +50,8 @@ def _bounds(dtype: DType) -> tuple[Any, Any]:
         return -np.inf, np.inf
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype).min, ml_dtypes.finfo(dtype).max
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return limits.min, limits.max
 
 
 def extremum(name: str) -> Callable[..., Any]:

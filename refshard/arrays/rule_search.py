@@ -26,6 +26,7 @@ Attempt: TypeAlias = Callable[[list[DistArray], list[Array]], str | None]
 
 _MESHES = ((2,), (3,), (4,), (2, 2), (2, 3), (3, 2), (2, 2, 2), (3, 2, 2))
 _MOST_NDIM = 4
+_MOST_GUESSED_NDIM = 6
 
 
 class Rule(NamedTuple):
@@ -161,6 +162,11 @@ class Search:
             return self._shapes_for(list(map(trials.read_pattern, self.shapes)))
         claims = self.rule.inputs if self.rule else [()] * self.count
         least = list(map(_needed_ndim, claims))
+        if max(least) > _MOST_GUESSED_NDIM:
+            raise InputError(
+                f"rule {self.rule} needs {max(least)} dims, and shapes are guessed for up to {_MOST_GUESSED_NDIM}. "
+                "Give shapes, like shapes=[(1, 1, 'n')]."
+            )
         alike = [(ndim,) * self.count for ndim in range(max(1, *least), max(_MOST_NDIM, *least) + 1)]
         mixed = itertools.islice(itertools.product(*(range(each, each + 3) for each in least)), 81)
         found: list[Shapes] = []
@@ -194,7 +200,7 @@ class Search:
 
 def _any_layout(shape: tuple[int, ...], dtype: DType, mesh: Mesh, chance: random.Random) -> Layout:
     ops = ["sum", "max", "min"] + ["avg"] * (not is_integral(dtype))
-    options = [REPLICATE, Partial(chance.choice(ops)), *map(Shard, range(len(shape)))]
+    options: list[Placement] = [REPLICATE, Partial(chance.choice(ops)), *map(Shard, range(len(shape)))]
     return Layout(shape, mesh, [chance.choice(options) for _ in mesh.shape])
 
 

@@ -27,6 +27,8 @@ _SHARDED_LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7, 12)
 _OTHER_LENGTHS = (1, 2, 3)
 _MOST_SHAPES = 120
 _MOST_TRIED = 4000
+_MOST_ELEMENTS = 20_000
+MAX_ELEMENTS = 10_000_000
 
 
 def read_pattern(shape: ShapeLike) -> Pattern:
@@ -62,7 +64,12 @@ def fill_patterns(
             tuple(tuple(given[each] if isinstance(each, str) else each for each in pattern) for pattern in patterns)
         )
     by_size = sorted(found, key=lambda shapes: (not all(map(all, shapes)), sum(map(math.prod, shapes)), shapes))
-    return thinned(list(filter(accepts, by_size)), _MOST_SHAPES)
+    # Free lengths stop at a modest size, but the smallest shapes that the caller's patterns allow are always tried.
+    limit = max(_MOST_ELEMENTS, sum(map(math.prod, by_size[0])))
+    if limit > MAX_ELEMENTS:
+        raise InputError(f"shapes {quoted(by_size[0])} pass the limit of {MAX_ELEMENTS:,} elements. Use smaller ones.")
+    modest = [shapes for shapes in by_size if sum(map(math.prod, shapes)) <= limit]
+    return thinned(list(filter(accepts, modest)), _MOST_SHAPES)
 
 
 def thinned(items: list[_T], limit: int) -> list[_T]:

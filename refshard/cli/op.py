@@ -37,6 +37,7 @@ def command(
     to: Annotated[
         str | None, typer.Option("--to", metavar="VALUE", help="A reshape's shape, a cast's dtype, a slice's 1:4.")
     ] = None,
+    scalar: Annotated[bool, typer.Option("--scalar", help="The operands that have no shape are numbers.")] = False,
     dtype: DtypeOption = "float32",
     ranks: RanksOption = None,
     flatten: FlattenOption = None,
@@ -49,15 +50,13 @@ def command(
 ) -> None:
     """Show an op's candidate strategies with their costs, the winner and why, and the collectives that follow.
 
-    An elementwise op that is given fewer tensors than it takes has scalars for the rest.
-
     Example: refshard op 'mk,kn->mn' 8x6 6x4 --mesh 2x2 --inputs 'S(0),S(1)' --inputs 'R,S(0)'
     """
     from refshard.cli.op_report import as_json, print_choice
     from refshard.cli.op_request import OpRequest
     from refshard.ops import propagate_op_sharding
 
-    request = OpRequest(op, shapes, read_mesh(mesh, ranks, flatten), inputs, dtype, dim, keepdim, to)
+    request = OpRequest(op, shapes, read_mesh(mesh, ranks, flatten), inputs, dtype, dim, keepdim, to, scalar)
     choice = propagate_op_sharding(request.schema(read_topology(device, devices_per_host, topology_file), torch))
     if json:
         print_json(as_json(choice))

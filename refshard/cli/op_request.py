@@ -23,6 +23,7 @@ _ALIASES = TORCH_NAMES | {
     "_to_copy": "to", "take": "embedding", "vector_norm": "norm", "linalg_vector_norm": "norm", "_softmax": "softmax",
 }  # fmt: skip
 _OPTIONS = {
+    **{name + suffix: ("--scalar",) for name, arity in ARITIES.items() for suffix in ("", "_") if arity > 1},
     **dict.fromkeys((*PENDING, *SELF_REDUCING), ("--dim", "--keepdim")),
     **dict.fromkeys(("softmax", "log_softmax", "cat", "permute", "transpose", "embedding"), ("--dim",)),
     **dict.fromkeys(("reshape", "to"), ("--to",)),
@@ -54,10 +55,16 @@ class OpRequest:
     dim: str | None
     keepdim: bool
     to: str | None
+    scalar: bool
 
     def schema(self, topology: Topology, torch: str) -> OpSchema:
         name = "einsum" if re.search(",|->|→", self.op) else _read_name(self.op)
-        given = {"--dim": self.dim is not None, "--keepdim": self.keepdim, "--to": self.to is not None}
+        given = {
+            "--dim": self.dim is not None,
+            "--keepdim": self.keepdim,
+            "--to": self.to is not None,
+            "--scalar": self.scalar,
+        }
         for option in given:
             if given[option] and option not in _OPTIONS.get(name, ()):
                 raise InputError(f"{name} takes no {option}. Leave it out.")
@@ -66,6 +73,11 @@ class OpRequest:
         if arity := ARITIES.get(name.removesuffix("_")):
             if len(specs) > arity and name != "pointwise":
                 raise InputError(f"{name} takes {counted(arity, 'operand')}, not {len(specs)}. Drop a shape.")
+            if (len(specs) < arity) != self.scalar:
+                raise InputError(
+                    f"{name} takes {counted(arity, 'operand')}, and has {counted(len(specs), 'tensor')}. "
+                    "Give a shape for each, or --scalar if the rest are numbers."
+                )
             arguments += [1.0] * (arity - len(specs))
         keywords = self._keywords(name, specs[0])
         op = "permute" if name == "transpose" else name

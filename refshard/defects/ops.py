@@ -125,7 +125,7 @@ ENTRIES = (
         "norm-of-extremum",
         "ops",
         "an infinity norm passes P(max) or P(min) through, although the absolute value is not monotonic",
-        _ALL,
+        ("2.7", "2.11", "2.13"),
         WRONG,
         pinned_op("norm", (8,), "P(max)", argument=math.inf),
         lambda case: (

@@ -18,9 +18,9 @@ STRATEGIES: dict[object, StrategyFunction] = {}
 
 
 def register_op_strategy(op: object) -> Callable[[_Strategy], _Strategy]:
-    """Decorate a function that lists the strategies for `op`: a numpy function, your own, a name, or a list of them.
+    """Decorate a function that lists the strategies for `op`: a numpy function, a name, or a list of them.
 
-    A rule for a numpy function replaces the one that we ship.
+    `DistArray` uses a rule for a numpy function in place of any that we ship. Names serve `propagate_op_sharding`.
     """
 
     def register(function: _Strategy) -> _Strategy:

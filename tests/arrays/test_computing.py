@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -264,6 +266,8 @@ PENDING = rs.distribute(np.ones(3), rs.Mesh(2), "P(sum)")
         (lambda: X[[4]], "do not fit dim 0"),
         (lambda: X[X > 0], "must be integers"),
         (lambda: X[:2].fill(0), "would not reach"),
+        (lambda: X.redistribute(X.mesh, "R"), "takes placements alone"),
+        (lambda: rs.distribute([1], X.mesh, "R", topology="cuda"), "must be a Topology"),
         (lambda: bool(X), "12 elements"),
         (lambda: PENDING.copy().__iadd__(1), "in place cannot"),
         (lambda: np.concatenate([X, X.T]), r"cannot join 4x3 \[S\(0\)\] and 3x4 \[S\(1\)\]"),
@@ -320,3 +324,11 @@ def test_malformed_rules_are_named(own_rules, rows, message):
     register_op_strategy(np.flip)(lambda schema: expand_to_full_mesh_op_strategy(X.mesh, schema, rows))
     with pytest.raises(rs.InputError, match=message):
         np.flip(rs.distribute(np.arange(3), rs.Mesh(2), "S(0)"))
+
+
+def test_the_rules_load_only_when_an_op_runs():
+    code = (
+        "import sys, refshard as rs; x = rs.distribute([1, 2], rs.Mesh(2), 'S(0)').redistribute('R'); "
+        "assert 'refshard.ops' not in sys.modules; x + x; assert 'refshard.ops' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -108,6 +108,7 @@ def test_a_wrong_shipped_rule_would_be_found(monkeypatch):
         ((np.sum, "S(0) -> S(0)"), "nothing could be checked.*cannot be placed so"),
         ((np.matmul, "S(0) -> S(0)"), "nothing could be checked.*raises TypeError"),
         ((np.sort,), "nothing could be checked.*no sharding rule"),
+        ((np.exp, "S(40) -> S(0)"), "needs 41 dims"),
         (("sum", "R -> R"), "not a function"),
     ],
 )

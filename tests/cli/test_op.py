@@ -33,8 +33,8 @@ def test_text_says_why(op):
 @pytest.mark.parametrize(
     ("line", "shape", "placements", "sent"),
     [
-        ("aten.add.Tensor 4 --inputs P", [4], "R", ["all_reduce"]),
-        ("np.multiply 4 --inputs P", [4], "P(sum)", []),
+        ("aten.add.Tensor 4 --scalar --inputs P", [4], "R", ["all_reduce"]),
+        ("np.multiply 4 --scalar --inputs P", [4], "P(sum)", []),
         ("mean 5x4 --dim 0 --inputs S(0)", [4], "R", ["all_gather"]),
         ("mean 6x4 --dim 0 --keepdim --inputs S(0)", [1, 4], "P(avg)", []),
         ("argmax 5x4 --inputs S(0)", [], "R", ["all_reduce"] * 2),
@@ -72,7 +72,8 @@ def test_warns_where_torch_is_wrong(op):
         ("sum 4 --dim 1 --inputs R", "cannot use dim"),
         ("exp 4 --dim 0 --inputs R", "takes no --dim"),
         ("slice 4 --to ::0 --inputs R", "cannot be zero"),
-        ("add_ 4 --inputs P", "in place cannot"),
+        ("add 4 --inputs P", "or --scalar"),
+        ("add_ 4 --scalar --inputs P", "in place cannot"),
     ],
 )
 def test_bad_input_exits_2(op, line, message):

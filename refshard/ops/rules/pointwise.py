@@ -64,7 +64,7 @@ _TRUSTING_ROWS: dict[str, Rows] = {
     **dict.fromkeys(("minimum", "fmin"), (*_RISING_IN_BOTH, (MIN, MIN, MIN))),
     "sign": _RISING,
 }
-_FOLLOWED_PARTIALS = {
+_FOLLOWED_PARTIALS: dict[str, dict[str, tuple[Partial, ...]]] = {
     "follow-first": {"add": (SUM, AVG)},
     "follow-widest": {
         **dict.fromkeys(("add", "sub", "mul", "div", "neg"), (SUM, AVG)),
@@ -113,7 +113,10 @@ def pointwise_strategy(op_schema: OpSchema) -> OpStrategy:
     num_outputs = op_schema.kwargs_schema.get("num_outputs", UFUNCS[name].nout if name in UFUNCS else 1)
     maps = [infer_broadcast_dims_map(shape, spec.shape) for spec in op_schema.args_spec]
     rows: Rows = [
-        *([Shard(dim)] * num_outputs + [shard_or_whole(each[dim]) for each in maps] for dim in range(len(shape))),
+        *(
+            [shard_or_whole(dim)] * num_outputs + [shard_or_whole(each[dim]) for each in maps]
+            for dim in range(len(shape))
+        ),
         *_partial_rows(op_schema, name),
     ]
     rows = [[*row, *[row[0]] * len(op_schema.out_specs)] for row in rows]

@@ -40,7 +40,8 @@ def reduced_dims(op_schema: OpSchema) -> tuple[int, ...]:
 def _result(op_schema: OpSchema) -> tuple[list[int], list[int]]:
     """The result's shape, and where each input dim is in it: -1 if reduced."""
     dims, keepdim = reduced_dims(op_schema), op_schema.kwargs_schema.get("keepdim", False)
-    shape, new_dims = [], []
+    shape: list[int] = []
+    new_dims = []
     for dim, length in enumerate(op_schema.args_spec[0].shape):
         if length == 0 and dim in dims and ("max" in op_schema.name or "min" in op_schema.name):
             raise InputError(f"{op_schema} has no value: dim {dim} is empty. Reduce a dim that has elements.")
@@ -52,7 +53,7 @@ def _result(op_schema: OpSchema) -> tuple[list[int], list[int]]:
 def _follow(op_schema: OpSchema, pending: Placement, keeps_partials: bool) -> OpStrategy:
     """Leave every shard where it is. One that splits a reduced dim becomes `pending`."""
     shape, new_dims = _result(op_schema)
-    rows = []
+    rows: list[tuple[Placement, Placement]] = []
     for each in op_schema.args_spec[0].placements:
         if isinstance(each, AnyShard):
             rows.append((pending if new_dims[each.dim] < 0 else on_dim(each, new_dims[each.dim]), each))

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -15,24 +15,19 @@ from refshard_sim.bridge.dtensors import from_shards
 from refshard_sim.bridge.op_calls import DTypeName, Operand, TorchCall
 
 Sharded = tuple[Mapping[int, Array], Layout]
-
-
-class Held(NamedTuple):
-    """One rank's part of a result. A plain number has no layout."""
-
-    shard: Array
-    layout: Layout | None
+Held = tuple[Array, Layout | None]
+"""One rank's part of a result; a plain number has no layout. A class of this module would load torch in the parent."""
 
 
 def _held(result: Any) -> Held:
     if not isinstance(result, DTensor):
-        return Held(to_numpy(result if isinstance(result, torch.Tensor) else _exact_tensor(result)), None)
+        return to_numpy(result if isinstance(result, torch.Tensor) else _exact_tensor(result)), None
     # Norms and embeddings leave Partials of their own kinds, which only torch can reduce.
     if any(isinstance(each, Partial) and type(each) is not Partial for each in result.placements):
         result = result.redistribute(
             placements=[Replicate() if each.is_partial() else each for each in result.placements]
         )
-    return Held(to_numpy(result.to_local()), layout_of(result))
+    return to_numpy(result.to_local()), layout_of(result)
 
 
 def _exact_tensor(number: Any) -> Any:

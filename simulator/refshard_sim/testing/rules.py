@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from refshard.arrays import Counterexample, DistArray
-from refshard.arrays.rule_check import as_outputs, claimed, judge, read_rule
-from refshard.arrays.rule_search import Search
+from refshard.arrays.rule_check import claimed, judge, read_rule
+from refshard.arrays.rule_search import Search, as_outputs
 from refshard.arrays.rule_trials import ShapeLike
 from refshard.dtypes import Array
 from refshard.errors import UnsupportedError
@@ -47,8 +47,8 @@ def _on_ranks(function: Callable[..., Any], inputs: list[DistArray], expected: l
         return describe_failures(outcome.failures).partition("\n")[0]
     for index, dense in enumerate(expected):
         held = {rank: outcome.values[rank][index] for rank in mesh.members}
-        shards = {rank: each.shard for rank, each in held.items()}
-        if problem := judge(index, shards, held[mesh.members[0]].layout, dense, inputs):
+        shards = {rank: shard for rank, (shard, _) in held.items()}
+        if problem := judge(index, shards, held[mesh.members[0]][1], dense, inputs):
             return problem
     return None
 

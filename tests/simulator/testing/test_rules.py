@@ -41,4 +41,4 @@ def test_refutes_torchs_rule_for_max_on_an_empty_shard():
 
 def test_an_op_with_no_rule_is_not_passed():
     with pytest.raises(rs.InputError, match=r"nothing could be checked.*does not have a sharding strategy"):
-        check_rule(lambda x: torch.unique_consecutive(x), shapes=["3"], meshes=LINE, max_cases=2)
+        check_rule(torch.pdist, shapes=["2x2"], meshes=LINE, max_cases=2)

@@ -33,10 +33,12 @@ _BUILT_ON_VIEWS = ("reshape", "matmul", "einsum")
 
 def _may_refuse(case: OpCase, release: Release) -> bool:
     """Whether torch may decline what the model computes: a view that needs a redistribute, or what a release lacks."""
+    is_alias = case.op in ("slice", "setitem") and case.argument == (0, case.inputs[0].shape[case.dims[0]])
     averages = case.op == "mean" or any("avg" in layout.partials.values() for layout in case.inputs)
     strided = any(encode_order(layout).is_strided for layout in case.inputs)
     return (
         case.op in (*_BUILT_ON_VIEWS, *release.ops.missing)
+        or (is_alias and "alias" in release.ops.missing)
         or (averages and not release.gloo_averages)
         or (strided and not release.plans_undecodable_strided)
     )

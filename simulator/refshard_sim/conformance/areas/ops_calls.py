@@ -50,7 +50,7 @@ def run_numpy(case: OpCase, arrays: list[Any]) -> Any:
         **dict.fromkeys(("argmax", "max_indices"), lambda: x.argmax(_one_dim(case), keepdims=case.keepdim)),
         "argmin": lambda: x.argmin(_one_dim(case), keepdims=case.keepdim),
         "einsum": lambda: np.einsum(case.argument, *arrays),
-        "norm": lambda: np.linalg.vector_norm(x, axis=case.dim, keepdims=case.keepdim, ord=case.argument),
+        "norm": lambda: np.linalg.vector_norm(x, axis=case.dims, keepdims=case.keepdim, ord=case.argument),
         "permute": lambda: x.transpose(case.dim),
         "reshape": lambda: x.reshape(case.argument),
         "cat": lambda: np.concatenate(arrays, case.dims[0]),
