@@ -33,6 +33,13 @@ def _has_a_rank_without_rows(case: FsdpCase) -> bool:
     return is_cut_twice and layout is not None and layout.numel > 0 and not layout.local_numels.all()
 
 
+def _chunks_no_rows(case: FsdpCase) -> bool:
+    tensor = case.tensor
+    shapes = [tensor.shape, *(shard.shard_sizes for shard in tensor.shards)]
+    shapes += [tensor.layout.local_shape(rank) for rank in tensor.layout.mesh.members] if tensor.layout else []
+    return case.hook == "chunk_tensor" and any(shape[:1] == (0,) for shape in shapes)
+
+
 def _chunks_in_a_renumbered_group(case: FsdpCase) -> bool:
     return case.hook == "chunk_tensor" and case.mesh.ndim > 1 and case.mesh.shape[-1] > 1
 
@@ -127,6 +134,16 @@ ENTRIES = (
             Mesh((2, 2)), "chunk_dtensor", TensorCase((1,), layout=Layout((1,), Mesh(2), "S(0)")), "tensor-parallel"
         ),
         predicate=_has_a_rank_without_rows,
+    ),
+    Defect(
+        id="fsdp-chunk-zero-rows",
+        area="fsdp",
+        cause="With no rows, FSDP's chunk_tensor gives every rank the same empty shard, and calls that overlap.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        error_pattern="ValueError: Shards .* overlap",
+        pinned=FsdpCase(Mesh(2), "chunk_tensor", TensorCase((0,))),
+        predicate=_chunks_no_rows,
     ),
     Defect(
         id="fsdp-nested-group-rank",

@@ -15,7 +15,9 @@ from refshard_sim.bridge.private import private
 
 
 def mesh_of(ranks: list[Any]) -> Any:
-    return device_mesh(Mesh(ranks=ranks))
+    """Torch 2.7 finds a slice's root by equality, so each shape of mesh gets names of its own."""
+    mesh = Mesh(ranks=ranks)
+    return device_mesh(Mesh(names=[f"dim{dim}of{mesh}" for dim in range(mesh.ndim)], ranks=ranks))
 
 
 def group_of(ranks: list[int]) -> Any:
