@@ -25,19 +25,20 @@ def check_reducible(reduce_op: str, dtype: DType) -> None:
 def reduce_terms(terms: Sequence[Array], reduce_op: str, divisor: int = 1) -> Array:
     """Combine terms, then divide: an average is a sum with a divisor.
 
-    Narrow floats accumulate in float32 and round once. Integers wrap, their averages truncate, and a boolean
-    sum is an OR.
+    Narrow floats accumulate in float32 and round once. Integer sums wrap, integer averages are taken in 64 bits
+    and truncate, and a boolean sum is an OR.
     """
     dtype = terms[0].dtype
     check_reducible(reduce_op, dtype)
     if len(terms) == 1 and divisor == 1:
         return terms[0]
-    total = np.array(terms[0], accumulator(dtype))
+    averages_integers = divisor > 1 and dtype.kind in "iu"
+    total = np.array(terms[0], f"{dtype.kind}8" if averages_integers else accumulator(dtype))
     with np.errstate(all="ignore"):
         for term in terms[1:]:
             _UFUNCS[reduce_op](total, term.astype(total.dtype, copy=False), out=total)
-        if divisor > 1 and dtype.kind in "iu":
-            quotient, remainder = np.divmod(total.astype(f"{dtype.kind}8"), divisor)
+        if averages_integers:
+            quotient, remainder = np.divmod(total, divisor)
             total = quotient + ((total < 0) & (remainder != 0))
         elif divisor > 1:
             total = total / divisor

@@ -34,6 +34,7 @@ def test_each_reduce_op(op, expected):
 
 def test_integers_follow_torch_through_division():
     assert rs.distribute(np.array([3]), rs.Mesh(2), "P").local(0).tolist() == [1.5]
+    assert rs.distribute(np.array([100], "int8"), rs.Mesh(4), "P(avg)").full() == 100
     terms = [[-1], [-2], [-2], [-2]]
     assert (
         rs.from_locals(terms, rs.Layout((1,), rs.Mesh((2, 2)).flatten(), "P(avg),P(avg)")).redistribute("R,R").full()
