@@ -124,6 +124,9 @@ def main(descriptor: int, parent_pid: int, directory: str) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Gloo's socket thread spins while another thread holds its lock, so on few cores it must not preempt that thread.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         server.serve()
     except (EOFError, ConnectionError):
