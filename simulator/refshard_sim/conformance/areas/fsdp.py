@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from refshard import strategies
 from refshard.arrays.nested_array import NestedShardedArray
+from refshard.defects import Defect, RedistributeCase, matching
 from refshard.defects.state_cases import FsdpCase, TensorCase
 from refshard.dtypes import Array
 from refshard.layout import Layout, Mesh, Replicate, Shard
@@ -16,6 +17,7 @@ from refshard.releases import Release
 from refshard.state_dict import fsdp
 from refshard.state_dict.tensor_parallel import DTensorExtensions
 from refshard.strategies import one_in, pick
+from refshard_sim.conformance.areas import redistribute
 from refshard_sim.conformance.literal import drawing
 from refshard_sim.conformance.literal.area import Answers, LiteralArea
 from refshard_sim.conformance.literal.tensors import (
@@ -89,6 +91,16 @@ def _weight_layout(case: FsdpCase) -> Layout | None:
 def _before_fsdp(case: FsdpCase, rank: int) -> Array:
     whole, layout = whole_of(case.tensor), _weight_layout(case)
     return shard_of(whole, layout, _column_of(case, rank)) if layout else whole
+
+
+def _redistributes(case: FsdpCase) -> list[RedistributeCase]:
+    """What `chunk_dtensor` and `all_gather_dtensor` ask of torch, whose own defects then apply."""
+    tensor, replicas = case.tensor, [Replicate()] * case.mesh.ndim
+    whole = Layout(tensor.shape, case.mesh, [*replicas[1:], *tensor.layout.placements] if tensor.layout else replicas)
+    placements = list(whole.placements)
+    placements[-2 if tensor.layout else -1 if case.extension == "none" else 0] = Shard(0)
+    cut = Layout(tensor.shape, case.mesh, placements)
+    return [RedistributeCase(whole, cut, tensor.dtype), RedistributeCase(cut, whole, tensor.dtype)]
 
 
 def _chunk_meaning(case: FsdpCase, rank: int) -> dict[str, Any]:
@@ -168,6 +180,11 @@ class FsdpArea(LiteralArea[FsdpCase]):
             "user-extension": case.extension in ("flipping", "forgetful"),
         }
         return (drawing.state_classes(case.tensor) | {name for name, held in holds.items() if held}) & set(self.classes)
+
+    def defects(self, case: FsdpCase, release: Release) -> tuple[Defect, ...]:
+        moves = _redistributes(case) if case.hook == "chunk_dtensor" else []
+        inherited = [defect for move in moves for defect in redistribute.AREA.defects(move, release)]
+        return tuple(dict.fromkeys([*matching(case, release), *inherited]))
 
     def meaning(self, case: FsdpCase) -> Answers | None:
         ranks, tensor = case.mesh.members, case.tensor
