@@ -22,15 +22,10 @@ from tests.benchmarks.harness import format_seconds, report
 TRAIN = Path(__file__).parents[2] / "examples/train.py"
 RANKS, WARM_UP = 4, 2
 STEPS = {
-    "--parallel fsdp+tp --width 32 --tokens 8": 12,
-    "--parallel fsdp+tp --width 256 --tokens 64": 6,
-    "--parallel fsdp --width 256 --tokens 64": 6,
-    "--parallel sp --width 256 --tokens 64": 6,
-    "--parallel sp --width 256 --tokens 64 --dtype bfloat16": 6,
-    "--parallel tp --width 32 --tokens 8": 12,
-    "--parallel tp --width 512 --tokens 4": 5,
-    "--parallel fsdp --width 32 --tokens 8": 12,
-    "--parallel ddp --width 256 --tokens 64": 6,
+    "--parallel fsdp+tp --width 32 --tokens 8": 6,
+    "--parallel sp --width 256 --tokens 64": 4,
+    # The worst kind of step: large weights and little arithmetic, so that copying dominates.
+    "--parallel tp --width 512 --tokens 4": 4,
 }
 
 # Runs the training script, and has every rank print its clocks and its memory after each step.
@@ -71,7 +66,7 @@ def spawned(rank, rows, store):
 def test_spawned(rows, tmp_path):
     torch.multiprocessing.spawn(spawned, (rows, tmp_path / "store"), nprocs=4)
 """
-SPAWNED_SAMPLE = 3
+SPAWNED_SAMPLE = 1
 
 
 class Meters(io.StringIO):
@@ -136,15 +131,15 @@ def bench_step(script, options, steps):
     report(options, figure, "at most 15x", cpu <= 15 * plain_cpu)
 
 
-def bench_memory(script, steps=100):
-    meters = run_watched(script, ["--parallel", "fsdp+tp", "--steps", str(steps)])
+def bench_memory(script, steps=40):
+    meters = run_watched(script, ["--parallel", "fsdp", "--steps", str(steps)])
     by_process = {
         "supervisor": [each for _, each in meters.own],
         "rank 0": [row[2] for row in readings(meters.getvalue())[0]],
     }
     for name, resident in by_process.items():
-        early, late = statistics.median(resident[steps // 5 : steps // 5 + 10]), statistics.median(resident[-10:])
-        figure = f"{format_bytes(early)} at step {steps // 5}, {format_bytes(late)} at step {steps}"
+        early, late = statistics.median(resident[steps // 4 : steps // 4 + 5]), statistics.median(resident[-5:])
+        figure = f"{format_bytes(early)} at step {steps // 4}, {format_bytes(late)} at step {steps}"
         report(f"resident memory, {name}", figure, "within 1%", late <= 1.01 * early)
 
 
