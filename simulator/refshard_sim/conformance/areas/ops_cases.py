@@ -90,6 +90,9 @@ class _Drawer:
         return self.case(op, shape, dim=tuple(sorted(dims)), keepdim=one_in(self.draw, 3))
 
     def product(self) -> OpCase:
+        # Torch builds these from strided views, and on a 3-D mesh can spend many seconds pricing one of them.
+        if self.mesh.ndim > 2:
+            self.mesh = Mesh((self.mesh.shape[0], math.prod(self.mesh.shape[1:])))
         if one_in(self.draw, 2):
             return self.case("matmul", *self.shapes_of(self.pick(_BROADCAST_MATMULS)))
         equation = self.pick(_EINSUMS)
