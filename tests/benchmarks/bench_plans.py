@@ -1,6 +1,7 @@
 """Validating a checkpoint's chunks beside torch, and how planning grows with chunks and keys."""
 
 import functools
+import gc
 import logging
 
 import numpy as np
@@ -88,6 +89,7 @@ def save_and_load(state):
 
 def main():
     logging.disable(logging.WARNING)
+    gc.freeze()  # or a full collection would charge the larger runs for walking torch's own objects
     for cut in ("columns", "grid", "rows"):
         validation(cut)
     growth("validate chunks", we_accept, lambda count, turn: ours(*boxes("columns", count, turn)), 2048)
