@@ -29,6 +29,7 @@ class Flaw(enum.Enum):
     MERGED_SCATTER = "a merged reduce-scatter cuts one flat split where nested pieces are wanted"
     MERGED_STRIDED = "steps with a strided shard are merged, which torch cannot run"
     STRIDED_UNEVEN_ON_SOME = "a strided shard divides evenly on some ranks only, so the others fail alone"
+    STRIDED_AFTER_TRIM = "a strided shard is gathered straight after a step that trimmed an inner dim"
     PADS_EMPTY = "a step pads a shard on one dim while a later dim is empty"
 
 

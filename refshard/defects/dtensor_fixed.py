@@ -106,6 +106,16 @@ ENTRIES = (
         error_pattern=_UNEVEN,
     ),
     Defect(
+        id="strided-gather-after-trim",
+        area="redistribute",
+        cause="A strided gather needs contiguous input, and fails a bare assertion after an uneven dim was trimmed.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        pinned=pinned_redistribute((4, 1), Mesh((2, 2)), "SS(0,2),S(1)", "R,R"),
+        predicate=lambda case: Flaw.STRIDED_AFTER_TRIM in case.flaws,
+        error_pattern=r"assert self\.is_contiguous",
+    ),
+    Defect(
         id="strided-uneven-distribute",
         area="layout",
         cause="In distribute_tensor, only the ranks whose strided shard divides unevenly fail; the rest go on or wait.",

@@ -62,6 +62,8 @@ def plan_like_torch(
             refusal = refusal_of(cut, release)
         else:
             flaws.add(Flaw.STRIDED_UNEVEN_ON_SOME)
+    if route.strided_is_shard and any(map(_gathers_a_trimmed_strided_shard, attempted, attempted[1:])):
+        flaws.add(Flaw.STRIDED_AFTER_TRIM)
     if not release.pads_empty_tensors and any(map(_pads_an_empty_shard, attempted)):
         flaws.add(Flaw.PADS_EMPTY)
     if src.mesh.flattened and release.merges_collectives:
@@ -90,6 +92,12 @@ def _first_uneven_cut(route: Route, steps: list[Step], dst: Layout) -> UnevenCut
         if cut:
             return cut
     return None
+
+
+def _gathers_a_trimmed_strided_shard(previous: Step, step: Step) -> bool:
+    if previous.collective is Collective.NONE or not isinstance(step.before, StridedShard):
+        return False
+    return bool((buffer_shapes(previous) > previous.src.local_shapes)[:, 1:].any())
 
 
 def _pads_an_empty_shard(step: Step) -> bool:
