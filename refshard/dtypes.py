@@ -30,7 +30,8 @@ class _Dtypes(Mapping[str, DType]):
         if name in _EXTENSION_NAMES:
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, name))
+            scalar: type[np.generic] = getattr(ml_dtypes, name)
+            return np.dtype(scalar)
         return _NUMPY_DTYPES[name]
 
     def __iter__(self) -> Iterator[str]:

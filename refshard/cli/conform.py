@@ -44,7 +44,8 @@ def command(
     On a cluster: torchrun --nnodes N --nproc-per-node K -m refshard_sim conform
     """
     require_simulator("conform")
-    from refshard_sim.conformance.runner import conform, default_areas
+    from refshard_sim.conformance.areas import default_areas
+    from refshard_sim.conformance.runner import conform
     from refshard_sim.conformance.worlds import open_worlds
 
     areas = [name for listed in area or () for name in listed.split(",")]

@@ -25,7 +25,8 @@ def as_int(value: Any, what: str) -> int:
 
 def as_ints(values: object, what: str) -> tuple[int, ...]:
     """A sequence of integers, or a lone one, as a tuple."""
-    if isinstance(values, Iterable) and not isinstance(values, (str, bytes, set)) and getattr(values, "ndim", 1):
+    is_0d = getattr(values, "ndim", None) == 0
+    if isinstance(values, Iterable) and not isinstance(values, (str, bytes, set)) and not is_0d:
         return tuple([as_int(value, what) for value in values])
     return (as_int(values, what),)
 

@@ -4,13 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
-from typing import Any
 
 from refshard.errors import InputError
 from refshard.releases import Release, nearest_release
 from refshard.text import counted
-from refshard_sim.conformance.area import Area
-from refshard_sim.conformance.areas import AREA_NAMES, get_area, offload
+from refshard_sim.conformance.areas import default_areas, get_area
 from refshard_sim.conformance.literal.area import LiteralArea
 from refshard_sim.conformance.report import AreaReport, Report
 from refshard_sim.conformance.sweep import Sweep
@@ -23,15 +21,6 @@ MAX_CASES = 1_000_000
 def installed_release() -> Release:
     """The record for the installed torch, or the nearest one."""
     return nearest_release(version("torch"))
-
-
-def default_areas(device: str) -> list[str]:
-    """Every area. Offloading is among them only where there is a GPU to offload from."""
-    return [*AREA_NAMES, *[offload.AREA.name] * (device == "cuda")]
-
-
-def _area(name: str) -> Area[Any]:
-    return offload.AREA if name.strip().lower() == offload.AREA.name else get_area(name)
 
 
 def conform(
@@ -49,7 +38,7 @@ def conform(
         raise InputError(f"cannot run {cases:,} cases per area. Ask for 1 to {MAX_CASES:,}.")
     release = installed_release()
     with contextlib.nullcontext(worlds) if worlds else open_worlds(device) as ranks:
-        chosen = list(dict.fromkeys(map(_area, default_areas(ranks.device) if areas is None else areas)))
+        chosen = list(dict.fromkeys(map(get_area, default_areas(ranks.device) if areas is None else areas)))
         sizes = ranks.sizes(world_sizes)
         # Start one world now, so that ranks which cannot start are an error of the run, not of an area.
         ranks.run(sizes[0], "bridge.private:private", ("tensor:DTensor.__name__",), START_SECONDS).unwrap()

@@ -10,8 +10,8 @@ import refshard_sim.conformance.worlds
 from refshard.layout import Layout, Mesh
 from refshard.redistribute import Collective, Topology, plan_redistribute
 from refshard.redistribute.traffic import buffer_shapes
-from refshard_sim.conformance.areas import offload
-from refshard_sim.conformance.runner import conform, default_areas, installed_release
+from refshard_sim.conformance.areas import default_areas, offload
+from refshard_sim.conformance.runner import conform, installed_release
 from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import World, Worlds
 from refshard_sim.ranks import Outcome, Pool, RankFailure
