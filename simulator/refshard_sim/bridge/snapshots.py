@@ -243,7 +243,7 @@ def storage_of(tensor: torch.Tensor) -> object | None:
 
 def view_as_torch(array: Array) -> torch.Tensor:
     """A contiguous tensor on an array's memory, where possible. It must not be written to."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"u{array.itemsize}")).view(torch_dtype(array.dtype))
