@@ -151,4 +151,14 @@ ENTRIES = (
         lambda case: case.op in ("add_", "sub_") and is_integral(as_dtype(case.dtype)) and _sum_meets_other(case),
         error_pattern="can't be cast to the desired output type",
     ),
+    Defect(
+        "cat-of-unlike-partials",
+        "ops",
+        "cat asks one operand for another's kind of Partial, which no redistribute can make",
+        ("2.13",),
+        (Failure.ERROR,),
+        OpCase("cat", (Layout((5,), Mesh((2, 2)), "S(0),P(avg)"), Layout((1,), Mesh((2, 2)), "P,P")), dim=(0,)),
+        lambda case: case.op == "cat" and len({op for each in case.inputs for op in each.partials.values()}) > 1,
+        error_pattern="from one partial type",
+    ),
 )
