@@ -155,7 +155,7 @@ ENTRIES = (
         "cat-of-unlike-partials",
         "ops",
         "cat asks one operand for another's kind of Partial, which no redistribute can make",
-        ("2.13",),
+        ("2.11", "2.13"),
         (Failure.ERROR,),
         OpCase("cat", (Layout((5,), Mesh((2, 2)), "S(0),P(avg)"), Layout((1,), Mesh((2, 2)), "P,P")), dim=(0,)),
         lambda case: case.op == "cat" and len({op for each in case.inputs for op in each.partials.values()}) > 1,
