@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test lint bench sweep matrix fuzz setup
+.PHONY: run test lint bench sweep matrix training fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
@@ -26,6 +26,9 @@ sweep: $(READY)
 
 matrix: $(READY)
 	$(BIN)/python -m tests.matrix
+
+training: $(READY)
+	$(BIN)/python -m tests.simulator.watch.training_matrix
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
