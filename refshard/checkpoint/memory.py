@@ -79,7 +79,8 @@ def _same_value(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return same_bits(first, second)
+        # Empty shards of other shapes can share an offset, and dropping either loses nothing.
+        return same_bits(first, second) or first.size == second.size == 0
     if type(first) is not type(second):
         return False
     if isinstance(first, CONTAINERS):

@@ -81,6 +81,12 @@ WRONG_RULE = (Failure.WRONG_DATA, Failure.WRONG_PLAN)
 """A wrong rule can give right values by luck, and the model still has another on purpose."""
 EXTREMA = ("max", "min", "amax", "amin")
 
+
+def _every_operand_has_a_partial_facing_a_shard(case: OpCase) -> bool:
+    sharded = {split.mesh_dim for each in case.inputs for chain in each.splits for split in chain}
+    return case.op == "cat" and all(sharded & each.partials.keys() for each in case.inputs)
+
+
 ENTRIES = (
     Defect(
         "item-of-partial",
@@ -160,5 +166,15 @@ ENTRIES = (
         OpCase("cat", (Layout((5,), Mesh((2, 2)), "S(0),P(avg)"), Layout((1,), Mesh((2, 2)), "P,P")), dim=(0,)),
         lambda case: case.op == "cat" and len({op for each in case.inputs for op in each.partials.values()}) > 1,
         error_pattern="from one partial type",
+    ),
+    Defect(
+        id="cat-of-crossed-partials",
+        area="ops",
+        cause="cat copies one operand's placements, and fails if each has a Partial where another is sharded.",
+        releases=("2.11", "2.13"),
+        failures=(Failure.ERROR,),
+        pinned=OpCase("cat", (Layout((1,), Mesh((2, 2)), "P,S(0)"), Layout((1,), Mesh((2, 2)), "S(0),P")), dim=(0,)),
+        predicate=_every_operand_has_a_partial_facing_a_shard,
+        error_pattern=r"redistribute from \S+ to P\S* not supported",
     ),
 )

@@ -44,6 +44,11 @@ def _chunks_in_a_renumbered_group(case: FsdpCase) -> bool:
     return case.hook == "chunk_tensor" and case.mesh.ndim > 1 and case.mesh.shape[-1] > 1
 
 
+def _shards_into_empty_twins(case: ShardedCase) -> bool:
+    twins = sum(shard.is_empty and not any(shard.shard_offsets) for shard in case.tensor.shards)
+    return case.operation == "shard" and twins > 1
+
+
 ENTRIES = (
     Defect(
         id="chunk-spec-past-the-end",
@@ -165,5 +170,15 @@ ENTRIES = (
         failures=(Failure.WRONG_METADATA,),
         pinned=FsdpCase(Mesh((1, 2)), "chunk_tensor", TensorCase((1,))),
         predicate=_chunks_in_a_renumbered_group,
+    ),
+    Defect(
+        id="shard-zero-length",
+        area="sharded-tensor",
+        cause="ChunkShardingSpec.shard cuts a dim of length zero into identical empty shards, and calls that overlap.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        pinned=ShardedCase(2, "shard", TensorCase((0,), owners=(0, 1)), group=(0, 1)),
+        predicate=_shards_into_empty_twins,
+        error_pattern="ValueError: Shards .* overlap",
     ),
 )

@@ -63,12 +63,12 @@ def _divided(value: Array, steps: Sequence[Step]) -> Array:
     return value.astype(after_division(value.dtype)) if any(step.divides for step in steps) else value
 
 
-def _collectives(steps: Sequence[Step], world_size: int) -> list[list[tuple[str, tuple[int, ...], int]]]:
+def expected_collectives(steps: Sequence[Step], world_size: int) -> list[list[tuple[str, tuple[int, ...], int]]]:
     """What each rank should issue: the kind, the group, and the bytes handed in."""
     issued: list[list[tuple[str, tuple[int, ...], int]]] = [[] for _ in range(world_size)]
     for step in (step for step in steps if step.collective is not Collective.NONE):
         sizes = (buffer_shapes(step).prod(axis=1) * step.dtype.itemsize).tolist()
-        apart = _collectives(step.unmerged, world_size)
+        apart = expected_collectives(step.unmerged, world_size)
         for group in step.src.mesh.groups(step.mesh_dims):
             for rank in group:
                 merged = [(step.collective.value, tuple(sorted(group)), sizes[rank])]
@@ -155,7 +155,7 @@ class RedistributeArea(Area[RedistributeCase]):
             return
         if plan.dst.partials or value is None:
             check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, "each rank's term", ours, theirs, same_values)
-        expected, issued = _collectives(plan.steps, check.world_size), [each["collectives"] for each in seen]
+        expected, issued = expected_collectives(plan.steps, check.world_size), [each["collectives"] for each in seen]
         check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "collectives as (kind, group, bytes in)", expected, issued)
 
     def script(self, case: RedistributeCase, release: Release) -> str:
@@ -179,7 +179,7 @@ class RedistributeArea(Area[RedistributeCase]):
             expected = [shard_of(value_of(shards, case.src), case.dst, rank) for rank in ranks]
         body += ["with CommDebugMode() as seen:", f"    {call}", scripts.expect_shard_line("local", expected)]
         if plan.follows_torch:
-            counts = list(map(len, _collectives(plan.steps, len(ranks))))
+            counts = list(map(len, expected_collectives(plan.steps, len(ranks))))
             body.append(f'expect("collectives", {counts}[rank], seen.get_total_counts())')
         return redistribute_script(case, body, ["from torch.distributed.tensor.debug import CommDebugMode"])
 
