@@ -6,6 +6,7 @@ from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.readings import decode_order, encode_order, readings_differ
 from refshard.layout.splits import piece_lengths
+from refshard.releases import get_release
 
 _UPSTREAM = "https://github.com/pytorch/pytorch"
 # Once one step leaves a shard of the wrong length, the next collective is mismatched, with any of these results.
@@ -33,7 +34,10 @@ def _moves_pieces_in_an_unsorted_group(case: RedistributeCase) -> bool:
 def _scatters_in_an_unsorted_group(case: LayoutCase) -> bool:
     layout = case.layout
     splitting = [(mesh_dim,) for order in layout.shard_order for mesh_dim in order]
-    return case.scatter and layout.numel > 0 and not all(map(layout.mesh.is_ascending, splitting))
+    if not (case.scatter and layout.numel) or all(map(layout.mesh.is_ascending, splitting)):
+        return False
+    # Either of these stops torch before any data comes back.
+    return get_release().partition_ops >= set(layout.partials.values()) and not _scatters_unequal_strided_pieces(case)
 
 
 def _scatters_unequal_strided_pieces(case: LayoutCase) -> bool:

@@ -45,6 +45,8 @@ def _exact_terms(layout: Layout, dtype: DType, multiple_of: int) -> Array:
     elif op in LINEAR_OPS:
         bound = min(max(120 // (count * multiple_of), 1), 50)
         terms = rng.integers(0 if dtype.kind == "u" else -bound, bound + 1, size) * multiple_of
+        if dtype.itemsize == 1:
+            terms[max(120 // multiple_of, 1) :] = 0
     else:
         terms = rng.integers(1, 100, size)
     with np.errstate(all="ignore"):

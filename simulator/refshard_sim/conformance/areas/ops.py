@@ -23,7 +23,7 @@ from refshard_sim.conformance.area import Area
 from refshard_sim.conformance.areas.ops_calls import run_numpy, torch_calls
 from refshard_sim.conformance.areas.ops_cases import MODELLED_OPS, op_cases
 from refshard_sim.conformance.areas.ops_utilities import check_utilities, side_of_strategy, utilities_script
-from refshard_sim.conformance.areas.redistribute import expected_collectives as expected_collectives
+from refshard_sim.conformance.areas.redistribute import expected_collectives
 from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.classes import layout_classes
 
