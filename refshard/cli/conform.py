@@ -1,6 +1,9 @@
 """`refshard conform`: does the installed torch agree with the model?"""
 
+import contextlib
 import itertools
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -50,7 +53,7 @@ def command(
 
     areas = [name for listed in area or () for name in listed.split(",")]
     sizes = [size for listed in world or () for size in parse_integers(listed, "world", "4")]
-    with open_worlds(device, scratch) as worlds, progress() as bar:
+    with _no_hypothesis_litter(), open_worlds(device, scratch) as worlds, progress() as bar:
         areas = areas or default_areas(worlds.device)
         task = bar.add_task("starting ranks", total=cases * len(areas))
         report = conform(
@@ -65,6 +68,19 @@ def command(
         else:
             print_report(report)
     raise typer.Exit(report.exit_status)
+
+
+@contextlib.contextmanager
+def _no_hypothesis_litter() -> Iterator[None]:
+    """Hypothesis would leave a cache folder in the working directory."""
+    from hypothesis.configuration import set_hypothesis_home_dir
+
+    with tempfile.TemporaryDirectory(prefix="refshard-") as folder:
+        set_hypothesis_home_dir(folder)
+        try:
+            yield
+        finally:
+            set_hypothesis_home_dir(None)
 
 
 def write_reproducers(report: "Report", folder: Path) -> None:

@@ -13,6 +13,7 @@ _UPSTREAM = "https://github.com/pytorch/pytorch"
 WRONG_LENGTHS = (Failure.WRONG_DATA, Failure.ERROR, Failure.CRASH, Failure.HANG)
 LENGTH_ERRORS = (
     "narrow|Expected cond to be True|must be non-negative|negative output size|index out of range|out of bounds"
+    "|shapes cannot be multiplied"  # from the op that the redistribute was for
 )
 
 

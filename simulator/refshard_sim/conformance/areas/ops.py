@@ -15,7 +15,7 @@ from refshard.dtypes import Array, as_dtype
 from refshard.errors import UnsupportedError
 from refshard.layout import Layout
 from refshard.layout.meaning import shard_of, value_of
-from refshard.layout.readings import encode_order
+from refshard.layout.readings import decode_order, encode_order
 from refshard.releases import Release
 from refshard_sim.bridge.op_calls import REFUSALS
 from refshard_sim.conformance import scripts
@@ -133,7 +133,8 @@ def _check_op(case: OpCase, check: Check) -> None:
         check.unchecked.add("placements of ops but matmul, pointwise ops and reductions: only values were compared")
         return
     side = side_of_strategy(check)
-    placements = [str(encode_order(layout)) for layout in (result.layout, layouts[0])]
+    # Torch's result arrives as the order that it decodes to, in which SS(d,1) is S(d), so ours must too.
+    placements = [str(encode_order(decode_order(layout) or layout)) for layout in (result.layout, layouts[0])]
     check.compare(side, Failure.WRONG_PLAN, "the result's placements", placements[:1], placements[1:])
     plans = sent.events[0].plans
     if all(plan.follows_torch and not plan.defects for plan in plans):
