@@ -131,6 +131,11 @@ def _differ_when_distributed(first: Any, second: Any) -> bool:
     )
 
 
+def _loads_a_meta_scalar_off_its_mesh(case: SavePlanCase) -> bool:
+    scalars = [each.layout for each in tensors_in(case.wanted) if each.device == "meta" and not each.shape]
+    return any(layout and layout.mesh.size < case.loaders for layout in scalars)
+
+
 ENTRIES = (
     Defect(
         id="dcp-chunk-past-the-end",
@@ -224,6 +229,21 @@ ENTRIES = (
         failures=(Failure.WRONG_DATA,),
         pinned=SavePlanCase(1, {"a": 1}, 1, {"s": {1}}, partial=True),
         predicate=_keeps_an_unsaved_set,
+    ),
+    Defect(
+        id="dcp-meta-scalar-off-mesh",
+        area="save-plan",
+        cause="A load rebuilds a 0-d meta DTensor from its shard, which on a rank off the mesh has shape (0,).",
+        releases=_RELEASES,
+        failures=(Failure.ERROR,),
+        error_pattern=r"Size mismatch between saved torch.Size\(\[\]\)",
+        pinned=SavePlanCase(
+            1,
+            {"a": TensorCase(())},
+            2,
+            {"a": TensorCase((), layout=Layout((), Mesh(1, world_size=2), "R"), device="meta")},
+        ),
+        predicate=_loads_a_meta_scalar_off_its_mesh,
     ),
     Defect(
         id="dcp-cache-stale-dtype",
