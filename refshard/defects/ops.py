@@ -6,7 +6,7 @@ from typing import Any
 
 from refshard.defects.entry import Defect, Failure
 from refshard.dtypes import IntArray, as_dtype, is_integral
-from refshard.layout import Layout, Mesh, Partial, Placement
+from refshard.layout import Layout, Mesh, Partial, Placement, Shard
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,15 @@ def lengths_of_its_dims(case: OpCase) -> IntArray:
 
 def _finds_extremum(case: OpCase) -> bool:
     return case.op in (*EXTREMA, "argmax", "argmin") or (case.op == "norm" and case.argument in (math.inf, -math.inf))
+
+
+def _scattering_can_leave_an_empty_piece(case: OpCase) -> bool:
+    layout = case.inputs[0]
+    for dim in case.dims if pending(layout) else ():
+        placements = [Shard(dim) if each.is_partial() else each for each in layout.placements]
+        if not Layout(layout.shape, layout.mesh, placements).local_shapes[layout.mesh.on_mesh, dim].all():
+            return True
+    return False
 
 
 def _sum_meets_other(case: OpCase) -> bool:
@@ -126,6 +135,26 @@ ENTRIES = (
         pinned_op("max", (1,), "S(0)"),
         lambda case: _finds_extremum(case) and not lengths_of_its_dims(case).all(),
         error_pattern=r"numel\(\) == 0|non-zero size|cannot compute the -?inf norm",
+    ),
+    Defect(
+        "extremum-after-scatter",
+        "ops",
+        "max and min of a Partial may reduce-scatter it first, and then raise on a rank whose piece is empty",
+        ("2.16",),
+        (Failure.ERROR,),
+        OpCase("max", (Layout((5,), Mesh(4), "P"),)),
+        lambda case: _finds_extremum(case) and _scattering_can_leave_an_empty_piece(case),
+        error_pattern=r"numel\(\) == 0|non-zero size|cannot compute the -?inf norm",
+    ),
+    Defect(
+        "max-indices-of-empty-shard",
+        "ops",
+        "max and min with indices raise on the ranks whose shard is empty, and leave the others waiting",
+        ("2.7", "2.11"),
+        (Failure.ERROR,),
+        pinned_op("max_indices", (1,), "S(0)", dim=(0,)),
+        lambda case: case.op == "max_indices" and not lengths_of_its_dims(case).all(),
+        error_pattern="non-zero size",
     ),
     Defect(
         "norm-of-extremum",

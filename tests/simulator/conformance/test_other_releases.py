@@ -9,11 +9,9 @@ from refshard_sim.ranks import shared_pool
 
 def run_without(module_name, attribute, name, *arguments):
     """On a rank: call into the bridge as if torch had moved one private function."""
-    from refshard_sim.bridge.private import private
     from refshard_sim.conformance.worlds import call_by_name
 
     module = importlib.import_module(module_name)
-    private.cache_clear()
     moved = vars(module).pop(attribute)
     try:
         return call_by_name(name, *arguments)
