@@ -30,14 +30,14 @@ def _print_findings(findings: Iterable[tuple[str, str]]) -> None:
 
 
 def _print_rows(
-    headers: Sequence[str], rows: list[tuple[Any, ...]], right: Sequence[str] = (), most: int | None = None
+    headers: Sequence[str], rows: list[tuple[Any, ...]], right: Sequence[str] = (), out_of: int = 0
 ) -> None:
     """A table that never folds, because people search its long keys and paste them into patterns."""
     from rich.cells import cell_len
 
     if not rows:
         return
-    lines = [[printable(str(cell)) for cell in row] for row in [headers, *rows[:most]]]
+    lines = [[printable(str(cell)) for cell in row] for row in [headers, *rows]]
     widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in zip(*lines)]
     print()
     for line in [lines[0], ["─" * width for width in widths], *lines[1:]]:
@@ -47,8 +47,8 @@ def _print_rows(
                 gap + cell if name in right else cell + gap for name, cell, gap in zip(headers, line, gaps)
             ).rstrip()
         )
-    if most is not None and len(rows) > most:
-        _say(f"and {len(rows) - most:,} more, which --json lists")
+    if out_of > len(rows):
+        _say(f"and {out_of - len(rows):,} more, which --json lists")
 
 
 def _some(keys: Sequence[str]) -> str:
@@ -77,7 +77,7 @@ def print_summary(summary: dict[str, Any]) -> None:
     _print_rows(("key", "value"), [(row["key"], row["shown"]) for row in values])
     largest_first = sorted(files, key=lambda row: -row["bytes"])
     rows = [(row["name"], row["records"], format_bytes(row["bytes"])) for row in largest_first]
-    _print_rows(("file", "records", "bytes"), rows, ("records", "bytes"), _MOST_LINES)
+    _print_rows(("file", "records", "bytes"), rows[:_MOST_LINES], ("records", "bytes"), len(rows))
     if len(files) > 1:
         _say("", f"The largest of {len(files):,} files holds {summary['imbalance']:.2f} times the mean.")
     if summary["findings"] or summary["unreadable_records"]:
@@ -117,9 +117,9 @@ def print_load_plan(plan: dict[str, Any]) -> None:
     headers = "rank", "reads", "needed", "torch reads", "with headers", "files"
     rows: list[tuple[Any, ...]] = [
         (row["rank"], row["reads"], *(format_bytes(row[size]) for size in sizes), row["files_touched"])
-        for row in plan["ranks"]
+        for row in plan["ranks"][:64]
     ]
-    _print_rows(headers, rows, headers, 64)
+    _print_rows(headers, rows, headers, len(plan["ranks"]))
     boxes = "chunk_offsets", "storage_offsets", "dest_offsets", "lengths"
     rows = [
         (read["key"], read["file"], *("" if read[box] is None else list(read[box]) for box in boxes))

@@ -16,7 +16,7 @@ from refshard.layout.integers import as_ints, as_shape
 from refshard.layout.mesh import Mesh, read_only
 from refshard.layout.notation import Turns, format_placements, parse_placements, parse_shape
 from refshard.layout.placements import LINEAR_OPS, AnyShard, Partial, Placement, Replicate, StridedShard
-from refshard.layout.segments import Segments
+from refshard.layout.segments import Segments, distinct_rows
 from refshard.layout.splits import Chain, Ints, Split, chunk_length, local_length, to_global
 from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import counted, format_shape, quoted
@@ -215,12 +215,12 @@ class Layout(Drawable):
     def first_holders(self, offsets: IntArray) -> IntArray:
         """The lowest rank of the mesh at each distinct row of `offsets`, in rank order. A checkpoint keeps these."""
         members = np.flatnonzero(self.mesh.on_mesh)
-        return members[np.sort(np.unique(offsets[members], axis=0, return_index=True)[1])]
+        return members[np.sort(distinct_rows(offsets[members])[0])]
 
     def hides_a_shard(self, offsets: IntArray) -> bool:
         """Whether keeping one shard per row of `offsets` keeps an empty one in place of one with elements."""
         kept = self.first_holders(offsets)
-        return int(np.count_nonzero(self.local_numels[kept])) < len(np.unique(offsets[self.local_numels > 0], axis=0))
+        return int(np.count_nonzero(self.local_numels[kept])) < len(distinct_rows(offsets[self.local_numels > 0])[0])
 
     @cached_property
     def pieces(self) -> IntArray:

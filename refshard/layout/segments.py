@@ -18,6 +18,15 @@ def run_starts(*sorted_keys: Array) -> IntArray:
     return np.flatnonzero(changes)
 
 
+def distinct_rows(rows: IntArray) -> tuple[IntArray, IntArray]:
+    """Where each distinct row first occurs, and which of them each row is. `np.unique` is far slower on rows."""
+    order = np.lexsort(rows.T) if rows.size else np.arange(len(rows))
+    starts = run_starts(np.zeros(len(rows), bool), *rows[order].T)
+    kinds = np.empty(len(rows), np.int64)
+    kinds[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
+    return order[starts], kinds
+
+
 def expand_ranges(starts: IntArray, counts: IntArray) -> tuple[IntArray, IntArray]:
     """Every value of every range, and beside it the number of its range."""
     owners = np.repeat(np.arange(len(counts)), counts)

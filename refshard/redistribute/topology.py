@@ -10,7 +10,7 @@ from refshard.layout.mesh import Mesh
 from refshard.layout.placements import Partial, Placement, Replicate, Shard
 from refshard.redistribute.timings import GIB as GIB
 from refshard.redistribute.timings import Timings
-from refshard.text import quoted, suggestion
+from refshard.text import quoted
 
 LAUNCH_MICROSECONDS = 6.6
 ALL_TO_ALL_PENALTY = 1.0
@@ -64,9 +64,7 @@ class Topology:
     ) -> None:
         name = str(device_type).strip().lower()
         if name not in _DEFAULT_DEVICES_PER_HOST:
-            raise InputError(
-                f"{quoted(device_type)} is not a device type. {suggestion(name, _DEFAULT_DEVICES_PER_HOST)}"
-            )
+            raise InputError(f"{quoted(device_type)} is not a device type. Write cpu, or cuda for GPUs.")
         count = _DEFAULT_DEVICES_PER_HOST[name] if devices_per_host is None else devices_per_host
         if as_int(count, "devices_per_host") < 1:
             raise InputError(f"devices_per_host is {count}, but a host has 1 device or more. Try 8.")

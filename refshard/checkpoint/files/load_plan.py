@@ -16,6 +16,7 @@ from refshard.errors import InputError, UnsupportedError
 from refshard.layout import Layout, Mesh
 from refshard.layout.integers import check_byte_count
 from refshard.layout.patterns import PlacementRules
+from refshard.layout.segments import distinct_rows
 from refshard.reads.chunks import read_items_between
 from refshard.releases import DEFAULT_RELEASE, get_release
 from refshard.text import quoted
@@ -73,10 +74,10 @@ class LoadTotals:
                 choices.append(choice)
                 file_sets.append([files[:, chunks].ravel() for chunks in chunk_sets])
         extras = [[set(files[~by_all[files]].tolist()) for files in sets] for sets in file_sets]
-        distinct, each = np.unique(np.column_stack(choices), axis=0, return_inverse=True)
-        counts = [len(set().union(*map(list.__getitem__, extras, row[1:]))) for row in distinct.tolist()]
+        firsts, each = distinct_rows(table := np.column_stack(choices))
+        counts = [len(set().union(*map(list.__getitem__, extras, row[1:]))) for row in table[firsts].tolist()]
         touched = np.zeros_like(self.reads)
-        touched[self._members] = by_all.sum() + np.array(counts)[each.reshape(-1)]
+        touched[self._members] = by_all.sum() + np.array(counts)[each]
         return touched
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from refshard.checkpoint.files.entries import StoredTensor
 from refshard.dtypes import IntArray
 from refshard.layout.boxes import meeting_pairs
-from refshard.layout.segments import sum_by
+from refshard.layout.segments import distinct_rows, sum_by
 
 
 class PairMeetings:
@@ -70,9 +70,9 @@ class GridMeetings:
         return counts
 
     def chunk_sets(self) -> tuple[IntArray, list[IntArray]]:
-        blocks, each = np.unique(np.hstack([self._lows, self._highs]), axis=0, return_inverse=True)
-        ndim = self._cells.ndim
-        return each.reshape(-1), [self._cells[tuple(map(slice, row[:ndim], row[ndim:]))] for row in blocks.tolist()]
+        firsts, each = distinct_rows(np.hstack([self._lows, self._highs]))
+        blocks = zip(self._lows[firsts].tolist(), self._highs[firsts].tolist())
+        return each, [self._cells[tuple(map(slice, lows, highs))] for lows, highs in blocks]
 
 
 def meetings(saved: StoredTensor, offsets: IntArray, sizes: IntArray) -> list[PairMeetings | GridMeetings]:
