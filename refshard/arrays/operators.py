@@ -91,7 +91,8 @@ class Operators:
     max, min, argmax, argmin = map(_forward, (np.max, np.min, np.argmax, np.argmin))
     any, all, dot, take, clip, round = map(_forward, (np.any, np.all, np.dot, np.take, np.clip, np.round))
     ravel, squeeze, swapaxes, copy = map(_forward, (np.ravel, np.squeeze, np.swapaxes, np.copy))
-    T, mT = property(np.transpose), property(np.matrix_transpose)
+    T = property(_forward(np.transpose), doc="The array with its axes reversed.")
+    mT = property(_forward(np.matrix_transpose), doc="The array with its last two axes swapped.")
 
     def transpose(self, *axes: Any) -> Any:
         return _functions().call_function(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})

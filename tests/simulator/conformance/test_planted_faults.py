@@ -137,6 +137,6 @@ def test_a_divergence_is_shrunk_shown_and_written_out(cli, tmp_path):
     with mock.patch.object(Layout, "offsets", property(shifted_offsets)):
         result = cli("conform", "--area", "layout", "--cases", 12, "--world", 2, "--out", tmp_path)
     assert result.status == 1
-    assert "Layout((2,), Mesh((2,)), 'S(0)'), dtype='float32'" in result.stdout
-    assert ["1", "((1,),", "(1,))", "((1,),", "(2,))"] in map(str.split, result.stdout.splitlines())
-    assert "compute_local_shape_and_global_offset((2,), mesh" in (tmp_path / "repro_layout_1.py").read_text()
+    assert "Layout((1,), Mesh((2,)), 'S(0)'), dtype='float32'" in result.stdout
+    assert ["1", "((0,),", "(1,))", "((0,),", "(2,))"] in map(str.split, result.stdout.splitlines())
+    assert "compute_local_shape_and_global_offset((1,), mesh" in (tmp_path / "repro_layout_1.py").read_text()

@@ -37,7 +37,9 @@ def _loose_chunks(seed: int, ndim: int) -> tuple[tuple[Box, ...], tuple[Box, ...
 def _cases(draw: st.DrawFn, world_size: int) -> ReadsCase:
     shape, meshes = draw(strategies.shapes()), strategies.meshes(world_size, flattened=False)
     saved, wanted = (draw(strategies.layouts(shape, draw(meshes), partial=False)) for _ in range(2))
-    return ReadsCase(saved, wanted, draw(strategies.dtypes()), _loose_chunks(draw(st.integers(0, 2**16)), len(shape)))
+    # Into a wide range Hypothesis mixes constants from whatever is imported, so one run's seed would not repeat it.
+    seed = sum(draw(st.integers(0, 63)) << shift for shift in (0, 6, 12))
+    return ReadsCase(saved, wanted, draw(strategies.dtypes()), _loose_chunks(seed, len(shape)))
 
 
 def _shards(array: Array, layout: Layout) -> dict[int, Array]:
