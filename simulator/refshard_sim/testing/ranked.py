@@ -46,7 +46,7 @@ def ranks(world_size: int, *, timeout: float | None = None, device: str = "cpu")
     check_world_size(world_size)
     if timeout is not None:
         checked_timeout(timeout)
-    pool = _pools.setdefault((world_size, device), Pool(world_size, device))
+    _pools.setdefault((world_size, device), Pool(world_size, device))
 
     def decorate(test: Any) -> Any:
         if hasattr(test, "hypothesis"):  # Examples must be drawn once, here, whichever decorator comes first.
@@ -59,6 +59,8 @@ def ranks(world_size: int, *, timeout: float | None = None, device: str = "cpu")
             packed = _pack(test, args, kwargs)
             limit = timeout or plugin.default_timeout()
             rewritten = _rewritten_modules(len(sys.modules))
+            # Not closed over: in a script, this wrapper can travel to the ranks among the globals of a test.
+            pool = _pools[world_size, device]
             _conclude(test, pool.run(run_body, packed, rewritten, dict(os.environ), timeout=limit))
 
         setattr(on_ranks, plugin.MARK, True)

@@ -89,6 +89,20 @@ def test_the_plugin_is_registered_and_loads_no_torch(tmp_path):
     assert "1 passed" in run.stdout, run.stdout
 
 
+def test_a_script_may_name_a_body_like_a_global_of_a_function_that_it_calls(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from statistics import stdev\n"
+        "from refshard_sim.testing import ranks\n"
+        "@ranks(2)\n"
+        "def StatisticsError():\n"
+        "    print(stdev([1, 3, 5]))\n"
+        "StatisticsError()\n"
+        "StatisticsError()\n"
+    )
+    run = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "[ranks 0, 1] 2.0\n" * 2), run.stderr
+
+
 def generator_test():
     yield
 
