@@ -4,6 +4,8 @@ dill sends closures and the functions of `__main__` by value, and everything els
 module is not on the import path, as with test modules under `--import-mode=importlib`, so the modules' files go too.
 """
 
+import dis
+import functools
 import importlib
 import importlib.util
 import io
@@ -26,7 +28,8 @@ class _Pickler(dill.Pickler):
     """Notes the modules that a pickle needs."""
 
     def __init__(self, file: io.BytesIO, share_globals: bool) -> None:
-        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL, recurse=True)
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL, recurse=False)
+        self._copies: dict[types.FunctionType, types.FunctionType] = {}
         self._share_globals = share_globals
         self._modules: set[str] = set()
         self._attributes: set[str] = set()
@@ -34,8 +37,8 @@ class _Pickler(dill.Pickler):
     def reducer_override(self, value: object) -> object:
         if isinstance(value, types.FunctionType | type):
             self._modules.add(value.__module__)
-            if self._share_globals and isinstance(value, types.FunctionType) and not _has_a_name(value):
-                return _reduce_function(value)
+            if isinstance(value, types.FunctionType) and not _has_a_name(value):
+                return self._reduce_function(value)
         elif isinstance(value, types.ModuleType) and _is_importable(value):
             self._modules.add(value.__name__)
             # dill would send a copy of the contents of any module that is not installed.
@@ -43,6 +46,13 @@ class _Pickler(dill.Pickler):
         elif isinstance(value, types.CodeType):
             self._attributes.update(value.co_names)
         return NotImplemented
+
+    def _reduce_function(self, function: types.FunctionType) -> object:
+        """Have dill send a copy with the right globals. Its own search for them never ends on mutual recursion."""
+        if function not in self._copies:
+            copy = _portable_copy(function, self._share_globals)
+            self._copies[function] = self._copies[copy] = copy
+        return NotImplemented if self._copies[function] is function else (_same, (self._copies[function],))
 
     def module_files(self) -> dict[str, str | None]:
         """Each needed module's file. Code that says `a.b.f()` needs `a.b`, though it holds only `a`."""
@@ -60,29 +70,35 @@ def _has_a_name(function: types.FunctionType) -> bool:
     found: object = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is function
+    return found is function and function.__module__ != "__main__"
 
 
-def _reduce_function(function: types.FunctionType) -> object:
-    module = sys.modules.get(function.__globals__.get("__name__", ""))
-    if module is None or vars(module) is not function.__globals__ or not _is_importable(module):
-        return NotImplemented
-    attributes = {name: value for name, value in vars(function).items() if not name.startswith(_RUNNER_ATTRIBUTES)}
-    attributes |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    # The cells are filled in a second step, since they may lead back to the function.
-    return _make_function, (module, function.__code__), (cells, attributes), None, None, _fill_function
+def _same(value: object) -> object:
+    return value
 
 
-def _make_function(module: types.ModuleType, code: types.CodeType) -> types.FunctionType:
-    return types.FunctionType(code, vars(module), closure=tuple(types.CellType() for _ in code.co_freevars))
+def _portable_copy(function: types.FunctionType, share_globals: bool) -> types.FunctionType:
+    """The function with only the globals that it uses, unless it can share its module's."""
+    names = function.__globals__
+    module = sys.modules.get(names.get("__name__", ""))
+    is_shared = share_globals and module is not None and vars(module) is names and _is_importable(module)
+    if not is_shared:
+        names = {name: names[name] for name in _global_names(function.__code__) if name in names}
+    copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    for name in ("__qualname__", "__doc__", "__kwdefaults__", "__annotations__"):
+        setattr(copy, name, getattr(function, name))
+    # dill sends globals by name only if they are those of the function's own module.
+    copy.__module__ = names["__name__"] if is_shared else function.__module__
+    vars(copy).update({name: each for name, each in vars(function).items() if not name.startswith(_RUNNER_ATTRIBUTES)})
+    return copy
 
 
-def _fill_function(function: types.FunctionType, state: tuple[list[object], dict[str, object]]) -> None:
-    for cell, value in zip(function.__closure__ or (), state[0]):
-        cell.cell_contents = value
-    for name, value in state[1].items():
-        setattr(function, name, value)
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    own = frozenset(
+        each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME"))
+    )
+    return own.union(*(_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
 def pack_call(function: Callable[..., object], arguments: tuple[object, ...], share_globals: bool = False) -> bytes:
@@ -158,7 +174,9 @@ def pack_value(value: object) -> bytes:
     try:
         return pickle.dumps(value, protocol=pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return bytes(dill.dumps(value, recurse=True))
+        file = io.BytesIO()
+        _Pickler(file, share_globals=False).dump(value)
+        return file.getvalue()
 
 
 def unpack_value(packed: bytes) -> Any:

@@ -89,18 +89,46 @@ def test_the_plugin_is_registered_and_loads_no_torch(tmp_path):
     assert "1 passed" in run.stdout, run.stdout
 
 
-def test_a_script_may_name_a_body_like_a_global_of_a_function_that_it_calls(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "from statistics import stdev\n"
-        "from refshard_sim.testing import ranks\n"
-        "@ranks(2)\n"
-        "def StatisticsError():\n"
-        "    print(stdev([1, 3, 5]))\n"
-        "StatisticsError()\n"
-        "StatisticsError()\n"
-    )
+SCRIPT = """
+import threading
+from statistics import stdev
+from refshard_sim.testing import ranks
+
+real = threading.local()  # Not picklable, and named like an attribute that the body reads.
+
+def is_even(n): return n == 0 or is_odd(n - 1)
+def is_odd(n): return n > 0 and is_even(n - 1)
+def fresh(): return Stack()
+
+class Stack(list):
+    def __init__(self): super().__init__([1, 3, 5])
+    def again(self): return fresh()
+
+@ranks(2)
+def body():
+    print(body.__name__, is_even(7), stdev(Stack().again()).real)
+
+body()
+body()
+"""
+
+
+def test_a_script_sends_its_own_functions_and_classes_however_they_refer_to_each_other(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
     run = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (0, "[ranks 0, 1] 2.0\n" * 2), run.stderr
+    assert (run.returncode, run.stdout, run.stderr) == (0, "[ranks 0, 1] body False 2.0\n" * 2, "")
+
+
+def test_a_body_can_close_over_a_local_class():
+    class Stack(list):
+        def __init__(self):
+            super().__init__([Path("a")])
+
+    @ranks(2)
+    def body():
+        assert Stack() == [Path("a")]
+
+    body()
 
 
 def generator_test():
