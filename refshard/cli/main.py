@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -54,8 +55,12 @@ def _prepare_process(arguments: Sequence[str]) -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    if set(arguments[:1]) & set(_COMMANDS_WITH_RANKS):
+        return
+    # These commands multiply no large matrices, and numpy's idle BLAS threads spin for a quarter of a short one.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # `| head` must not exit 1, which means a finding. Commands with ranks need to see a broken pipe as an error.
-    if hasattr(signal, "SIGPIPE") and not set(arguments[:1]) & set(_COMMANDS_WITH_RANKS):
+    if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 

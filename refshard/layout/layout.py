@@ -165,10 +165,7 @@ class Layout(Drawable):
         return tuple([local_length(length, chain, coordinate) for length, chain in zip(self.shape, self.splits)])
 
     def _by_rank(self, columns: Iterable[Ints]) -> IntArray:
-        table = np.empty((self.mesh.world_size, self.ndim), np.int64)
-        for dim, column in enumerate(columns):
-            table[:, dim] = self.mesh.by_rank(column)
-        return read_only(table)
+        return read_only(self.mesh.table_by_rank(list(columns)))
 
     @cached_property
     def _axes(self) -> list[IntArray]:

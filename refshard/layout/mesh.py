@@ -159,6 +159,18 @@ class Mesh:
         spread[self.ranks.ravel()] = values
         return spread
 
+    def table_by_rank(self, columns: Sequence[Array | int]) -> IntArray:
+        """`by_rank` for several integer columns at once: `(ranks, columns)`, with zeros off the mesh."""
+        grid = np.empty((*self.shape, len(columns)), np.int64)
+        for index, column in enumerate(columns):
+            grid[..., index] = column
+        rows = grid.reshape(self.size, len(columns))
+        if self._is_row_major and self.size == self.world_size:
+            return rows
+        table = np.zeros((self.world_size, len(columns)), np.int64)
+        table[self.ranks.ravel()] = rows
+        return table
+
     def group_array(self, dims: Sequence[int]) -> IntArray:
         """One row per process group along `dims`, with its ranks in coordinate order."""
         others = [dim for dim in range(self.ndim) if dim not in dims]

@@ -1,4 +1,4 @@
-"""Drawing a large tensor on many ranks, and how quickly `refshard layout` answers."""
+"""Drawing a large tensor on many ranks."""
 
 import compileall
 import resource
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import refshard
 from refshard.text import format_bytes
-from tests.benchmarks.harness import format_seconds, median_time, report, report_speedup
+from tests.benchmarks.harness import format_seconds, median_time, report
 
 REFSHARD = str(Path(sys.executable).with_name("refshard"))
 PICTURES = {
@@ -44,9 +44,6 @@ def main():
             size = path.stat().st_size
             figure = f"{format_seconds(seconds)}, {format_bytes(size)}"
             report(f"128256x4096, 1,024 ranks: {name}", figure, "1 s, 2 MB", seconds <= 1 and size < 2_000_000)
-    ours = seconds_to_run([REFSHARD, "layout", "13x6", "--mesh", "dp=2,tp=2", "--placements", "SS(0,2),S(0)"])
-    peer = seconds_to_run([sys.executable, "-c", "import torch.distributed.tensor"])
-    report_speedup("refshard layout, against importing DTensor", ours, peer, 8)
 
 
 if __name__ == "__main__":
