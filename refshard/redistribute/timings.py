@@ -44,6 +44,7 @@ class Load(NamedTuple):
     hops: int
     received: int
     copied: int
+    padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Timings:
     """The cost of each step apart from its collective, and the speed of its padding, slicing and joining."""
     issue: float = 0.0
     """Microseconds that a redistribute spends on each collective, beyond what the bare collective takes."""
+    padding: float = 0.0
+    """Microseconds more for a step that pads, however few the bytes: it takes several ops to pad and to trim."""
 
     def link_under(self, groups: IntArray) -> DimTiming:
         """The innermost link that joins the ranks in each row of `groups`. So any mesh can be laid over these links."""
@@ -69,7 +72,7 @@ class Timings:
 
     def wire_time(self, step: Step) -> float:
         """Microseconds for the step's collective."""
-        hops, received, _ = step_load(step)
+        hops, received, *_ = step_load(step)
         if not hops:
             return 0.0
         link = self.link_under(_groups(step))
@@ -80,7 +83,7 @@ class Timings:
         return self.call + sum(self.wire_time(step) + self._local_time(step_load(step)) for step in steps)
 
     def _local_time(self, load: Load) -> float:
-        return self.local.time(1, load.copied) + self.issue * bool(load.hops)
+        return self.local.time(1, load.copied) + self.issue * bool(load.hops) + self.padding * load.padded
 
 
 def ring_hops(collective: Collective, ranks: int) -> int:
@@ -89,13 +92,13 @@ def ring_hops(collective: Collective, ranks: int) -> int:
 
 
 def step_load(step: Step) -> Load:
-    """The hops, the bytes received and the bytes copied locally."""
+    """The hops, the bytes received, the bytes copied locally, and whether any rank pads."""
     traffic = step_traffic(step)
     received, result = int(traffic.received.max()), int(step.dst.local_numels.max()) * step.dtype.itemsize
     if step.collective is Collective.EXCHANGE:  # Its messages are all in flight at once.
         return Load(int(received > 0), received, int(traffic.sent.max()) + result)
-    copied = _copied(step, result, padded=bool(traffic.padding.any()))
-    return Load(ring_hops(step.collective, step.group_size), received, copied)
+    padded = bool(traffic.padding.any())
+    return Load(ring_hops(step.collective, step.group_size), received, _copied(step, result, padded=padded), padded)
 
 
 def _copied(step: Step, result: int, *, padded: bool) -> int:

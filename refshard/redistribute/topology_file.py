@@ -18,6 +18,7 @@ FORMAT = "refshard-topology"
 VERSION = 1
 _MOST_BYTES = 2**20
 _LEAST_BANDWIDTH, _MOST = 1e-12, 10**12
+_LOCAL = ("call_us", "step_us", "collective_us", "padding_us", "copy_gib_s")
 _RATE = ("latency_us", "bandwidth_gib_s")
 _COLLECTIVES = tuple(str(each) for each in Collective if each is not Collective.NONE)
 
@@ -93,12 +94,13 @@ def _topology(document: object) -> Topology:
         top.refuse("device_type", '"cpu" or "cuda"')
     if not isinstance(dims := top.fields["mesh_dims"], list) or not dims:
         top.refuse("mesh_dims", "a list of one object or more, outermost dim first")
-    local = _Object(top.fields.get("local", {}), "local", (), ("call_us", "step_us", "collective_us", "copy_gib_s"))
+    local = _Object(top.fields.get("local", {}), "local", (), _LOCAL)
     timings = Timings(
         tuple(_dim(dim, index) for index, dim in enumerate(dims)),
         local.number("call_us", 0),
         Rate(local.number("step_us", 0), local.number("copy_gib_s", _LEAST_BANDWIDTH, math.inf)),
         local.number("collective_us", 0),
+        local.number("padding_us", 0),
     )
     devices_per_host = top.count("devices_per_host") if "devices_per_host" in top.fields else None
     return Topology(top.fields["device_type"], devices_per_host, timings=timings)
@@ -129,6 +131,7 @@ def topology_json(topology: Topology) -> dict[str, Any]:
         "call_us": timings.call,
         "step_us": timings.local.latency,
         "collective_us": timings.issue,
+        "padding_us": timings.padding,
         "copy_gib_s": timings.local.bandwidth,
     }
     return {

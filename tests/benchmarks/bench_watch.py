@@ -22,10 +22,10 @@ from tests.benchmarks.harness import format_seconds, report
 TRAIN = Path(__file__).parents[2] / "examples/train.py"
 RANKS, WARM_UP = 4, 2
 STEPS = {
-    "--parallel fsdp+tp --width 32 --tokens 8": 6,
-    "--parallel sp --width 256 --tokens 64": 4,
+    "--parallel fsdp+tp --width 32 --tokens 8": 10,
+    "--parallel sp --width 256 --tokens 64": 10,
     # The worst kind of step: large weights and little arithmetic, so that copying dominates.
-    "--parallel tp --width 512 --tokens 4": 4,
+    "--parallel tp --width 512 --tokens 4": 10,
 }
 
 # Runs the training script, and has every rank print its clocks and its memory after each step.
@@ -66,7 +66,7 @@ def spawned(rank, rows, store):
 def test_spawned(rows, tmp_path):
     torch.multiprocessing.spawn(spawned, (rows, tmp_path / "store"), nprocs=4)
 """
-SPAWNED_SAMPLE = 1
+SPAWNED_SAMPLE = 9
 
 
 class Meters(io.StringIO):

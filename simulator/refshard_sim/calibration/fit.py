@@ -28,7 +28,7 @@ def fit_costs(amounts: ArrayLike, times: ArrayLike, known: ArrayLike = 0.0) -> l
     matrix, target = np.asarray(amounts, float) / measured[:, None], 1 - np.asarray(known) / measured
     scale = np.linalg.norm(matrix, axis=0)
     scale[scale == 0] = 1
-    # With four columns at most, trying each set of them is the whole of non-negative least squares.
+    # With five columns at most, trying each set of them is the whole of non-negative least squares.
     fits = [
         np.linalg.lstsq(matrix / scale * used, target)[0] * used / scale
         for used in itertools.product((0, 1), repeat=len(scale))
@@ -62,11 +62,18 @@ def fit_links(mesh: Mesh, times: Mapping[Probe, float]) -> Timings:
 
 
 def fit_local_work(links: Timings, plans: Sequence[RedistributePlan], times: Sequence[float]) -> Timings:
-    """`links`, with the time that they leave unexplained shared between calls, steps, collectives and copies."""
-    loads = [list(map(step_load, plan.steps)) for plan in plans]
-    amounts = [(1, len(each), sum(load.hops > 0 for load in each), sum(load.copied for load in each)) for each in loads]
-    call, step, issue, per_byte = fit_costs(amounts, times, [sum(map(links.wire_time, plan.steps)) for plan in plans])
-    return dataclasses.replace(links, call=_rounded(call), local=_rate(step, per_byte), issue=_rounded(issue))
+    """`links`, with the time that they leave unexplained shared among calls, steps, collectives, pads and copies."""
+    on_the_wire = [sum(map(links.wire_time, plan.steps)) for plan in plans]
+    call, step, issue, padding, per_byte = fit_costs(list(map(_local_work, plans)), times, on_the_wire)
+    return dataclasses.replace(
+        links, call=_rounded(call), local=_rate(step, per_byte), issue=_rounded(issue), padding=_rounded(padding)
+    )
+
+
+def _local_work(plan: RedistributePlan) -> tuple[int, ...]:
+    loads = list(map(step_load, plan.steps))
+    collectives, pads = sum(load.hops > 0 for load in loads), sum(load.padded for load in loads)
+    return 1, len(loads), collectives, pads, sum(load.copied for load in loads)
 
 
 class Score(NamedTuple):

@@ -19,6 +19,7 @@ MACHINE = Timings(
     call=50.0,
     local=Rate(20.0, 2.0),
     issue=70.0,
+    padding=40.0,
 )
 
 
@@ -50,7 +51,7 @@ def test_the_fit_recovers_a_known_machine_through_a_busy_spell():
         for rate in (fitted.rate, *dict(fitted.collectives).values()):
             assert rate == pytest.approx(true.rate, rel=1e-3)
     assert (result.timings.call, *result.timings.local) == pytest.approx((MACHINE.call, *MACHINE.local), rel=1e-2)
-    assert result.timings.issue == pytest.approx(MACHINE.issue, rel=1e-2)
+    assert (result.timings.issue, result.timings.padding) == pytest.approx((MACHINE.issue, MACHINE.padding), rel=1e-2)
     assert result.scores["refshard"] == pytest.approx((1, 0, 0), abs=1e-2)
     assert result.scores["torch"].rank_correlation < 0.99
 
