@@ -53,7 +53,8 @@ def _held(tensor: ShardedArray | NestedShardedArray, rank: int | None) -> list[L
     return [each for each in shards if not (each.metadata.is_empty and each.metadata.shard_offsets in tensor.starts)]
 
 
-def _boxes(tensor: DistArray, rank: int | None, fqn: str) -> list[tuple[tuple[int, ...], ...]]:
+def _boxes(tensor: DistArray, rank: int | None, fqn: str, saving: bool) -> list[tuple[tuple[int, ...], ...]]:
+    """An empty shard lies where torch reports it, unless saving it there would take the name of a real one."""
     if tensor.layout.partials:
         raise UnsupportedError(
             f"{quoted(fqn)} is {tensor.layout}, but a checkpoint cannot hold terms. Redistribute it to R or a shard."
@@ -62,7 +63,7 @@ def _boxes(tensor: DistArray, rank: int | None, fqn: str) -> list[tuple[tuple[in
     layout = tensor.layout
     boxes = boxes_of(layout, rank) if rank < layout.mesh.world_size else []
     is_moved = boxes and not layout.local_numels[rank] and not get_release(tensor.torch).empty_offset_is_length
-    if is_moved and not empty_shard_shares_offsets(layout, tensor.torch):
+    if is_moved and not (saving and empty_shard_shares_offsets(layout, tensor.torch)):
         return [(tuple(layout.reported_offsets(tensor.torch)[rank].tolist()), *boxes[0][1:])]
     return list(boxes)
 
@@ -75,9 +76,11 @@ def chunk_for_shard(shard_md: ShardMetadata) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(shard_md.shard_offsets, shard_md.shard_sizes)
 
 
-def _chunks_of(tensor: DistArray, rank: int | None, fqn: str = "the tensor") -> list[ChunkStorageMetadata]:
+def _chunks_of(
+    tensor: DistArray, rank: int | None, fqn: str = "the tensor", saving: bool = False
+) -> list[ChunkStorageMetadata]:
     """One chunk on the mesh, even if it is empty, and none off it. A strided shard with holes needs one per run."""
-    return [ChunkStorageMetadata(offsets, sizes) for offsets, sizes, _ in _boxes(tensor, rank, fqn)]
+    return [ChunkStorageMetadata(offsets, sizes) for offsets, sizes, _ in _boxes(tensor, rank, fqn, saving)]
 
 
 def create_chunk_from_dtensor(tensor: DistArray, rank: int) -> ChunkStorageMetadata:
@@ -101,10 +104,12 @@ def create_chunk_list(tensor: Any, rank: int | None = None, fqn: str = "the valu
     raise InputError(f"{quoted(fqn)} is {quoted(tensor)}, which has no chunks. Give an array of the saved shape.")
 
 
-def chunk_views(fqn: str, tensor: Any, rank: int, local: Array | None = None) -> dict[tuple[int, ...] | None, Array]:
+def chunk_views(
+    fqn: str, tensor: Any, rank: int, local: Array | None = None, saving: bool = False
+) -> dict[tuple[int, ...] | None, Array]:
     """A view of each of a rank's chunks, by its offsets. `local` may stand in for a `DistArray`'s shard."""
     if isinstance(tensor, DistArray):
-        boxes = _boxes(tensor, rank, fqn)
+        boxes = _boxes(tensor, rank, fqn, saving)
         shard = tensor.local(rank) if boxes and local is None else np.asarray(local)
         return {offsets: box_view(shard, at, sizes) for offsets, sizes, at in boxes}
     if isinstance(tensor, Sharded):
@@ -119,7 +124,7 @@ def sharded_tensor_metadata(
 
 
 def create_write_items_for_dtensor(fqn: str, tensor: DistArray, rank: int | None) -> list[WriteItem]:
-    chunks = _chunks_of(tensor, rank, fqn)
+    chunks = _chunks_of(tensor, rank, fqn, saving=True)
     properties = properties_of(tensor.local(tensor.mesh.members[0]))
     return [
         WriteItem(

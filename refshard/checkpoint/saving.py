@@ -183,7 +183,7 @@ class DefaultSavePlanner:
         if hasattr(value, "__get_tensor_shard__"):
             return value.__get_tensor_shard__(index)
         if (rank, index.fqn) not in self._views:
-            self._views[rank, index.fqn] = chunk_views(index.fqn, value, rank)
+            self._views[rank, index.fqn] = chunk_views(index.fqn, value, rank, saving=True)
         if index.offset not in self._views[rank, index.fqn]:
             raise InputError(
                 f"{quoted(index.fqn)} has no chunk at {index.offset} on rank {rank}. Use that rank's plan."

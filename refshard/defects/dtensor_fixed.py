@@ -16,7 +16,7 @@ from refshard.layout.strides import dense_strides, divided_strides, may_overlap
 
 _UNEVEN = "_StridedShard (currently only allows|requires) even sharding"
 _EMPTY_PAD = "The input size 0, plus negative padding 0 and 0"
-_LATE_SHARD = "does not allow Shard\\(\\) to appear after the strided part"
+LATE_SHARD = "does not allow Shard\\(\\) to appear after the strided part"
 
 
 def has_wrong_strided_boxes(layout: Layout) -> bool:
@@ -133,7 +133,7 @@ ENTRIES = (
         failures=(Failure.WRONG_METADATA, Failure.ERROR),
         pinned=LayoutCase(Layout((4,), Mesh(2), "SS(0,2)")),
         predicate=lambda case: has_wrong_strided_boxes(case.layout),
-        error_pattern=_LATE_SHARD,
+        error_pattern=LATE_SHARD,
     ),
     Defect(
         id="dcp-strided-offsets",
@@ -143,7 +143,7 @@ ENTRIES = (
         failures=(Failure.WRONG_DATA, Failure.ERROR),
         pinned=ReadsCase(Layout((6,), Mesh(4), "R"), Layout((6,), Mesh((2, 2)), "S(0)[1],S(0)[0]")),
         predicate=lambda case: has_wrong_strided_boxes(case.saved) or has_wrong_strided_boxes(case.wanted),
-        error_pattern=f"{BOX_ERRORS}|{_LATE_SHARD}",
+        error_pattern=f"{BOX_ERRORS}|{LATE_SHARD}",
     ),
     Defect(
         id="dcp-empty-shard-offset",

@@ -15,6 +15,8 @@ class Failure(enum.StrEnum):
     WRONG_METADATA = "wrong-metadata"
     """A reported shape, offset, placement, chunk or read is wrong."""
     WRONG_STRIDES = "wrong-strides"
+    WRONG_TIE = "wrong-tie"
+    """An index picks one of several equal elements, but not the first."""
     WRONG_PLAN = "wrong-plan"
     """The steps, collectives or strategy differ."""
     WRONG_COST = "wrong-cost"

@@ -1,5 +1,6 @@
 """Where torch's ops on DTensors break the meaning."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -61,16 +62,43 @@ def lengths_of_its_dims(case: OpCase) -> IntArray:
 
 
 def _finds_extremum(case: OpCase) -> bool:
-    return case.op in (*EXTREMA, "argmax", "argmin") or (case.op == "norm" and case.argument in (math.inf, -math.inf))
+    return case.op in EXTREMA or (case.op == "norm" and case.argument in (math.inf, -math.inf))
+
+
+def _gathers_winners_out_of_order(case: OpCase) -> bool:
+    """Each shard's winner is gathered mesh dim by mesh dim, which is their global order only for one leading cut."""
+    layout = case.inputs[0]
+    cut = [dim for dim in case.dims for split in layout.splits[dim] if split.parts > 1]
+    interleaves = any(layout.shape[earlier] > 1 for dim in cut for earlier in case.dims if earlier < dim)
+    return case.op in POSITIONS and (len(cut) > 1 or interleaves)
 
 
 def _scattering_can_leave_an_empty_piece(case: OpCase) -> bool:
-    layout = case.inputs[0]
-    for dim in case.dims if pending(layout) else ():
-        placements = [Shard(dim) if each.is_partial() else each for each in layout.placements]
-        if not Layout(layout.shape, layout.mesh, placements).local_shapes[layout.mesh.on_mesh, dim].all():
+    """Torch offers to shard only what is sharded already, and only a dim that is as long as its pieces are many."""
+    layout, mesh = case.inputs[0], case.inputs[0].mesh
+    if not (pending(layout) and any(layout.splits)):
+        return False
+    for dim, chosen in itertools.product(case.dims, itertools.product((True, False), repeat=len(layout.partials))):
+        scattered = set(itertools.compress(layout.partials, chosen))
+        placements = [Shard(dim) if at in scattered else each for at, each in enumerate(layout.placements)]
+        after = Layout(layout.shape, mesh, placements)
+        is_offered = layout.shape[dim] >= math.prod(mesh.shape[split.mesh_dim] for split in after.splits[dim])
+        if scattered and is_offered and not after.local_shapes[mesh.on_mesh, dim].all():
             return True
     return False
+
+
+def _strategy_may_move_kept_dims(case: OpCase) -> bool:
+    """Whether gathering the reduced dim, or reducing a Partial, could be priced with other dims cut otherwise."""
+    layout = case.inputs[0]
+    pieces = [math.prod(split.parts for split in chain) for chain in layout.splits]
+    kept = [dim for dim in range(layout.ndim) if dim not in case.dims]
+    moves = bool(pending(layout)) or any(pieces[dim] > 1 for dim in case.dims)
+    if case.op not in ("argmax", "argmin") or not (moves and any(layout.splits)):
+        return False
+    spare = [size for size, each in zip(layout.mesh.shape, layout.placements) if size > 1 and not each.is_shard()]
+    too_short = any(layout.shape[dim] < pieces[dim] for dim in kept)
+    return too_short or any(layout.shape[dim] >= pieces[dim] * size for dim in kept for size in spare)
 
 
 def _sum_meets_other(case: OpCase) -> bool:
@@ -89,6 +117,7 @@ WRONG = (Failure.WRONG_DATA,)
 WRONG_RULE = (Failure.WRONG_DATA, Failure.WRONG_PLAN)
 """A wrong rule can give right values by luck, and the model still has another on purpose."""
 EXTREMA = ("max", "min", "amax", "amin")
+POSITIONS = ("argmax", "argmin", "max_indices")
 
 
 def _every_operand_has_a_partial_facing_a_shard(case: OpCase) -> bool:
@@ -133,7 +162,7 @@ ENTRIES = (
         _ALL,
         (Failure.ERROR,),
         pinned_op("max", (1,), "S(0)"),
-        lambda case: _finds_extremum(case) and not lengths_of_its_dims(case).all(),
+        lambda case: (_finds_extremum(case) or case.op in ("argmax", "argmin")) and not lengths_of_its_dims(case).all(),
         error_pattern=r"numel\(\) == 0|non-zero size|cannot compute the -?inf norm",
     ),
     Defect(
@@ -142,9 +171,27 @@ ENTRIES = (
         "max and min of a Partial may reduce-scatter it first, and then raise on a rank whose piece is empty",
         ("2.16",),
         (Failure.ERROR,),
-        OpCase("max", (Layout((5,), Mesh(4), "P"),)),
+        OpCase("max", (Layout((7,), Mesh((2, 3)), "S(0),P"),)),
         lambda case: _finds_extremum(case) and _scattering_can_leave_an_empty_piece(case),
         error_pattern=r"numel\(\) == 0|non-zero size|cannot compute the -?inf norm",
+    ),
+    Defect(
+        "argmax-tie-not-first",
+        "ops",
+        "of equal extremes, argmax takes the first in the order that shards are gathered, and not the tensor's first",
+        ("2.11", "2.13", "2.16"),
+        (Failure.WRONG_TIE,),
+        OpCase("argmin", (Layout((9,), Mesh((3, 2)), "S(0),S(0)"),), dim=(0,)),
+        _gathers_winners_out_of_order,
+    ),
+    Defect(
+        "argmax-mislabelled",
+        "ops",
+        "argmax labels its result with the placements of a strategy that it never applies, so shards do not fit them",
+        ("2.16",),
+        WRONG,
+        OpCase("argmax", (Layout((2, 5), Mesh((2, 2)), "S(1),R"),), dim=(1,)),
+        _strategy_may_move_kept_dims,
     ),
     Defect(
         "max-indices-of-empty-shard",

@@ -25,6 +25,9 @@ _COMMUTES = {
     "amin": {"min"}, "norm": set(), "max_indices": set(),
 }  # fmt: skip
 """The Partials that each reduction may pass through."""
+_NO_WAY_TO_PARTIAL = (
+    r"redistribute from \S+ to P\S* not supported|only support replicate to PartialSUM|from one partial type"
+)
 _BUILT_OF_OTHERS = ("matmul", "einsum", "cat", "embedding")
 
 
@@ -42,6 +45,10 @@ def _partial_meets_unlike(case: OpCase) -> bool:
 
 def _is_uneven(layout: Layout) -> bool:
     return bool(np.ptp(layout.local_shapes[layout.mesh.on_mesh], axis=0).any())
+
+
+def _views_an_uneven_shard(case: OpCase) -> bool:
+    return case.op in ("matmul", "einsum", "reshape") and any(map(_is_uneven, case.inputs))
 
 
 def _has_strided(layouts: Iterable[Layout]) -> bool:
@@ -128,12 +135,22 @@ ENTRIES = (
     Defect(
         "followed-partial-out-of-reach",
         "ops",
-        "a linear op asks every operand for the Partial of the one that it follows, which a shard cannot become",
+        "a linear op asks every operand for the Partial of the one that it follows, which not all can become",
         ("2.7", "2.11"),
         (*WRONG_RULE, Failure.NO_REFUSAL, Failure.ERROR),
         OpCase("add", (Layout((4,), Mesh((2, 2)), "S(0),P(sum)"), Layout((4,), Mesh((2, 2)), "R,S(0)"))),
         lambda case: case.op.removesuffix("_") in ("add", "sub", "maximum", "minimum") and _partial_meets_unlike(case),
-        error_pattern=r"redistribute from \S+ to P\S* not supported|only support replicate to PartialSUM",
+        error_pattern=_NO_WAY_TO_PARTIAL,
+    ),
+    Defect(
+        "cat-follows-extremum",
+        "ops",
+        "cat asks a replicated operand for another's Partial, though only a sum can be made from one",
+        ("2.7",),
+        (Failure.ERROR,),
+        pinned_op("cat", (1,), "P(max)", "R", dim=(0,)),
+        lambda case: case.op == "cat" and _partial_meets_unlike(case),
+        error_pattern="only support replicate to PartialSUM",
     ),
     Defect(
         "in-place-op-relabels-partial",
@@ -169,8 +186,22 @@ ENTRIES = (
         ("2.7",),
         (Failure.ERROR,),
         OpCase("matmul", (Layout((9, 3, 5), Mesh((2, 2)), "S(1),R"), Layout((5, 6), Mesh((2, 2)), "S(0),P(sum)"))),
-        lambda case: case.op in ("matmul", "einsum", "reshape") and any(map(_is_uneven, case.inputs)),
+        _views_an_uneven_shard,
         error_pattern="view size is not compatible",
+    ),
+    Defect(
+        "view-flattens-uneven-shard",
+        "ops",
+        "a view that flattens an unevenly cut dim asks each rank for an even share, which its shard does not hold",
+        ("2.7",),
+        (Failure.ERROR,),
+        OpCase(
+            "einsum",
+            (Layout((6, 9, 6), Mesh((4, 2)), "S(0),S(0)"), Layout((6, 8), Mesh((4, 2)), "S(1),R")),
+            argument="bij,jk->bki",
+        ),
+        _views_an_uneven_shard,
+        error_pattern="is invalid for input of size",
     ),
     Defect(
         "op-unpads-empty-shard",

@@ -44,9 +44,8 @@ def _chunks_in_a_renumbered_group(case: FsdpCase) -> bool:
     return case.hook == "chunk_tensor" and case.mesh.ndim > 1 and case.mesh.shape[-1] > 1
 
 
-def _shards_into_empty_twins(case: ShardedCase) -> bool:
-    twins = sum(shard.is_empty and not any(shard.shard_offsets) for shard in case.tensor.shards)
-    return case.operation == "shard" and twins > 1
+def _has_empty_twins(tensor: TensorCase) -> bool:
+    return sum(shard.is_empty and not any(shard.shard_offsets) for shard in tensor.shards) > 1
 
 
 ENTRIES = (
@@ -151,6 +150,16 @@ ENTRIES = (
         predicate=_chunks_no_rows,
     ),
     Defect(
+        id="fsdp-chunk-empty-twins",
+        area="fsdp",
+        cause="FSDP's chunk_tensor rebuilds a ShardedTensor, and takes its identical empty shards to overlap.",
+        releases=("2.7",),
+        failures=(Failure.ERROR,),
+        error_pattern="ValueError: Shards .* overlap",
+        pinned=FsdpCase(Mesh((1, 2)), "chunk_tensor", TensorCase((1, 0), dim=1, owners=(0, 1)), "tensor-parallel"),
+        predicate=lambda case: case.hook == "chunk_tensor" and _has_empty_twins(case.tensor),
+    ),
+    Defect(
         id="fsdp-nested-group-rank",
         area="fsdp",
         cause="The tensor-parallel chunk_tensor places shards by group rank, which fails in a group without rank 0.",
@@ -178,7 +187,7 @@ ENTRIES = (
         releases=("2.7",),
         failures=(Failure.ERROR,),
         pinned=ShardedCase(2, "shard", TensorCase((0,), owners=(0, 1)), group=(0, 1)),
-        predicate=_shards_into_empty_twins,
+        predicate=lambda case: case.operation == "shard" and _has_empty_twins(case.tensor),
         error_pattern="ValueError: Shards .* overlap",
     ),
 )

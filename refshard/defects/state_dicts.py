@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from refshard.defects.dtensor_fixed import LATE_SHARD, has_wrong_strided_boxes
 from refshard.defects.entry import Defect, Failure
 from refshard.defects.state_cases import (
     SavePlanCase,
@@ -21,6 +22,7 @@ from refshard.layout.specs.conversion import empty_shard_shares_offsets
 
 _UPSTREAM = "https://github.com/pytorch/pytorch"
 _RELEASES = ("2.7", "2.11", "2.13", "2.16")
+_MISFIT = "must match the size of tensor|doesn't match the broadcast shape"
 _PAIR = TensorCase((2,))
 
 
@@ -336,9 +338,21 @@ ENTRIES = (
         cause="_broadcast_state_dict fills a strided shard from one box, which holds its neighbours' elements.",
         releases=_RELEASES,
         failures=(Failure.WRONG_DATA, Failure.ERROR),
-        error_pattern="must match the size of tensor|doesn't match the broadcast shape",
+        error_pattern=_MISFIT,
         pinned=StateDictCase(2, "broadcast", {"w": TensorCase((4,))}, {"w": _distributed(4, Mesh(2), "SS(0,2)")}),
         predicate=_broadcasts_into(_is_not_its_box),
+    ),
+    Defect(
+        id="broadcast-strided-offsets",
+        area="state-dict",
+        cause="_broadcast_state_dict cuts FSDP2 over tensor parallelism as if it were an even two-level split.",
+        releases=("2.7",),
+        failures=(Failure.WRONG_DATA, Failure.ERROR),
+        error_pattern=f"{_MISFIT}|{LATE_SHARD}",
+        pinned=StateDictCase(
+            4, "broadcast", {"w": TensorCase((6,))}, {"w": _distributed(6, Mesh((2, 2)), "S(0)[1],S(0)[0]")}
+        ),
+        predicate=_broadcasts_into(has_wrong_strided_boxes),
     ),
     Defect(
         id="broadcast-partial",
@@ -355,7 +369,7 @@ ENTRIES = (
         cause="_broadcast_state_dict copies the whole tensor into the empty shard of a rank that is off the mesh.",
         releases=_RELEASES,
         failures=(Failure.ERROR,),
-        error_pattern="must match the size of tensor|doesn't match the broadcast shape",
+        error_pattern=_MISFIT,
         pinned=StateDictCase(
             2,
             "broadcast",

@@ -10,7 +10,7 @@ from refshard.arrays import DistArray, Trace, trace
 from refshard.arrays.rule_check import differs
 from refshard.arrays.rule_trials import draw_array
 from refshard.defects import Defect, Failure, matching
-from refshard.defects.ops import OpCase, StrategyCase
+from refshard.defects.ops import POSITIONS, OpCase, StrategyCase
 from refshard.dtypes import Array, as_dtype
 from refshard.errors import UnsupportedError
 from refshard.layout import Layout
@@ -105,6 +105,23 @@ def _dense(case: OpCase, arrays: list[DistArray]) -> Array:
     return np.asarray(run_numpy(case, [array.full() for array in arrays]))
 
 
+def _other_tie(case: OpCase, whole: Array, dense: Array, shards: Sequence[Array], layout: Layout) -> Array | None:
+    """Torch's indices, if they differ from the dense ones and yet pick equal elements."""
+    shapes = [layout.local_shape(rank) for rank in range(len(shards))]
+    if layout.partials or layout.shape != dense.shape or [shard.shape for shard in shards] != shapes:
+        return None
+    theirs = value_of(shards, layout)
+    lines = whole.ravel() if case.dim is None else np.moveaxis(whole, case.dim[0], -1)
+    if (
+        theirs.dtype != dense.dtype
+        or np.array_equal(theirs, dense)
+        or not np.isin(theirs, range(lines.shape[-1])).all()
+    ):
+        return None
+    picked = [np.take_along_axis(lines, each.reshape(*lines.shape[:-1], 1), -1) for each in (theirs, dense)]
+    return theirs if np.array_equal(*picked) else None
+
+
 def _check_op(case: OpCase, check: Check) -> None:
     arrays = _operands(case, check.release)
     dense, (result, sent, refusal) = _dense(case, arrays), _run_model(case, arrays)
@@ -127,6 +144,9 @@ def _check_op(case: OpCase, check: Check) -> None:
     shards, layouts = zip(*(held for held, _ in seen))
     if not check.compare(Side.TORCH, Failure.WRONG_METADATA, "the result's layout", layouts[:1] * len(seen), layouts):
         return
+    if case.op in POSITIONS and (tie := _other_tie(case, arrays[0].full(), dense, shards, layouts[0])) is not None:
+        check.compare(Side.TORCH, Failure.WRONG_TIE, "the choice among equal elements", [dense], [tie])
+        dense = tie
     if not _hold_to_dense(check, Side.TORCH, shards, layouts[0], dense, case.dtype):
         return
     if case.op not in MODELLED_OPS:
