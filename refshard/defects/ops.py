@@ -7,7 +7,7 @@ from typing import Any
 
 from refshard.defects.entry import Defect, Failure
 from refshard.dtypes import IntArray, as_dtype, is_integral
-from refshard.layout import Layout, Mesh, Partial, Placement, Shard
+from refshard.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,11 @@ EXTREMA = ("max", "min", "amax", "amin")
 POSITIONS = ("argmax", "argmin", "max_indices")
 
 
-def _every_operand_has_a_partial_facing_a_shard(case: OpCase) -> bool:
-    sharded = {split.mesh_dim for each in case.inputs for chain in each.splits for split in chain}
-    return case.op == "cat" and all(sharded & each.partials.keys() for each in case.inputs)
+def _no_operand_can_be_followed(case: OpCase) -> bool:
+    """Whether each has a Partial on a mesh dim where another has a shard, or a Partial of another kind."""
+    columns = zip(*(layout.placements for layout in case.inputs))
+    clashing = {mesh_dim for mesh_dim, column in enumerate(columns) if len(set(column) - {Replicate()}) > 1}
+    return case.op == "cat" and all(clashing & each.partials.keys() for each in case.inputs)
 
 
 ENTRIES = (
@@ -246,11 +248,11 @@ ENTRIES = (
     Defect(
         id="cat-of-crossed-partials",
         area="ops",
-        cause="cat copies one operand's placements, and fails if each has a Partial where another is sharded.",
+        cause="cat copies one operand's placements, and fails if each has a Partial that another cannot become.",
         releases=("2.11", "2.13"),
         failures=(Failure.ERROR,),
         pinned=OpCase("cat", (Layout((1,), Mesh((2, 2)), "P,S(0)"), Layout((1,), Mesh((2, 2)), "S(0),P")), dim=(0,)),
-        predicate=_every_operand_has_a_partial_facing_a_shard,
+        predicate=_no_operand_can_be_followed,
         error_pattern=r"redistribute from \S+ to P\S* not supported",
     ),
 )

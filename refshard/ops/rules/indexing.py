@@ -79,7 +79,10 @@ def cat_strategy(op_schema: OpSchema) -> OpStrategy:
     ]
     shared: list[Placement] = [Shard(dim) for dim in range(first.ndim) if dim != along]
     makeable = op_schema.release.partition_ops
-    shared += [each for each in _present_partials(specs) if each in (SUM, AVG, MAX, MIN) and each.reduce_op in makeable]
+    present = _present_partials(specs)
+    # A cost that does not follow the plan calls a change of reduce op free, though no step can make one.
+    if op_schema.release.cost_follows_plan or len(present) == 1:
+        shared += [each for each in present if each in (SUM, AVG, MAX, MIN) and each.reduce_op in makeable]
     return expand(op_schema, [[each] * (1 + len(specs)) for each in shared], shape)
 
 

@@ -122,6 +122,12 @@ def _other_tie(case: OpCase, whole: Array, dense: Array, shards: Sequence[Array]
     return theirs if np.array_equal(*picked) else None
 
 
+def _read_like_inputs(case: OpCase, result: Layout) -> Layout:
+    """Strided placements that went in as left-to-right cuts mean the same when they come out."""
+    is_left_to_right = all(each.has_default_order for each in case.inputs)
+    return encode_order(result) if is_left_to_right and any(each.is_strided for each in case.inputs) else result
+
+
 def _check_op(case: OpCase, check: Check) -> None:
     arrays = _operands(case, check.release)
     dense, (result, sent, refusal) = _dense(case, arrays), _run_model(case, arrays)
@@ -144,17 +150,18 @@ def _check_op(case: OpCase, check: Check) -> None:
     shards, layouts = zip(*(held for held, _ in seen))
     if not check.compare(Side.TORCH, Failure.WRONG_METADATA, "the result's layout", layouts[:1] * len(seen), layouts):
         return
-    if case.op in POSITIONS and (tie := _other_tie(case, arrays[0].full(), dense, shards, layouts[0])) is not None:
+    layout = layouts[0] and _read_like_inputs(case, layouts[0])
+    if case.op in POSITIONS and (tie := _other_tie(case, arrays[0].full(), dense, shards, layout)) is not None:
         check.compare(Side.TORCH, Failure.WRONG_TIE, "the choice among equal elements", [dense], [tie])
         dense = tie
-    if not _hold_to_dense(check, Side.TORCH, shards, layouts[0], dense, case.dtype):
+    if not _hold_to_dense(check, Side.TORCH, shards, layout, dense, case.dtype):
         return
     if case.op not in MODELLED_OPS:
         check.unchecked.add("placements of ops but matmul, pointwise ops and reductions: only values were compared")
         return
     side = side_of_strategy(check)
     # Torch's result arrives as the order that it decodes to, in which SS(d,1) is S(d), so ours must too.
-    placements = [str(encode_order(decode_order(layout) or layout)) for layout in (result.layout, layouts[0])]
+    placements = [str(encode_order(decode_order(each) or each)) for each in (result.layout, layouts[0])]
     check.compare(side, Failure.WRONG_PLAN, "the result's placements", placements[:1], placements[1:])
     plans = sent.events[0].plans
     if all(plan.follows_torch and not plan.defects for plan in plans):
