@@ -118,8 +118,8 @@ def _other_tie(case: OpCase, whole: Array, dense: Array, shards: Sequence[Array]
         or not np.isin(theirs, range(lines.shape[-1])).all()
     ):
         return None
-    picked = [np.take_along_axis(lines, each.reshape(*lines.shape[:-1], 1), -1) for each in (theirs, dense)]
-    return theirs if np.array_equal(*picked) else None
+    found, wanted = (np.take_along_axis(lines, each.reshape(*lines.shape[:-1], 1), -1) for each in (theirs, dense))
+    return theirs if np.array_equal(found, wanted) else None
 
 
 def _read_like_inputs(case: OpCase, result: Layout) -> Layout:
