@@ -43,6 +43,13 @@ def _partial_meets_unlike(case: OpCase) -> bool:
     return False
 
 
+def _follows_a_partial_after_a_clash(case: OpCase) -> bool:
+    """Two unlike Partials on a mesh dim settle on Replicate, which then gives way to any later Partial."""
+    columns = zip(*(layout.placements for layout in case.inputs))
+    partials = ([each for each in column if each.is_partial()] for column in columns)
+    return any(len(each) > 2 and len(set(each)) > 1 for each in partials)
+
+
 def _is_uneven(layout: Layout) -> bool:
     return bool(np.ptp(layout.local_shapes[layout.mesh.on_mesh], axis=0).any())
 
@@ -155,11 +162,11 @@ ENTRIES = (
     Defect(
         "cat-relabels-partial",
         "ops",
-        "cat takes one operand's Partial for another's kind, without moving its terms",
+        "cat of three or more takes one operand's Partial for another's kind, without moving its terms",
         ("2.7",),
         WRONG,
-        pinned_op("cat", (4,), "P(sum)", "P(min)", dim=(0,)),
-        lambda case: case.op == "cat" and len(set().union(*map(pending, case.inputs))) > 1,
+        pinned_op("cat", (4,), "P(sum)", "P(min)", "P(sum)", dim=(0,)),
+        lambda case: case.op == "cat" and _follows_a_partial_after_a_clash(case),
     ),
     Defect(
         "in-place-op-relabels-partial",

@@ -8,7 +8,7 @@ REFUSALS = (
     "in-place operations that require placement changes|no valid sharding strategy|requires redistribution"
     r"|without redistribution|does not have a sharding strategy|redistribute from \S+ to P\S* not supported"
     "|Please redistribute|Cannot use ReduceOp.AVG|unable to be interpreted into a corresponding shard_order"
-    "|even sharding"
+    "|even sharding|Attempted to flatten unevenly sharded"
 )
 """What torch says when it declines an op on purpose."""
 

@@ -3,6 +3,7 @@ import dataclasses
 import itertools
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +15,7 @@ from refshard.ops import choice, expand
 from refshard.ops.rules import pointwise
 from refshard.releases import nearest_release
 from refshard_sim.conformance import conform
-from refshard_sim.conformance.areas.ops import AREA
+from refshard_sim.conformance.areas.ops import AREA, _other_tie
 from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import Worlds, call_by_name
 from refshard_sim.ranks import shared_pool
@@ -149,3 +150,10 @@ def test_every_reported_failure_is_in_the_ledger(reported_cases):
     ]
     assert len(failures) == 24
     assert not [(each["id"], version) for each, version in failures if not matching(as_op_case(each), version)]
+
+
+@pytest.mark.parametrize(("index", "is_tie"), [(3, True), (1, False), (2, False), (4, False), (-1, False)])
+def test_only_the_index_of_an_equal_extreme_counts_as_another_tie(index, is_tie):
+    whole, result = np.array([0.0, 5.0, 4.0, 5.0]), Layout((), MESH, "R,R")
+    argmax = case("argmax", ((4,), "S(0),S(0)"), dim=(0,))
+    assert (_other_tie(argmax, whole, np.array(1), [np.array(index)] * 4, result) is not None) == is_tie

@@ -108,7 +108,8 @@ def _dense(case: OpCase, arrays: list[DistArray]) -> Array:
 def _other_tie(case: OpCase, whole: Array, dense: Array, shards: Sequence[Array], layout: Layout) -> Array | None:
     """Torch's indices, if they differ from the dense ones and yet pick equal elements."""
     shapes = [layout.local_shape(rank) for rank in range(len(shards))]
-    if layout.partials or layout.shape != dense.shape or [shard.shape for shard in shards] != shapes:
+    fits = layout.shape == dense.shape and [shard.shape for shard in shards] == shapes
+    if not fits or set(layout.partials.values()) - {"min", "max"}:
         return None
     theirs = value_of(shards, layout)
     lines = whole.ravel() if case.dim is None else np.moveaxis(whole, case.dim[0], -1)
