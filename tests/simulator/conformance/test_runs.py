@@ -20,6 +20,12 @@ def test_torch_agrees_and_every_class_gets_its_share(area, cases, worlds):
     assert set(report.worlds) == {4, 6, 8}
 
 
+def test_a_target_partial_with_no_meaning_for_the_dtype_is_reported_as_not_checked(worlds):
+    src, dst = (Layout((2,), Mesh((4, 1)), each) for each in ("R,R", "R,P(band)"))
+    check = run_case(get_area("redistribute"), RedistributeCase(src, dst, "float32"), worlds, RELEASE)
+    assert not check.mismatches and any("no meaning for the dtype" in each for each in check.unchecked)
+
+
 def test_the_json_report_adds_up_and_repeats(cli):
     first, second = (
         cli("conform", "--area", "redistribute", "--cases", 25, "--world", 4, "--seed", 3, "--json") for _ in range(2)

@@ -12,6 +12,7 @@ from refshard.defects import Defect, Failure, RedistributeCase, matching
 from refshard.dtypes import Array, as_dtype
 from refshard.errors import UnsupportedError
 from refshard.layout.meaning import shard_of, value_of
+from refshard.layout.reductions import check_reducible
 from refshard.redistribute import Collective, RedistributePlan, Step, plan_redistribute
 from refshard.redistribute.refusals import backend_limit, check_public_target
 from refshard.redistribute.steps import after_division
@@ -107,6 +108,8 @@ class RedistributeArea(Area[RedistributeCase]):
             return
         try:
             value = value_of(shards, case.src)
+            for reduce_op in case.dst.partials.values():
+                check_reducible(reduce_op, as_dtype(case.dtype))
         except UnsupportedError:
             check.unchecked.add("values, where a Partial that is never reduced has no meaning for the dtype")
             value = None
