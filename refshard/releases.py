@@ -33,6 +33,8 @@ class OpBehaviour:
     """Whether a pointwise op copies its most sharded input, and which on a tie, or weighs every strategy."""
     strided_views: bool = True
     """Whether a reshape may give a strided shard."""
+    mean_needs_whole_blocks: bool = True
+    """Whether a mean gathers strided shards of equal size, if their split factor does not divide them."""
     trusts_extrema: bool = True
     """Whether P(max) and P(min) pass through add, maximum, sign and the like, which NaN or infinity can upset."""
     partial_matmuls: frozenset[str] = frozenset({"mm", "bmm"})
@@ -106,6 +108,7 @@ _RECORDS = (
             reductions="follow-any",
             missing=frozenset({"dot", "argmax", "argmin", "alias"}),
             strided_views=False,
+            mean_needs_whole_blocks=False,
             partial_matmuls=frozenset(),
         ),
         partition_ops=frozenset({"sum"}),
@@ -132,7 +135,11 @@ _RECORDS = (
         strides_follow_shape=False,
         plans_undecodable_strided=False,
         ops=OpBehaviour(
-            drops_mixed_partials=False, inplace_keeps_output=False, pointwise="follow-widest", strided_views=False
+            drops_mixed_partials=False,
+            inplace_keeps_output=False,
+            pointwise="follow-widest",
+            strided_views=False,
+            mean_needs_whole_blocks=False,
         ),
     ),
     Release("2.13"),

@@ -18,7 +18,7 @@ from refshard.defects.ops import (
 from refshard.dtypes import as_dtype, is_integral
 from refshard.layout import Layout, Mesh, Partial, Replicate, Shard, StridedShard
 from refshard.layout.placements import LINEAR_OPS
-from refshard.layout.readings import encode_order
+from refshard.layout.readings import encode_order, uneven_strided_cuts
 
 _COMMUTES = {
     "sum": LINEAR_OPS, "mean": LINEAR_OPS, "prod": {"product"}, "max": {"max"}, "amax": {"max"}, "min": {"min"},
@@ -33,6 +33,10 @@ _BUILT_OF_OTHERS = ("matmul", "einsum", "cat", "embedding")
 
 def _splits_its_dims(case: OpCase) -> bool:
     return any(split.parts > 1 for dim in case.dims for split in case.inputs[0].splits[dim])
+
+
+def _cuts_its_dims_unevenly(case: OpCase) -> bool:
+    return bool(np.ptp(lengths_of_its_dims(case), axis=0).any())
 
 
 def _partial_meets_unlike(case: OpCase) -> bool:
@@ -115,8 +119,17 @@ ENTRIES = (
         ("2.7",),
         WRONG_RULE,
         pinned_op("mean", (3,), "S(0)"),
-        lambda case: case.op == "mean" and bool(np.ptp(lengths_of_its_dims(case), axis=0).any()),
+        lambda case: case.op == "mean" and _cuts_its_dims_unevenly(case),
         f"{GITHUB}/issues/162692",
+    ),
+    Defect(
+        "mean-of-uneven-strided",
+        "ops",
+        "mean averages the means of strided shards that differ in size: a test for even shards overlooks them",
+        ("2.7", "2.11"),
+        (*WRONG_RULE, Failure.NO_REFUSAL),
+        OpCase("mean", (Layout((6,), Mesh((2, 2)), "S(0)[1],S(0)[0]"),)),
+        lambda case: case.op == "mean" and _has_strided(case.inputs) and _cuts_its_dims_unevenly(case),
     ),
     Defect(
         "reduction-ignores-partial",
@@ -238,6 +251,16 @@ ENTRIES = (
         pinned_op("neg", (4,), "SS(0,2)"),
         lambda case: _has_strided(case.inputs),
         error_pattern="must match the size|cannot be multiplied|Expected size|doesn't match the broadcast shape",
+    ),
+    Defect(
+        "op-refuses-strided-on-some-ranks",
+        "ops",
+        "moving an uneven strided operand is refused only on the ranks whose own piece is uneven, and others go on",
+        ("2.7",),
+        (Failure.ERROR,),
+        OpCase("bmm", (Layout((1, 1, 9), Mesh((2, 4)), "S(2)[1],S(2)[0]"), Layout((1, 9, 8), Mesh((2, 4)), "S(2),R"))),
+        lambda case: any(True for layout in case.inputs for _ in uneven_strided_cuts(layout)),
+        error_pattern="requires even sharding",
     ),
     Defect(
         "argmax-of-all-gathers-0-d",

@@ -27,6 +27,16 @@ def _regroups_a_nested_dim_unevenly(case: OpCase) -> bool:
     return False
 
 
+def _folds_a_nested_dim_unevenly(case: OpCase) -> bool:
+    """The same lengths, in an operand with batch dims, which a product folds into its rows by a view."""
+    return case.op in ("matmul", "einsum") and any(
+        chain and length % chain[0].parts == 0 and length % piece_count(chain)
+        for layout in case.inputs
+        if layout.ndim > 2
+        for length, chain in zip(layout.shape, layout.splits)
+    )
+
+
 ENTRIES = (
     Defect(
         id="reshape-of-nested-shards",
@@ -36,6 +46,20 @@ ENTRIES = (
         failures=(Failure.ERROR,),
         pinned=OpCase("reshape", (Layout((2, 4), Mesh((2, 2)), "S(0),S(0)"),), argument=(4, 2)),
         predicate=_regroups_a_nested_dim_unevenly,
+        error_pattern="is invalid for input of size",
+    ),
+    Defect(
+        id="product-of-nested-shards",
+        area="ops",
+        cause="The views inside a batched product do not check that a nested dim's pieces divide it.",
+        releases=("2.7", "2.11", "2.13", "2.16"),
+        failures=(Failure.ERROR,),
+        pinned=OpCase(
+            "einsum",
+            (Layout((2, 2, 2), Mesh((2, 2)), "S(0),S(0)"), Layout((2, 1), Mesh((2, 2)), "R,R")),
+            argument="bij,jk->bki",
+        ),
+        predicate=_folds_a_nested_dim_unevenly,
         error_pattern="is invalid for input of size",
     ),
 )

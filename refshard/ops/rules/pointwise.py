@@ -1,5 +1,6 @@
 """Elementwise ops with broadcasting, casts, and which Partials pass through them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from refshard.dtypes import as_dtype, is_integral
 from refshard.errors import InputError
 from refshard.layout.placements import LINEAR_OPS, AnyShard, Partial, Placement, Shard
 from refshard.layout.placements import REPLICATE as R
+from refshard.layout.readings import encode_order
 from refshard.ops.expand import cannot_write
 from refshard.ops.registry import register_op_strategy
 from refshard.ops.rules.common import (
@@ -25,6 +27,7 @@ from refshard.ops.rules.common import (
 )
 from refshard.ops.schema import DTensorSpec, OpSchema, OpStrategy, describe
 from refshard.ops.utils import infer_broadcast_dims_map, on_dim
+from refshard.releases import Release
 
 TORCH_NAMES = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "absolute": "abs", "power": "pow",
@@ -125,12 +128,19 @@ def pointwise_strategy(op_schema: OpSchema) -> OpStrategy:
     return _follow(op_schema, rows, shape, num_outputs)
 
 
+def _counted_shards(spec: DTensorSpec, release: Release) -> int:
+    """Once a strided shard is no `Shard`, torch leaves it out of the count."""
+    counted = AnyShard if release.strided_is_shard else Shard
+    placements = encode_order(spec.layout).placements
+    return math.prod(size for size, each in zip(spec.layout.mesh.shape, placements) if isinstance(each, counted))
+
+
 def followed_index(op_schema: OpSchema) -> int:
     """Which tensor argument the older releases copy their placements from."""
     if _written(op_schema):
         return 0 if op_schema.is_inplace_op() else len(op_schema.args_spec)
     by_ndim = op_schema.release.ops.pointwise == "follow-widest"
-    weights = [(spec.layout.num_shards, spec.ndim * by_ndim) for spec in op_schema.args_spec]
+    weights = [(_counted_shards(spec, op_schema.release), spec.ndim * by_ndim) for spec in op_schema.args_spec]
     return weights.index(max(weights))
 
 

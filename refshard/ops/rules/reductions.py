@@ -6,6 +6,7 @@ from refshard.dtypes import DTYPES, accumulator, is_integral
 from refshard.errors import InputError
 from refshard.layout.layout import Layout
 from refshard.layout.placements import REPLICATE, AnyShard, Partial, Placement, Shard
+from refshard.layout.readings import encode_order
 from refshard.ops.choice import Choice, plan_move
 from refshard.ops.registry import register_op_strategy
 from refshard.ops.rules.common import (
@@ -64,7 +65,11 @@ def _follow(op_schema: OpSchema, pending: Placement, keeps_partials: bool) -> Op
 
 def _is_even(op_schema: OpSchema, spec: DTensorSpec) -> bool:
     """Whether a mean of the shards' means is the mean."""
-    return all(is_tensor_evenly_shardable_on_dim(spec.shape, spec, dim) for dim in reduced_dims(op_schema))
+    dims, layout = list(reduced_dims(op_schema)), spec.layout
+    if not op_schema.release.ops.mean_needs_whole_blocks and encode_order(layout).is_strided:
+        lengths = layout.local_shapes[layout.mesh.on_mesh][:, dims]
+        return bool((lengths == lengths[0]).all())
+    return all(is_tensor_evenly_shardable_on_dim(spec.shape, spec, dim) for dim in dims)
 
 
 @register_op_strategy(list(PENDING))

@@ -71,9 +71,11 @@ def source_shards(src: Layout, dst: Layout, dtype: object) -> dict[int, Array]:
 
 
 def same_values(expected: Array, actual: Array) -> bool:
-    """Equality for reduced values, where the order of reduction decides the sign of a zero."""
+    """Equality for reduced values, where the order of reduction decides the sign of a zero. NaN equals NaN."""
     same_type = expected.dtype == actual.dtype or not expected.size
-    return same_type and expected.shape == actual.shape and bool((expected == actual).all())
+    if not same_type or expected.shape != actual.shape:
+        return False
+    return bool(((expected == actual) | ((expected != expected) & (actual != actual))).all())
 
 
 def hold_to_meaning(

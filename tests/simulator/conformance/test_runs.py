@@ -26,6 +26,18 @@ def test_a_target_partial_with_no_meaning_for_the_dtype_is_reported_as_not_check
     assert not check.mismatches and any("no meaning for the dtype" in each for each in check.unchecked)
 
 
+@pytest.mark.parametrize(
+    ("area", "shape", "mesh", "src", "dst", "dtype"),
+    [
+        pytest.param("redistribute", (2,), (2, 2), "R,R", "R,P(min)", "float8_e8m0fnu", id="NaN in the input"),
+        pytest.param("cost", (7,), (3, 2), "SS(0,2),S(0)", "S(0)[1],S(0)[0]", "float32", id="two readings of one spec"),
+    ],
+)
+def test_rare_cases_raise_no_false_alarm(area, shape, mesh, src, dst, dtype, worlds):
+    case = RedistributeCase(Layout(shape, Mesh(mesh), src), Layout(shape, Mesh(mesh), dst), dtype)
+    assert not run_case(get_area(area), case, worlds, RELEASE).mismatches
+
+
 def test_the_json_report_adds_up_and_repeats(cli):
     first, second = (
         cli("conform", "--area", "redistribute", "--cases", 25, "--world", 4, "--seed", 3, "--json") for _ in range(2)

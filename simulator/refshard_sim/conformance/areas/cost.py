@@ -9,6 +9,7 @@ from refshard import strategies
 from refshard.defects import Defect, Failure, RedistributeCase
 from refshard.dtypes import as_dtype
 from refshard.errors import UnsupportedError
+from refshard.layout import Layout
 from refshard.layout.meaning import owned_indices
 from refshard.layout.readings import encode_order
 from refshard.redistribute import plan_redistribute, redistribute_cost
@@ -36,8 +37,12 @@ def _shapes(draw: st.DrawFn) -> tuple[int, ...]:
     return tuple(side * scale for side in draw(strategies.shapes()))
 
 
+def _priced_layouts(case: RedistributeCase) -> list[Layout]:
+    return [encode_order(layout) if case.as_strided else layout for layout in (case.src, case.dst)]
+
+
 def _cost(case: RedistributeCase, release: Release) -> float:
-    src, dst = (encode_order(layout) if case.as_strided else layout for layout in (case.src, case.dst))
+    src, dst = _priced_layouts(case)
     return redistribute_cost(
         src, dst, dtype=case.dtype, topology=topology_of(case), torch=release.name, min_cost=case.min_cost
     )
@@ -102,7 +107,9 @@ class CostArea(Area[RedistributeCase]):
 
     def _check_bounds(self, case: RedistributeCase, cost: float, check: Check) -> None:
         lacked = [_lacked_bytes(case, rank) for rank in range(check.world_size)]
-        if cost == 0 and any(lacked) and check.release.cost_follows_plan:
+        # The two readings of one strided placement can own different indices, and still be one spec to torch.
+        is_one_spec = len(set(_priced_layouts(case))) == 1
+        if cost == 0 and any(lacked) and not is_one_spec and check.release.cost_follows_plan:
             check.fail(Side.MODEL, Failure.WRONG_COST, f"the cost is 0, but the ranks lack {lacked} bytes")
         planner = "graph" if case.min_cost else "torch"
         try:

@@ -109,7 +109,7 @@ def _other_tie(case: OpCase, whole: Array, dense: Array, shards: Sequence[Array]
     """Torch's indices, if they differ from the dense ones and yet pick equal elements."""
     shapes = [layout.local_shape(rank) for rank in range(len(shards))]
     fits = layout.shape == dense.shape and [shard.shape for shard in shards] == shapes
-    if not fits or set(layout.partials.values()) - {"min", "max"}:
+    if not fits or set(layout.partials.values()) not in (set(), {"min"}, {"max"}):
         return None
     theirs = value_of(shards, layout)
     lines = whole.ravel() if case.dim is None else np.moveaxis(whole, case.dim[0], -1)
