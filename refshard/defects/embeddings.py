@@ -1,15 +1,13 @@
 """Where torch's lookup in a table that is cut by rows fails. Each rank masks the ids that lie outside its rows."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from refshard.defects.entry import Defect, Failure
-from refshard.defects.ops import OpCase
+from refshard.defects.ops import ALL_RELEASES, OpCase
 from refshard.layout import Layout, Mesh, Placement, Shard
 from refshard.layout.placements import REPLICATE
-
-_ALL = ("2.7", "2.11", "2.13", "2.16")
+from refshard.layout.splits import piece_count
 
 
 def _lookup(mesh: Mesh, rows: int, table: str, ids: str) -> OpCase:
@@ -20,9 +18,7 @@ def _is_ready(layouts: tuple[Layout, ...]) -> bool:
     """Whether one of torch's strategies takes the table and the ids as they are."""
     clashes = any(all(not each.is_replicate() for each in pair) for pair in zip(*(each.placements for each in layouts)))
     too_short = any(
-        length < math.prod(split.parts for split in chain)
-        for layout in layouts
-        for length, chain in zip(layout.shape, layout.splits)
+        length < piece_count(chain) for layout in layouts for length, chain in zip(layout.shape, layout.splits)
     )
     return not (clashes or too_short or layouts[0].partials)
 
@@ -39,7 +35,7 @@ def _row_cuts(case: OpCase) -> Iterator[Layout]:
         choices = [(REPLICATE, Shard(0)) if each.is_replicate() else (REPLICATE,) for each in ids.placements]
     for placements in itertools.product(*choices):
         cut = Layout(table.shape[:1], table.mesh, placements)
-        if cut.splits[0] and math.prod(split.parts for split in cut.splits[0]) <= table.shape[0]:
+        if cut.splits[0] and piece_count(cut.splits[0]) <= table.shape[0]:
             yield cut
 
 
@@ -52,7 +48,7 @@ ENTRIES = (
         "embedding-without-rows",
         "ops",
         "embedding sends masked ids to local row 0, and so raises on a rank that has no rows of the table",
-        _ALL,
+        ALL_RELEASES,
         (Failure.ERROR,),
         _lookup(Mesh(4), 5, "S(0)", "R"),
         lambda case: any(not cut.local_numels[cut.mesh.on_mesh].all() for cut in _row_cuts(case)),
@@ -62,7 +58,7 @@ ENTRIES = (
         "embedding-masks-twice",
         "ops",
         "when two mesh dims cut a table's rows, embedding keeps both their masks in one buffer, and they conflict",
-        _ALL,
+        ALL_RELEASES,
         (Failure.ERROR,),
         _lookup(Mesh((2, 2)), 4, "S(0),S(0)", "R,R"),
         lambda case: any(len(cut.splits[0]) > 1 for cut in _row_cuts(case)),
@@ -72,7 +68,7 @@ ENTRIES = (
         "embedding-masks-too-early",
         "ops",
         "embedding makes its mask from a shard of the ids, and then gathers them on another mesh dim",
-        _ALL,
+        ALL_RELEASES,
         (Failure.ERROR,),
         _lookup(Mesh((2, 2)), 4, "S(1),S(0)", "S(0),R"),
         _gathers_ids_after_masking,

@@ -8,6 +8,7 @@ from typing import Any
 from refshard.defects.entry import Defect, Failure
 from refshard.dtypes import IntArray, as_dtype, is_integral
 from refshard.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
+from refshard.layout.splits import piece_count
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _scattering_can_leave_an_empty_piece(case: OpCase) -> bool:
 def _strategy_may_move_kept_dims(case: OpCase) -> bool:
     """Whether gathering the reduced dim, or reducing a Partial, could be priced with other dims cut otherwise."""
     layout = case.inputs[0]
-    pieces = [math.prod(split.parts for split in chain) for chain in layout.splits]
+    pieces = [piece_count(chain) for chain in layout.splits]
     kept = [dim for dim in range(layout.ndim) if dim not in case.dims]
     moves = bool(pending(layout)) or any(pieces[dim] > 1 for dim in case.dims)
     if case.op not in ("argmax", "argmin") or not (moves and any(layout.splits)):
@@ -111,7 +112,7 @@ def pinned_op(op: str, shape: tuple[int, ...], *placements: str, **fields: Any) 
     return OpCase(op, tuple(Layout(shape, Mesh(2), each) for each in placements), **fields)
 
 
-_ALL = ("2.7", "2.11", "2.13", "2.16")
+ALL_RELEASES = ("2.7", "2.11", "2.13", "2.16")
 GITHUB = "https://github.com/pytorch/pytorch"
 WRONG = (Failure.WRONG_DATA,)
 WRONG_RULE = (Failure.WRONG_DATA, Failure.WRONG_PLAN)
@@ -132,7 +133,7 @@ ENTRIES = (
         "item-of-partial",
         "ops",
         "item() of a Partial returns this rank's term, without reducing",
-        _ALL,
+        ALL_RELEASES,
         WRONG,
         pinned_op("item", (), "P(sum)"),
         lambda case: case.op in ("item", "_local_scalar_dense") and bool(pending(case.inputs[0])),
@@ -142,7 +143,7 @@ ENTRIES = (
         "write-through-slice",
         "ops",
         "a slice of a sharded dim is a gathered copy, so a write to it is lost",
-        _ALL,
+        ALL_RELEASES,
         WRONG,
         pinned_op("setitem", (2,), "S(0)", dim=(0,), argument=(0, 1)),
         lambda case: case.op == "setitem" and any(case.inputs[0].splits[dim] for dim in case.dims),
@@ -152,7 +153,7 @@ ENTRIES = (
         "fill-of-partial",
         "ops",
         "fill_ writes the value into every term of a sum, which multiplies it by the number of ranks",
-        _ALL,
+        ALL_RELEASES,
         WRONG,
         pinned_op("fill_", (1,), "P(sum)", argument=2),
         lambda case: case.op == "fill_" and "sum" in pending(case.inputs[0]),
@@ -161,7 +162,7 @@ ENTRIES = (
         "extremum-of-empty-shard",
         "ops",
         "max, min and argmax raise on the ranks whose shard is empty, and leave the others waiting",
-        _ALL,
+        ALL_RELEASES,
         (Failure.ERROR,),
         pinned_op("max", (1,), "S(0)"),
         lambda case: (_finds_extremum(case) or case.op in ("argmax", "argmin")) and not lengths_of_its_dims(case).all(),
@@ -220,7 +221,7 @@ ENTRIES = (
         "integer-terms-become-floats",
         "ops",
         "to meet a P(sum) operand, a replicated integer is divided among the ranks, so the result is float32",
-        _ALL,
+        ALL_RELEASES,
         WRONG_RULE,
         pinned_op("add", (1,), "P(sum)", "R", dtype="int64"),
         lambda case: case.op in ("add", "sub", "cat") and is_integral(as_dtype(case.dtype)) and _sum_meets_other(case),
@@ -229,7 +230,7 @@ ENTRIES = (
         "integer-terms-cannot-be-added",
         "ops",
         "add_ on an integer P(sum) divides the other operand into float32 terms, and then cannot store them",
-        _ALL,
+        ALL_RELEASES,
         (Failure.ERROR,),
         pinned_op("add_", (1,), "P(sum)", "R", dtype="int64"),
         lambda case: case.op in ("add_", "sub_") and is_integral(as_dtype(case.dtype)) and _sum_meets_other(case),

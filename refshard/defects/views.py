@@ -28,7 +28,7 @@ def _regroups_a_nested_dim_unevenly(case: OpCase) -> bool:
 
 
 def _folds_a_nested_dim_unevenly(case: OpCase) -> bool:
-    """The same lengths, in an operand with batch dims, which a product folds into its rows by a view."""
+    """Whether a batched operand, which a product views, has a dim that only its outermost split divides."""
     return case.op in ("matmul", "einsum") and any(
         chain and length % chain[0].parts == 0 and length % piece_count(chain)
         for layout in case.inputs
