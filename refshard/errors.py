@@ -1,6 +1,8 @@
 """The errors that refshard raises on purpose, and its warning."""
 
 import contextlib
+import errno
+import os
 import warnings
 from collections.abc import Iterator
 
@@ -19,6 +21,30 @@ class UnsupportedError(RefshardError, ValueError):
 
 class UnavailableError(RefshardError):
     """The request cannot run here: a missing package, device or private torch function."""
+
+
+class FullDiskError(UnavailableError):
+    """There is no room to write in `folder`, or somewhere unknown."""
+
+    def __init__(self, folder: object = None, is_temporary: bool = False) -> None:
+        super().__init__(folder, is_temporary)
+
+    def __str__(self) -> str:
+        folder, is_temporary = self.args
+        disk = f"The disk that holds {folder}" if folder else "A disk"
+        repair = ", or set TMPDIR to a folder with more room" if is_temporary else ""
+        return f"{disk} is full, or your quota on it is used up. Free some space{repair}."
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, is for lack of room. Writers in C++ and Rust say so only in words."""
+    texts, seen = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)], set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, FullDiskError) or any(text in str(error) for text in texts):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 class InputWarning(UserWarning):

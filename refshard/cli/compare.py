@@ -57,6 +57,9 @@ def command(
     device: RankDeviceOption = None,
     timeout: TimeoutOption = 120,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with every tensor's error.")] = None,
+    keep: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save each run's files and record in this new folder.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run an unchanged torchrun script on N ranks and on one, and report where the two first differ.
@@ -92,6 +95,7 @@ def command(
                 device=device,
                 timeout=timeout,
                 output=sys.stderr,
+                keep=keep,
             )
     _report(comparison, as_json, html)
 

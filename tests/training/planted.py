@@ -3,7 +3,6 @@
 The labels are model-labelled.
 """
 
-import tempfile
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from refshard.training import compare_records
 from refshard_sim.ranks.script import Job
+from refshard_sim.views import Workspace
 from refshard_sim.watch import compare_script
 from refshard_sim.watch.programs import Launcher
 
@@ -43,8 +43,8 @@ class Program(NamedTuple):
     def compare_records(self, precision="float32", seed=0):
         """As for two jobs of a cluster: neither follows the other, and the noise is assumed."""
         job = self.job(precision, seed)
-        with tempfile.TemporaryDirectory() as folder:
-            launcher = Launcher(Path(folder), timeout=120)
+        with Workspace() as workspace:
+            launcher = Launcher(workspace, timeout=120)
             return compare_records(*(launcher.record(each, 3).folder for each in (replace(job, nproc=1), job)))
 
     def is_named_by(self, finding):

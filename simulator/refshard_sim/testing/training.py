@@ -1,8 +1,7 @@
 """`assert_trains_alike`: `refshard compare` for a function."""
 
-import tempfile
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from refshard.training import Comparison
 from refshard.training.matching.hints import HintsLike, read_hints
@@ -11,6 +10,7 @@ from refshard_sim.capture.training.settings import DEFAULT_STEPS
 from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.ranks.shipping import pack_call
+from refshard_sim.views import Workspace
 from refshard_sim.watch.compare import compare_jobs
 
 __tracebackhide__ = True
@@ -30,6 +30,7 @@ def assert_trains_alike(
     hints: HintsLike = None,
     device: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
+    keep: str | os.PathLike[str] | None = None,
 ) -> Comparison:
     """Assert that `train(*args)` trains on `nproc` ranks as it does on one. The default process group is ready.
 
@@ -37,13 +38,13 @@ def assert_trains_alike(
     `refshard compare`, with the function `reference` in the place of another script.
     """
     calls = [(train, args), (reference or train, args if reference_args is None else tuple(reference_args))]
-    with tempfile.TemporaryDirectory(prefix="refshard-call-") as folder:
+    with Workspace(keep) as workspace:
         jobs = []
         for at, (call, ranks) in enumerate(zip(calls, (nproc, reference_nproc))):
-            file = Path(folder, str(at))
+            file = workspace.folder / f"call-{at}"
             file.write_bytes(pack_call(*call))
             jobs.append(Job(_CALLER, (str(file),), ranks, module=True, device=device))
-        comparison = compare_jobs(jobs[0], jobs[1], steps, same_data, read_hints(hints), timeout, None)
+        comparison = compare_jobs(workspace, jobs[0], jobs[1], steps, same_data, read_hints(hints), timeout, None)
     if comparison.exit_status:
         raise AssertionError("\n".join(describe(comparison)))
     return comparison

@@ -5,10 +5,8 @@ reference runs again, following the candidate, and once more with its rounding d
 """
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TextIO
 
 from refshard.errors import RefshardError, UnavailableError, own_faults
@@ -27,6 +25,7 @@ from refshard_sim import standin
 from refshard_sim.capture.training.settings import DEFAULT_STEPS, Jitter, check_steps
 from refshard_sim.ranks.script import Job, warm_up
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
+from refshard_sim.views import Workspace
 from refshard_sim.watch.programs import Launcher, ProgramFailedError
 from refshard_sim.watch.wrong_ops import with_wrong_op
 
@@ -52,11 +51,13 @@ def compare_script(
     device: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
     output: TextIO | None = None,
+    keep: str | os.PathLike[str] | None = None,
 ) -> Comparison:
     """Run a torchrun script on `nproc` local ranks and on one, for `steps` optimizer steps, and compare the two.
 
     The `reference_` arguments replace the script, its arguments and the one rank for the reference. With `same_data`
-    the reference is fed what the ranks saw. What the script prints on the ranks goes to `output`, if given.
+    the reference is fed what the ranks saw. What the script prints on the ranks goes to `output`, if given. No run
+    changes the user's files: what each writes is thrown away, or saved with its record in the new folder `keep`.
     """
     candidate = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device)
     reference = Job(
@@ -66,26 +67,35 @@ def compare_script(
         module=module and not (reference_script and os.path.isfile(reference_script)),
         device=device,
     )
-    return compare_jobs(candidate, reference, steps, same_data, read_hints(hints), timeout, output)
+    with Workspace(keep) as workspace:
+        return compare_jobs(workspace, candidate, reference, steps, same_data, read_hints(hints), timeout, output)
 
 
 def compare_jobs(
-    candidate: Job, reference: Job, steps: int, same_data: bool, hints: Hints, timeout: float, output: TextIO | None
+    workspace: Workspace,
+    candidate: Job,
+    reference: Job,
+    steps: int,
+    same_data: bool,
+    hints: Hints,
+    timeout: float,
+    output: TextIO | None,
 ) -> Comparison:
     check_steps(steps)
-    with tempfile.TemporaryDirectory(prefix="refshard-compare-") as folder:
-        warm_up(max(candidate.nproc, reference.nproc))
-        launcher = Launcher(Path(folder), timeout)
-        reference, first_step = _first_step(launcher, reference, candidate.nproc // candidate.nnodes)
-        try:
-            record = launcher.record(candidate, steps, output)
-        except ProgramFailedError as error:
-            return _failure(error, candidate, reference, first_step)
-        with own_faults("while comparing the runs", passing=RefshardError):
-            comparison = _Session(launcher, reference, first_step, record, hints).compare(same_data)
-        comparison.notes += [standin.NOTICE] * launcher.has_used_stand_in
-        comparison.findings[:1] = [with_wrong_op(each, candidate, record, timeout) for each in comparison.findings[:1]]
-        return comparison
+    warm_up(max(candidate.nproc, reference.nproc))
+    launcher = Launcher(workspace, timeout)
+    reference, first_step = _first_step(launcher, reference, candidate.nproc // candidate.nnodes)
+    try:
+        record = launcher.record(candidate, steps, output, "candidate")
+    except ProgramFailedError as error:
+        return _failure(error, candidate, reference, first_step)
+    with own_faults("while comparing the runs", passing=RefshardError):
+        comparison = _Session(launcher, reference, first_step, record, hints).compare(same_data)
+    comparison.notes += [standin.NOTICE] * launcher.has_used_stand_in
+    comparison.findings[:1] = [
+        with_wrong_op(each, candidate, record, timeout, workspace) for each in comparison.findings[:1]
+    ]
+    return comparison
 
 
 def _first_step(launcher: Launcher, reference: Job, gpus: int) -> tuple[Job, Record]:

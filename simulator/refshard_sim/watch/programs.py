@@ -1,16 +1,15 @@
 """Launching one of the two programs of a comparison, and getting its record."""
 
 import io
-import itertools
 import signal
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
 from refshard.errors import UnavailableError
 from refshard.training.records.reader import Record
 from refshard_sim.capture.training.settings import Recording
 from refshard_sim.ranks.script import Job, JobResult, run_job
+from refshard_sim.views import Workspace
 
 WRAPPERS = "refshard_sim.watch.recording"
 _SHOWN_LINES = 12
@@ -33,18 +32,19 @@ class _AllRecordedError(Exception):
 
 @dataclass
 class Launcher:
-    """Makes records in a scratch folder."""
+    """Makes records in a workspace, each run in a view of its own."""
 
-    folder: Path
+    workspace: Workspace
     timeout: float
     has_met_choices: bool = False
     """Whether a jittered run met ops that choose, such as ReLU or top-k."""
     has_used_stand_in: bool = False
-    _count: "itertools.count[int]" = field(default_factory=itertools.count)
 
-    def record(self, job: Job, steps: int, output: TextIO | None = None, **how: Any) -> Record:
+    def record(self, job: Job, steps: int, output: TextIO | None = None, name: str = "reference", **how: Any) -> Record:
         """`how` holds further fields of `Recording`. Without `output`, what the ranks print is kept for a failure."""
-        recording = Recording(self.folder / f"run-{next(self._count)}", steps, **how)
+        view = self.workspace.new_view(name)
+        recording = Recording(view.record_folder, steps, **how)
+        job = replace(job, view=view)
         job = replace(job, wrapper=f"{WRAPPERS}:record_rank", options=recording, preload=(WRAPPERS, *job.preload))
         waiting, printed = set(range(job.nproc)), io.StringIO()
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from refshard.training.comparison import Finding
 from refshard.training.records.reader import Record
 from refshard_sim.ranks.script import Job
+from refshard_sim.views import Workspace
 from refshard_sim.watch.programs import WRAPPERS
 from refshard_sim.watch.run import MAX_ELEMENTS, watch_job
 
@@ -13,7 +14,7 @@ _OF_THE_SCRIPT = ("summed", "averaged", "unreduced", "one-rank", "missing", "set
 _OF_ONE_OP = ("wrong-value", "wrong-shape", "wrong-dtype", "lost-write", "stale-view", "partial-read")
 
 
-def with_wrong_op(finding: Finding, job: Job, record: Record, timeout: float) -> Finding:
+def with_wrong_op(finding: Finding, job: Job, record: Record, timeout: float, workspace: Workspace) -> Finding:
     """Unless the cause is plain, run the candidate again under `refshard run`'s checks, and add what they find."""
     parting = finding.parting
     if parting is None or (parting.is_explained and finding.cause in (*_OF_THE_SCRIPT, "unknown")):
@@ -22,7 +23,9 @@ def with_wrong_op(finding: Finding, job: Job, record: Record, timeout: float) ->
         return finding
     limits = finding.step, MAX_ELEMENTS
     job = replace(job, wrapper=f"{WRAPPERS}:capture_first_steps", options=limits, preload=(WRAPPERS,))
-    found = watch_job(job, timeout, keep_going=False, output=io.StringIO()).findings
+    view = workspace.new_view("candidate-ops")
+    found = watch_job(replace(job, view=view), timeout, keep_going=False, output=io.StringIO()).findings
+    workspace.discard(view)
     wrong = next((each for each in found if each.known or each.kind in _OF_ONE_OP), None)
     if wrong is None:
         return finding

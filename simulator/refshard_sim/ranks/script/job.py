@@ -7,6 +7,7 @@ from typing import Literal
 from refshard.errors import InputError
 from refshard.text import counted, quoted, suggestion
 from refshard_sim.ranks.processes import check_world_size
+from refshard_sim.views import View
 
 Device = Literal["stand-in", "cpu", "cuda"]
 """What the ranks run on: the CPU standing in for CUDA, the plain CPU, or real GPUs."""
@@ -36,6 +37,8 @@ class Job:
     """How many GPUs the stand-in gives each host. By default, one for each of its ranks."""
     stdin: bool = False
     """Whether the ranks share this process's standard input, as torchrun's do. Otherwise theirs is empty."""
+    view: View | None = None
+    """The files that the ranks and their children see. Without one, they write to the real files."""
 
     def __post_init__(self) -> None:
         check_world_size(self.nproc)

@@ -14,6 +14,7 @@ from multiprocess.connection import Connection
 
 from refshard_sim.ranks.script.ending import Ending, ending_by_fault
 from refshard_sim.ranks.script.job import Device
+from refshard_sim.ranks.script.protocol import SnapshotRequest
 from refshard_sim.ranks.sites import Site, stack_from
 
 _HEARTBEAT_SECONDS = 0.2
@@ -51,6 +52,14 @@ class Link:
         """Wait until the launcher calls `reply` for this rank, which may be never."""
         with contextlib.suppress(EOFError, ConnectionError):
             self._connection.recv_bytes()
+
+    def keep_view(self, name: str) -> None:
+        """Pause until every running rank has called this, and the job's view has been kept as `view.snapshot(name)`.
+
+        It holds what a kill at this moment would have left: nothing is flushed, and no other thread is waited for.
+        """
+        self.send(SnapshotRequest(name))
+        self.wait_for_reply()
 
     def stop(self) -> NoReturn:
         """End this rank here. The wrapper exits, but no more of the script runs, not even its `finally` blocks."""

@@ -31,6 +31,7 @@ from refshard_sim.ranks.script.link import Link
 from refshard_sim.ranks.script.protocol import RELEASE, RankSetup
 from refshard_sim.ranks.sites import Site, stack_from
 from refshard_sim.ranks.worker import reseed
+from refshard_sim.views.entering import enter
 
 _exit_process = os._exit
 
@@ -44,8 +45,10 @@ class _Rank:
         self._released = threading.Event()
         self._ending: Ending | None = None
 
-    def run(self) -> NoReturn:
+    def run(self, refusal: Exception | None) -> NoReturn:
         try:
+            if refusal:
+                raise refusal
             job: Job = pickle.loads(self._setup.job)
             _prepare(job, self._setup.device, self._setup.store_file)
             if job.wrapper:
@@ -121,10 +124,21 @@ def main(connection: Connection, side: Connection, setup: RankSetup) -> NoReturn
     # The fork server may have been started with these ignored, as a shell's background jobs are.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    refusal = _enter_view(setup)
     rank = _Rank(connection, setup)
     # Not a `threading.Thread`, which a script that joins all threads would wait for.
     _thread.start_new_thread(rank.answer_requests, (side, threading.get_ident()))
-    rank.run()
+    rank.run(refusal)
+
+
+def _enter_view(setup: RankSetup) -> Exception | None:
+    """This comes before any thread starts, since a view holds only for the threads that start in it."""
+    try:
+        if setup.view:
+            enter(setup.view, setup.caches)
+    except Exception as error:
+        return error
+    return None
 
 
 def _prepare(job: Job, device: Device, store_file: str) -> None:

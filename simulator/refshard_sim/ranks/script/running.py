@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterable
@@ -17,7 +18,7 @@ from typing import Self, TextIO
 from multiprocess.connection import wait
 from multiprocess.reduction import send_handle
 
-from refshard.errors import CheckerError, UnavailableError
+from refshard.errors import CheckerError, InputError, UnavailableError
 from refshard_sim.ranks.processes import (
     ForkServer,
     RankProcess,
@@ -31,8 +32,10 @@ from refshard_sim.ranks.script.echo import Echo
 from refshard_sim.ranks.script.ending import Ending
 from refshard_sim.ranks.script.job import Device, Job
 from refshard_sim.ranks.script.link import receive
-from refshard_sim.ranks.script.protocol import RELEASE, STACK, RankSetup
+from refshard_sim.ranks.script.protocol import RELEASE, STACK, RankSetup, SnapshotRequest
 from refshard_sim.ranks.sites import Site
+from refshard_sim.views.caches import share_new_entries, shared_caches
+from refshard_sim.views.entering import changes_of
 
 _RANK_MAIN = "refshard_sim.ranks.script.rank_main"
 _MOST_HASH_SEEDS = 8
@@ -71,6 +74,9 @@ class RunningJob:
         self._ranks: list[tuple[ForkServer, RankProcess]] = []
         self._echoes: list[Echo] = []
         self._echoed = 0.0
+        self._ending_files: list[Path] = []
+        self._paused: dict[int, str] = {}
+        self._caches = shared_caches([job.script, *job.args]) if job.view else []
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -83,7 +89,7 @@ class RunningJob:
         with self._cleanup:
             self._catch_signals()
             self._cleanup.callback(self._discard)
-            store_file, port = servers[0].scratch_path(), _free_port()
+            store_file, port = self._real_path(servers[0].scratch_path()), _free_port()
             for rank, server in enumerate(servers):
                 self._start(server, self.job.environment(rank, port, self.device), store_file)
             self._cleanup = self._cleanup.pop_all()
@@ -97,6 +103,10 @@ class RunningJob:
                 failed = [rank for rank, ending in self.endings.items() if not ending.ok]
                 self.release(failed)
                 self._await_exits(failed, _EXIT_HANDLER_SECONDS)
+        if self.job.view and not self.interrupted:
+            self.job.view.check()
+            self.job.view.check_space()
+            share_new_entries(changes_of(self.job.view), self._caches)
 
     @property
     def running(self) -> list[int]:
@@ -112,7 +122,12 @@ class RunningJob:
         if time.monotonic() - self._echoed > _ECHO_SECONDS:
             self._echo()
         ranks = {self._process(rank).connection: rank for rank in self.running if rank not in skip}
-        return [(ranks[ready], self._receive(ranks[ready])) for ready in wait(list(ranks), seconds)]
+        messages = [(ranks[ready], self._receive(ranks[ready])) for ready in wait(list(ranks), seconds)]
+        if self.job.view:
+            self.job.view.check()
+        if self._paused and self._paused.keys() >= set(self.running):
+            self._take_snapshot()
+        return messages
 
     def reply(self, rank: int) -> None:
         """Let a rank return from `Link.wait_for_reply`."""
@@ -148,13 +163,28 @@ class RunningJob:
     def _process(self, rank: int) -> RankProcess:
         return self._ranks[rank][1]
 
+    def _real_path(self, scratch_path: Path) -> Path:
+        """A fresh path that is the same file for the ranks and for this process."""
+        view = self.job.view
+        return Path(tempfile.mkdtemp(prefix="job-", dir=view.folder), scratch_path.name) if view else scratch_path
+
+    def _take_snapshot(self) -> None:
+        paused, self._paused = self._paused, {}
+        if self.job.view is None:
+            raise InputError("A rank asked to keep its view, but its job has none. Give the job a view.")
+        for name in set(paused.values()):
+            self.job.view.take_snapshot(name)
+        for rank in paused:
+            self.reply(rank)
+
     def _start(self, server: ForkServer, environment: dict[str, str], store_file: Path) -> None:
         files = server.scratch_path()
         # One stream keeps the order between a rank's output and its errors.
         errors_file = files.with_suffix(".errors" if self._output is None else ".output")
         errors_file.touch()
-        paths = map(str, (store_file, errors_file, files.with_suffix(".ending")))
-        setup = RankSetup(pickle.dumps(self.job), self.device, os.getcwd(), *paths)
+        self._ending_files.append(self._real_path(files.with_suffix(".ending")))
+        paths = str(store_file), str(errors_file), str(self._ending_files[-1])
+        setup = RankSetup(pickle.dumps(self.job), self.device, os.getcwd(), *paths, self.job.view, self._caches)
         process = server.start_rank(f"{_RANK_MAIN}:main", (setup,), environment, files)
         self._ranks.append((server, process))
         with open(os.devnull) as empty:
@@ -165,9 +195,16 @@ class RunningJob:
 
     def _receive(self, rank: int) -> object:
         try:
-            return receive(self._process(rank).connection)
+            message = receive(self._process(rank).connection)
         except (EOFError, OSError):
-            ending = self.endings[rank] = self._read_ending(rank)
+            return self._note_ending(rank)
+        if isinstance(message, SnapshotRequest):
+            self._paused[rank] = message.name
+            return None
+        return message
+
+    def _note_ending(self, rank: int) -> Ending:
+        ending = self.endings[rank] = self._read_ending(rank)
         place = f"{ending.site}: " if ending.site.frames else ""
         if ending.kind == "unavailable":
             raise UnavailableError(f"{place}{ending.message}")
@@ -178,7 +215,7 @@ class RunningJob:
     def _read_ending(self, rank: int) -> Ending:
         server, process = self._ranks[rank]
         with contextlib.suppress(FileNotFoundError, EOFError):
-            ending: Ending = pickle.loads(process.output_file.with_suffix(".ending").read_bytes())
+            ending: Ending = pickle.loads(self._ending_files[rank].read_bytes())
             return ending
         (code,) = server.kill([process])
         if code is None:
