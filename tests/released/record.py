@@ -1,108 +1,163 @@
-"""Records what a released commit promises. Run it with that commit's refshard, from the root of this checkout:
+"""Records a release: what its user manual shows, and a file of each format. From the root of this checkout:
 
-    RELEASED/.venv/bin/python -P tests/released/record.py RELEASED
+    python -m tests.released.record CHECKOUT_OF_THE_RELEASE
 
-A record is never edited. Another release gets a file of its own.
+The record is named for the version in our pyproject.toml, less any `.dev0`. It is never edited or overwritten.
 """
 
-import contextlib
-import importlib
 import json
+import os
 import re
-import runpy
 import shutil
+import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-surface = runpy.run_path(str(Path(__file__).with_name("surface.py")))
+from tests.pages import ROOT, copy_inputs
+from tests.released import shown, stored
+from tests.released.manual import Manual
+from tests.released.surface import (
+    describe_commands,
+    describe_path,
+    describe_samples,
+    keys_of,
+    lost,
+    reachable_as_attributes,
+    resolve,
+    run_for_json,
+    split_parameter,
+)
 
-INTACT, DAMAGED = "tests/data/checkpoints/intact", "tests/data/checkpoints/damaged"
-TOPOLOGY = "--topology tests/data/released/topology.json"
-READS = "reads 13x6 --from-mesh 4 --from S(0) --to-mesh 3 --to S(1)"
-AREAS = "layout,redistribute,cost,reads,sharded-tensor,save-plan,state-dict,fsdp,ops"
-RESULTS = [
-    "rs.plan_redistribute(src, dst).steps[0]",
-    "rs.plan_reads(src, dst)",
-    "rs.plan_reads(src, dst).for_rank(0)[0]",
-    "rs.plan_reads(rules, rules, shapes={'w': (5, 3)})",
-    "src.trace_element((4, 2))",
-    "src.trace_element((4, 2)).locations[0]",
-]
-COMMANDS = [
-    "layout --json 9 --mesh dp=2,tp=2 --placements SS(0,2),R --explain --element 4",
-    "redistribute --json 6 --mesh dp=2,tp=2 --flatten dp,tp --from S(0),S(0) --to R,R --explain --element 4",
-    f"{READS} --json --explain --element 5,2",
-    f"reads --json {INTACT}/dev-basic-t213 --to-mesh 3 --to S(0)",
-    "op --json mk,kn->mn 8x6 6x4 --mesh 2x2 --inputs S(0),S(1) --inputs R,S(0)",
-    f"op --json matmul 64x64 64x64 --mesh 4x8 --inputs S(0),S(1) --inputs S(1),R {TOPOLOGY}",
-    "defects --json",
-    "defects --json --from 2.11 --to 2.16",
-    "defects --json merged-uneven-gather --reproducer",
-    f"ckpt inspect --json {INTACT}/dev-basic-t216 --key w.row --key step",
-    f"ckpt verify --json {DAMAGED}/flip-bit",
-    f"ckpt diff --json {DAMAGED}/swap-records {INTACT}/dev-basic-t27",
-    f"ckpt plan-load --json {INTACT}/dev-basic-t213 --mesh 3 --placements S(0) --rank 1",
-    f"ckpt reshard --json {INTACT}/dev-basic-t213 resharded --mesh 3 --placements S(0)",
-    f"ckpt export --json {INTACT}/dev-basic-t213 whole.safetensors",
-]
-COMMANDS_WITH_RANKS = [
-    f"conform --json --area {AREAS} --cases 1 --world 2",
-    "run --json --nproc 4 examples/lost_write.py",
-    "calibrate --json --mesh 2 --max-mib 0.25 --repeats 1 --cases 5",
-]
-STORED_FILES = [
-    "reads --json tests/data/released/shapes.json --from-mesh 4 --from S(0) --to-mesh 3 --to *.wo.*=S(1) --to S(0)",
-    f"redistribute --json 4096x512 --mesh host=4,gpu=8 --from S(0),S(1) --to R,S(0) --dtype bf16 {TOPOLOGY}",
-]
+RECORDS = Path("tests/data/released")
 
 
-def public_paths(checkout):
-    """Every module that has an `__all__`, the names in it, and the import paths that the manual shows."""
-    paths = set()
-    for root in (checkout, checkout / "simulator"):
-        for file in root.glob("refshard*/**/*.py"):
-            if "\n__all__" in file.read_text():
-                module = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-                paths |= {module, *(f"{module}.{name}" for name in importlib.import_module(module).__all__)}
-    for page in [checkout / "README.md", *checkout.glob("notes/**/*.md")]:
-        text = re.sub(r"\brs\.", "refshard.", page.read_text())
-        text = re.sub(r"(?<![\w.])(ops|checkpoint|state_dict|strategies)(\.\w+)(?=\()", r"refshard.\1\2", text)
-        paths |= set(re.findall(r"\brefshard(?:_sim)?(?:\.\w+)+", text))
-        for module, names in re.findall(r"from (refshard[\w.]*) import ([\w, ]+)", text):
-            paths |= {f"{module}.{name.strip()}" for name in names.split(",")}
-    return sorted(path for path in paths if surface["describe_path"](path) is not None)
+def next_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return project["version"].partition(".dev")[0]
 
 
-def json_keys(commands):
-    return {command: sorted(surface["keys_of"](surface["json_of"](command))) for command in commands}
+def shown_parameters(name, parameters, manual, shows_all=False):
+    """The required parameters, and the optional ones that the manual shows. After a gap they count only by keyword."""
+    keywords = manual.keywords.get(name, set()) | set(shown.ARGUMENTS.get(name, "").split())
+    kept = []
+    for at, (kind, parameter, default) in enumerate(map(split_parameter, parameters)):
+        by_position = kind.startswith("POSITIONAL") and at < manual.most_positional.get(name, 0)
+        is_required = not default and not kind.startswith("VAR_")
+        if shows_all or by_position or is_required or parameter in keywords:
+            if kind == "POSITIONAL_OR_KEYWORD" and len(kept) < at:
+                kind = "KEYWORD_ONLY"
+            if default and parameter in shown.FREE_DEFAULTS:
+                default = "..."
+            kept.append(f"{kind} {parameter} {default}".strip())
+    return kept
 
 
-def record(checkout):
-    paths = public_paths(checkout)
+def shown_path(path, manual):
+    description, name = describe_path(path), path.rpartition(".")[2]
+    assert description is not None, f"The manual shows {path}, which the release lacks"
+    if "parameters" not in description:
+        return description
+    is_class = isinstance(resolve(path), type)
+    if is_class and name not in manual.keywords and name not in shown.ARGUMENTS:
+        return {}
+    # A counterpart is said to take torch's arguments.
+    shows_all = path in manual.counterparts and not is_class
+    return {"parameters": shown_parameters(name, description["parameters"], manual, shows_all)}
+
+
+def shown_members(samples, manual):
+    names = {expression: members.split() for expression, members in shown.MEMBERS.items()}
+    described = describe_samples(samples, names)
+    require_shown(names, described, [name for members in names.values() for name in members], manual)
+    for members in described.values():
+        for name, description in members.items():
+            if description:
+                description["parameters"] = shown_parameters(name, description["parameters"], manual)
+    return described
+
+
+def shown_keys(patterns, document, manual):
+    keys = sorted({key for pattern in patterns.split() for key in expand_braces(pattern)})
+    require_shown(keys, keys_of(document), re.findall(r"\w+", patterns), manual)
+    return keys
+
+
+def expand_braces(pattern):
+    found = re.fullmatch(r"(.*?)\{(.*?)\}(.*)", pattern)
+    if not found:
+        return [pattern]
+    return [found[1] + choice + rest for choice in found[2].split(",") for rest in expand_braces(found[3])]
+
+
+def require_shown(listed, present, words, manual):
+    """What shown.py lists must be in both the release and its manual."""
+    problems = lost(listed, present, "The release")
+    problems += [f"The manual lacks {word}" for word in words if word not in manual.words and "__" not in word]
+    assert not problems, "\n".join(problems)
+
+
+def shown_flags(manual):
     return {
-        "paths": {path: surface["describe_path"](path) for path in paths},
-        "attributes": {"refshard": surface["reachable_as_attributes"]([p for p in paths if p.startswith("refshard.")])},
-        "results": {expression: surface["describe_result"](expression) for expression in RESULTS},
-        "flags": surface["describe_commands"](),
-        "json_keys": json_keys(COMMANDS),
-        "json_keys_with_ranks": json_keys(COMMANDS_WITH_RANKS),
-        "answers": {command: surface["json_of"](command) for command in STORED_FILES},
+        command: {flag: traits for flag, traits in flags.items() if flag in manual.flags or not flag.startswith("-")}
+        for command, flags in sorted(describe_commands().items())
     }
 
 
-def one_entry_per_line(parts):
-    def section(entries):
-        return ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+def describe_release(manual, folder):
+    paths = manual.paths | {f"{module}.{name}" for module, names in shown.PATHS.items() for name in names.split()}
+    samples = f"STORED = {str(folder)!r}{shown.SAMPLES}"
+    commands = {command.format(stored=folder): keys for command, keys in shown.JSON_KEYS.items()}
+    return {
+        "paths": {path: shown_path(path, manual) for path in sorted(paths)},
+        "attributes": reachable_as_attributes(sorted(path for path in paths if path.startswith("refshard."))),
+        "samples": samples.splitlines(),
+        "members": shown_members(samples, manual),
+        "flags": shown_flags(manual),
+        "json_keys": {line: shown_keys(keys, run_for_json(line)[1], manual) for line, keys in commands.items()},
+        "record_keys": shown_keys(shown.RECORD_KEYS, stored.written_by_record(), manual),
+    }
 
-    return "{\n" + ",\n".join(f' "{name}": {{\n{section(entries)}\n }}' for name, entries in parts.items()) + "\n}\n"
+
+def one_entry_per_line(value, depth, indent=""):
+    if not depth:
+        return json.dumps(value)
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(f"{indent} {json.dumps(item)}" for item in value) + f"\n{indent}]"
+    entries = (f"{json.dumps(key)}: {one_entry_per_line(item, depth - 1, indent + ' ')}" for key, item in value.items())
+    return "{\n" + ",\n".join(f"{indent} {entry}" for entry in entries) + f"\n{indent}}}"
+
+
+def write_record(checkout, version):
+    """This runs in a scratch folder that has the release's code."""
+    folder = RECORDS / version
+    folder.mkdir(parents=True)
+    answers = stored.write_files(folder.resolve())
+    (folder / "answers.json").write_text(one_entry_per_line(answers, 1) + "\n")
+    (folder / "manual.json").write_text(one_entry_per_line(describe_release(Manual(Path(checkout)), folder), 2) + "\n")
+
+
+def record(checkout, version):
+    target = ROOT / RECORDS / version
+    if target.exists():
+        sys.exit(f"{RECORDS / version} exists, and a record is never overwritten. Raise the version in pyproject.toml.")
+    with tempfile.TemporaryDirectory(prefix="release") as scratch:
+        copy_inputs(scratch)
+        shutil.copytree(ROOT / "tests/released", Path(scratch, "tests/released"))
+        shutil.copy(ROOT / "tests/pages.py", Path(scratch, "tests"))
+        for package in (checkout / "refshard", checkout / "simulator/refshard_sim"):
+            shutil.copytree(package, Path(scratch, package.name))
+        program = "import sys, tests.released.record as record; record.write_record(*sys.argv[1:])"
+        environment = os.environ | {"PYTHONPATH": scratch, "PYTHONHASHSEED": "0"}
+        subprocess.run([sys.executable, "-c", program, checkout, version], cwd=scratch, env=environment, check=True)
+        shutil.copytree(scratch / RECORDS / version, target)
+    for older in (ROOT / RECORDS).glob("*/manual.json"):
+        if older.parent != target:
+            older.unlink()
 
 
 if __name__ == "__main__":
-    released = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        for folder in ("examples", "tests/data"):
-            shutil.copytree(ROOT / folder, folder)
-        (ROOT / f"tests/data/released/{version('refshard')}.json").write_text(one_entry_per_line(record(released)))
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    record(Path(sys.argv[1]).resolve(), next_version())

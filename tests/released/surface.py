@@ -9,37 +9,80 @@ import json
 import shlex
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import typer.main
 
-import refshard
 from refshard.cli.main import build_app, main
+from refshard_sim.testing import plugin
 
-# The keys under these are data, such as ledger ids and reasons, and no part of a format.
-_KEYED_BY_DATA = {"defects", "unchecked", "not_run", "bytes_served"}
-_BOOKKEEPING = {"__module__", "__init__", "__post_init__", "__new__", "__init_subclass__", "__class_getitem__"}
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-def describe_path(path):
-    """The exports of a module, the members of a class or the parameters of a function. None if it is not there."""
-    try:
-        return _describe(_resolve(path))
-    except (ImportError, AttributeError):
-        return None
-
-
-def _resolve(path):
+def resolve(path):
     """As `from parent import name` does, this takes a function before a module of the same name."""
     parent, _, name = path.rpartition(".")
-    return (parent and getattr(_resolve(parent), name, None)) or importlib.import_module(path)
+    found = getattr(resolve(parent), name, None) if parent else None
+    return importlib.import_module(path) if found is None else found
+
+
+def describe_path(path):
+    """The parameters of a function or a class, and the bases of an exception. None if the path leads nowhere."""
+    try:
+        value = resolve(path)
+    except ImportError:
+        return None
+    if inspect.isclass(value) and issubclass(value, BaseException):
+        return {"caught_as": [base.__name__ for base in value.__mro__[1:-1]]}
+    return _describe_call(value)
+
+
+def describe_samples(program, members):
+    """Run a program, and describe the given members of each expression's value."""
+    namespace = {}
+    exec(program, namespace)
+    return {expression: describe_members(eval(expression, namespace), names) for expression, names in members.items()}
+
+
+def describe_members(owner, names):
+    """Those of the names that an object or a class has, with the parameters of each method."""
+    present = {*dir(owner), *_set_by_init(owner)}
+    return {
+        name: {} if name.startswith("__") else _describe_call(getattr(owner, name, None))
+        for name in names
+        if name in present
+    }
+
+
+def _set_by_init(owner):
+    if not (inspect.isclass(owner) and inspect.isfunction(owner.__init__)):
+        return []
+    return [step.argval for step in dis.get_instructions(owner.__init__) if step.opname == "STORE_ATTR"]
+
+
+def _describe_call(value):
+    if not (inspect.isroutine(value) or inspect.isclass(value)):
+        return {}
+    parameters = inspect.signature(value).parameters.values()
+    return {"parameters": [f"{one.kind.name} {one.name} {_default(one.default)}".strip() for one in parameters]}
+
+
+def _default(value):
+    """Nothing for a required parameter, and `...` for a default that is no plain number or text."""
+    if value is inspect.Parameter.empty:
+        return ""
+    return repr(value) if type(value) in (bool, int, float, str) else "..."
+
+
+def split_parameter(parameter):
+    """Its kind, name and default."""
+    return (*parameter.split(" ", 2), "")[:3]
 
 
 def reachable_as_attributes(paths):
     """Those of the model's paths that a program can follow from `import refshard`, without importing them."""
     program = """
 import functools, sys, refshard
-from refshard import *
 for path in sys.argv[1:]:
     if functools.reduce(lambda owner, name: getattr(owner, name, None), path.split(".")[1:], refshard) is not None:
         print(path)
@@ -47,116 +90,76 @@ for path in sys.argv[1:]:
     return subprocess.check_output([sys.executable, "-c", program, *paths], text=True).split()
 
 
-def describe_result(expression):
-    """The public members of what an expression returns, whose class need not have a public name."""
-    layouts = {
-        "src": refshard.Layout((5, 3), refshard.Mesh(4), "S(0)"),
-        "rules": refshard.PlacementRules(refshard.Mesh(3), "S(0)"),
-    }
-    layouts["dst"] = refshard.Layout((5, 3), refshard.Mesh(4), "S(1)")
-    return {"members": _members(type(eval(expression, {"rs": refshard, **layouts})))}
-
-
-def _describe(value):
-    if inspect.ismodule(value):
-        return {"exports": sorted(getattr(value, "__all__", ()))}
-    if inspect.isclass(value):
-        bases = [base.__name__ for base in value.__mro__[1:] if issubclass(base, BaseException)]
-        return {"parameters": _parameters(value), "members": _members(value), "caught_as": bases}
-    return {"parameters": _parameters(value)} if inspect.isroutine(value) else {}
-
-
-def _members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("refshard")]
-    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base), *_set_by_init(base))}
-    members = {}
-    for name in sorted(names - _BOOKKEEPING):
-        member = getattr(cls, name, None)
-        if not name.startswith("_"):
-            members[name] = {"parameters": _parameters(member)} if callable(member) else {}
-        elif name.endswith("__") and inspect.isfunction(member):
-            members[name] = {}
-    return members
-
-
-def _set_by_init(cls):
-    init = vars(cls).get("__init__")
-    instructions = dis.get_instructions(init) if inspect.isfunction(init) else ()
-    return [each.argval for each in instructions if each.opname == "STORE_ATTR"]
-
-
-def _parameters(function):
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return None
-    return [f"{each.kind.name} {each.name} {_default(each.default)}".strip() for each in parameters]
-
-
-def _default(value):
-    if value is inspect.Parameter.empty:
-        return ""
-    return repr(value) if value is None or isinstance(value, bool | int | float | str) else "..."
-
-
 def describe_commands():
     """Each command's flags and arguments."""
     commands, pending = {}, [("refshard", typer.main.get_command(build_app()))]
     while pending:
         name, command = pending.pop()
-        pending += [(f"{name} {word}", each) for word, each in getattr(command, "commands", {}).items()]
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
-        commands[name] = {f"argument {at}": _parameter_traits(each) for at, each in enumerate(arguments, 1)}
-        for option in (each for each in command.params if each.param_type_name == "option"):
-            commands[name] |= dict.fromkeys((*option.opts, *option.secondary_opts), _parameter_traits(option))
-    return commands
+        pending += [(f"{name} {word}", child) for word, child in getattr(command, "commands", {}).items()]
+        arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+        commands[name] = {f"argument {at}": _traits(argument) for at, argument in enumerate(arguments, 1)}
+        for option in (parameter for parameter in command.params if parameter.param_type_name == "option"):
+            commands[name] |= dict.fromkeys((*option.opts, *option.secondary_opts), _traits(option))
+    return commands | {"pytest": _pytest_options()}
 
 
-def _parameter_traits(parameter):
+def _pytest_options():
+    parser = Mock()
+    plugin.pytest_addoption(parser)
+    calls = [*parser.getgroup.return_value.addoption.call_args_list, *parser.addini.call_args_list]
+    return {call.args[0]: ["optional"] for call in calls}
+
+
+def _traits(parameter):
     traits = ["switch" if getattr(parameter, "is_flag", False) else "value"]
-    return traits + ["optional"] * (not parameter.required) + ["repeats"] * (parameter.multiple or parameter.nargs < 0)
+    if not parameter.required:
+        traits.append("optional")
+    if parameter.multiple or parameter.nargs < 0:
+        traits.append("repeats")
+    return traits
 
 
-def json_of(command):
-    """What `refshard COMMAND` prints."""
-    stdout = io.StringIO()
-    with contextlib.redirect_stdout(stdout), contextlib.suppress(SystemExit):
-        main(shlex.split(command))
+def run_for_json(command):
+    """The exit status of `refshard COMMAND`, and the document that it prints."""
+    stdout, status = io.StringIO(), 0
+    with contextlib.redirect_stdout(stdout):
+        try:
+            main(shlex.split(command))
+        except SystemExit as exit:
+            status = exit.code
     assert stdout.getvalue(), f"`refshard {command}` printed nothing"
-    return json.loads(stdout.getvalue())
+    return status, json.loads(stdout.getvalue())
 
 
 def keys_of(document, prefix=""):
-    """Every key, as a path such as `steps[].action`."""
+    """Every key, as a path such as `steps[].action`. Any one key also stands as `*`, since some keys are data."""
     if isinstance(document, list):
         return {key for item in document for key in keys_of(item, f"{prefix}[]")}
     keys = set()
     for name, value in document.items() if isinstance(document, dict) else ():
-        path = f"{prefix}.{name}".lstrip(".")
-        is_data = name in _KEYED_BY_DATA and isinstance(value, dict)
-        keys |= {path} if is_data else {path, *keys_of(value, path)}
+        for path in (f"{prefix}.{name}".lstrip("."), f"{prefix}.*".lstrip(".")):
+            keys |= {path, *keys_of(value, path)}
     return keys
 
 
 def lost(released, current, where=""):
     """What `current` lacks of the description `released`, in words. Additions are free."""
-    if current is None and released is not None:
+    if current is None:
         return [f"{where} is gone"]
     if isinstance(released, list):
         if where.endswith(" parameters"):
             return [f"{where}: {problem}" for problem in _broken_calls(released, current)]
         return [f"{where} lacks {item}" for item in released if item not in current]
-    pairs = (released or {}).items()
-    return [loss for key, value in pairs for loss in lost(value, current.get(key), f"{where} {key}".strip())]
+    return [loss for key, value in released.items() for loss in lost(value, current.get(key), f"{where} {key}".strip())]
 
 
 def _broken_calls(released, current):
     """The ways in which a call that was valid now fails, or means something else."""
-    before, after = ([(*each.split(" ", 2), "")[:3] for each in side] for side in (released, current))
+    before, after = (list(map(split_parameter, side)) for side in (released, current))
     by_name = {name: (at, kind, default) for at, (kind, name, default) in enumerate(after)}
     for at, (kind, name, default) in enumerate(before):
         if kind.startswith("VAR_"):
-            if kind not in (each[0] for each in after):
+            if kind not in (now_kind for now_kind, _, _ in after):
                 yield f"*{name} is gone"
         elif name not in by_name:
             yield f"{name} is gone"
@@ -164,8 +167,10 @@ def _broken_calls(released, current):
             now_at, now_kind, now_default = by_name[name]
             if now_kind not in (kind, "POSITIONAL_OR_KEYWORD") or (kind in _POSITIONAL and now_at != at):
                 yield f"{name} has moved"
-            if default and now_default != default:
+            if default and not now_default:
+                yield f"{name} has lost its default"
+            elif default not in ("", "...", now_default):
                 yield f"{name} no longer defaults to {default}"
     for kind, name, default in after:
-        if not default and not kind.startswith("VAR_") and name not in (each[1] for each in before):
+        if not default and not kind.startswith("VAR_") and name not in (old_name for _, old_name, _ in before):
             yield f"{name} is new, and has no default"
