@@ -28,7 +28,6 @@ from refshard.checkpoint.saving import (
     dedup_save_plans,
 )
 from refshard.checkpoint.validation import validate_global_plan
-from refshard.moved import alias_attributes
 from refshard.reads import create_read_items_for_chunk_list
 from refshard.state_dict.nesting import unflatten_state_dict
 
@@ -62,5 +61,3 @@ __all__ = [
     "unflatten_state_dict",
     "validate_global_plan",
 ]
-
-__getattr__ = alias_attributes(__name__, files="refshard.storage")

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import refshard as rs
-from refshard.arrays import check_rule
 from refshard.ops import OpSchema, is_tensor_evenly_shardable, propagate_op_sharding
 from refshard.ops.rules import pointwise
 from refshard.ops.rules.common import SUM
+from refshard.rulecheck import check_rule
 from tests.arrays.test_computing import OPS
 
 
