@@ -8,13 +8,14 @@ from collections import defaultdict
 
 from tests.pages import blocks, prose
 
-_FOR_CONTRIBUTORS = ("contributing.md", "architecture.md")
+# Two are for contributors, and the changelog names what is gone.
+_OTHER_PAGES = ("contributing.md", "architecture.md", "changelog.md")
 
 
 class Manual:
     def __init__(self, checkout):
         pages = [checkout / "README.md", *sorted(checkout.glob("notes/**/*.md"))]
-        texts = [page.read_text(encoding="utf-8") for page in pages if page.name not in _FOR_CONTRIBUTORS]
+        texts = [page.read_text(encoding="utf-8") for page in pages if page.name not in _OTHER_PAGES]
         self.code = [piece for text in texts for piece in _code_of(text)]
         self.words = set(re.findall(r"\w+", "\n".join(self.code)))
         self.flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", "\n".join(self.code)))
