@@ -1,9 +1,18 @@
 """Putting users' text and our numbers into messages."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from urllib.parse import quote, unquote
 
 _LONGEST_QUOTE = 80
+_HIDDEN = "***"
+# pathlib makes one slash of a URL's two.
+_SCHEME = r"(?i:(?<![a-z0-9+])(?!file:)(?:[a-z][a-z0-9+]{1,30}://|(?:https?|s?ftp|s3a?|gc?s):/(?!/)))"
+_URL_IN_TEXT = re.compile(rf"""{_SCHEME}(?:[^\s'"<>]|'(?=[\w@%]))*(?<![).,;:])""")
+# A password may hold an unescaped / or ?, as keys of AWS do. Then a colon that starts no port gives it away.
+_LOGIN = re.compile(r"[^/?#\[:]*:(?!\d*(?:[/?#]|$))[^@]*(?:@[^/?#@]*)*(?=@)|[^/?#]*(?=@)")
+_SHORTEST_LONE_SECRET = 6
 
 
 def printable(text: str) -> str:
@@ -11,9 +20,51 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def shown_url(path: str) -> str:
+    """A path or a URL as it may be shown: with no login and no query, which may be a signature.
+
+    >>> shown_url("https://me:secret@example.org/step-1?signature=abc")
+    'https://***@example.org/step-1?***'
+    """
+    return "".join(_HIDDEN if is_secret else part for part, is_secret in _url_parts(path))
+
+
+def without_secrets(text: str, urls: Iterable[str] = ()) -> str:
+    """`text` with each URL in it as it may be shown. The secrets of `urls` go wherever they stand, in a URL or not."""
+    for secret in sorted({secret for url in urls for secret in _secrets(url)}, key=len, reverse=True):
+        text = text.replace(secret, _HIDDEN)
+    return _URL_IN_TEXT.sub(lambda url: shown_url(url[0]), text) if ":/" in text else text
+
+
+def _url_parts(path: str) -> list[tuple[str, bool]]:
+    """`path` in parts, each with whether it is secret. fsspec chains URLs with `::`."""
+    parts: list[tuple[str, bool]] = []
+    for link in re.split(r"(?<=::)(?=\w+://)", path):
+        if not (scheme := re.search(_SCHEME, link)):
+            parts.append((link, False))
+            continue
+        rest = link[scheme.end() :]
+        login = found[0] if (found := _LOGIN.match(rest)) else ""
+        place, mark, query = rest[len(login) :].partition("?")
+        parts += [(link[: scheme.end()], False), (login, bool(login)), (place + mark, False), (query, bool(query))]
+    return parts
+
+
+def _secrets(url: str) -> set[str]:
+    """What a client or a server might repeat of a URL's secrets. A short piece alone would match innocent words."""
+    whole = [part for part, is_secret in _url_parts(url) if is_secret]
+    pieces = [re.split("[:=]", field, maxsplit=1)[-1] for part in whole for field in part.split("&")]
+    long_enough = [piece for piece in whole + pieces if len(piece) >= _SHORTEST_LONE_SECRET]
+    return {
+        form
+        for piece in long_enough
+        for form in (piece, repr(piece)[1:-1], unquote(piece), quote(unquote(piece), safe="", errors="replace"))
+    }
+
+
 def quoted(value: object) -> str:
     """A user's value for an error message, cut short when long."""
-    shown = repr(value)
+    shown = repr(shown_url(value)) if type(value) is str else without_secrets(repr(value))
     return shown if len(shown) <= _LONGEST_QUOTE else shown[: _LONGEST_QUOTE - 3] + "..."
 
 

@@ -13,7 +13,7 @@ from refshard.cli.options import KeysOption, MeshOption, RankOption, RulesOption
 from refshard.cli.output import JsonFlag, print_json, progress
 from refshard.errors import InputError
 from refshard.releases import DEFAULT_RELEASE, get_release
-from refshard.text import quoted
+from refshard.text import quoted, shown_url
 
 if TYPE_CHECKING:
     from refshard.storage import Checkpoint
@@ -115,9 +115,9 @@ def verify(path: PathArgument, timeout: TimeoutOption = _TIMEOUT, as_json: JsonF
             result = verifier.verify(checkpoint, advance)
     if as_json:
         findings = [finding.to_json() for finding in result.findings]
-        print_json({"path": path, **vars(result), "findings": findings})
+        print_json({"path": shown_url(path), **vars(result), "findings": findings})
     else:
-        ckpt_text.print_verification(path, result)
+        ckpt_text.print_verification(shown_url(path), result)
     _exit(found=result.is_damaged, unchecked=bool(result.findings))
 
 
@@ -150,9 +150,8 @@ def diff(
         result = differ.diff(first, second, tolerance, advance)
     if as_json:
         differences = [difference.to_json() for difference in result.differences]
-        print_json(
-            {"a": a, "b": b, "equal": not differences, "renamed": renamed, **vars(result), "differences": differences}
-        )
+        sides = {"a": shown_url(a), "b": shown_url(b)}
+        print_json({**sides, "equal": not differences, "renamed": renamed, **vars(result), "differences": differences})
     else:
         ckpt_text.print_comparison(result, renamed, exact=tolerance is None)
     _exit(found=result.found_any, unchecked=bool(result.differences))
@@ -183,7 +182,7 @@ def plan_load(
     rows = zip(range(rules.mesh.world_size), *(column.tolist() for column in totals.values()))
     ranks = [dict(zip(("rank", *totals), row)) for row in rows]
     document = {
-        "path": path,
+        "path": shown_url(path),
         "torch": get_release(torch).name,
         "mesh": str(rules.mesh),
         **{name: sum(row[name] for row in ranks) for name in names[:-1]},
@@ -237,7 +236,7 @@ def export(
         str | None, typer.Option("--max-shard-size", metavar="SIZE", help="For each file of a folder. [default: 5GB]")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option("--config", metavar="FILE", help="A config.json to copy into the folder.")
+        Path | None, typer.Option("--config", metavar="FILE", help="A config.json for the folder. It gets any --dtype.")
     ] = None,
     timeout: TimeoutOption = _TIMEOUT,
     as_json: JsonFlag = False,

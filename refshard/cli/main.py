@@ -11,12 +11,12 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO, cast
 
 import typer
 
 from refshard.errors import CheckerError, InputWarning, RefshardError
-from refshard.text import printable
+from refshard.text import printable, shown_url, without_secrets
 
 # Each is a module of this package with a `command`: a function, or a Typer app of further subcommands.
 _COMMANDS = (
@@ -90,11 +90,38 @@ def _plain_warnings() -> Iterator[None]:
         yield
 
 
+class _HidingSecrets:
+    """A text stream that leaves out the logins and queries of some URLs."""
+
+    def __init__(self, stream: TextIO, urls: list[str]) -> None:
+        self._stream, self._urls = stream, urls
+
+    def write(self, text: str) -> int:
+        self._stream.write(without_secrets(text, self._urls) if isinstance(text, str) else text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _hiding_secrets(arguments: Sequence[str]) -> contextlib.AbstractContextManager[object]:
+    """Our own messages hide a URL's secrets. This does it for those of Typer and of a store's client."""
+    urls = [argument for argument in arguments if shown_url(argument) != argument]
+    if not urls:
+        return contextlib.nullcontext()
+    return contextlib.redirect_stderr(cast(TextIO, _HidingSecrets(sys.stderr, urls)))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         _prepare_process(arguments)
+    with _hiding_secrets(arguments):
+        _run(arguments, raises_faults=argv is not None)
+
+
+def _run(arguments: list[str], *, raises_faults: bool) -> None:
     app = build_app([name for name in _COMMANDS if [name] == arguments[:1]] or _COMMANDS)
     try:
         with _plain_warnings():
@@ -102,12 +129,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (RefshardError, OSError) as error:
         _exit_with(error)
     except Exception:
-        if argv is not None:
+        if raises_faults:
             raise
         _exit_with(CheckerError("in the command", traceback.format_exc()))  # Python's own status, 1, means a finding.
 
 
 def _exit_with(error: Exception) -> None:
     with contextlib.suppress(BrokenPipeError):
-        print("\n".join(map(printable, f"refshard: {error}".split("\n"))), file=sys.stderr)
+        print("\n".join(map(printable, without_secrets(f"refshard: {error}").split("\n"))), file=sys.stderr)
     sys.exit(2)

@@ -73,6 +73,8 @@ def _read(source: str) -> Model:
 
 def _names_a_config(source: str) -> bool:
     """A folder with weights is read for what they really are, whatever its config says."""
+    if "://" in source:
+        return False
     path = Path(source)
     if path.is_dir():
         has_weights = any(path.glob("*.safetensors")) or any(path.glob("*.metadata"))

@@ -12,11 +12,12 @@ from refshard.errors import InputError
 from refshard.layout.globs import KeyGlob
 from refshard.storage.entries import StoredTensor, StoredValue
 from refshard.storage.flattened import FlattenedTensor
-from refshard.storage.formats.locate import locate
+from refshard.storage.formats.locate import Located, locate
+from refshard.storage.formats.pretrained import read_weights
 from refshard.storage.sequential import SequentialReads
 from refshard.storage.sources.opening import DEFAULT_TIMEOUT
 from refshard.storage.store import Store
-from refshard.text import counted, quoted
+from refshard.text import counted, quoted, shown_url
 
 
 class MissingKeyError(InputError, KeyError):
@@ -63,12 +64,19 @@ class Checkpoint(Mapping[str, Any]):
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.path = os.fspath(path)
-        source, known, catalog, self.is_one_file = locate(self.path, storage_options or {}, timeout)
+        self._take(locate(self.path, storage_options or {}, timeout))
+
+    def _take(self, located: Located) -> None:
+        source, known, catalog, self.is_one_file, self._other_weights = located
         self.format, self.framework, self.format_record = known.name, known.framework, known
         self.entries: dict[str, StoredTensor | StoredValue] = {}
+        self.all_entries = self.entries
+        """Under the keys in the files, whichever have been chosen since."""
         self.store, self.is_subset = Store(source, catalog, SequentialReads(source, self.entries)), False
         self.files = self.store.names
+        source.pin(self.files)
         self.findings, self.notes, self.unlisted = catalog.findings, catalog.notes, catalog.unlisted
+        self.choice_notes, self.other_fields = [catalog.choice] if catalog.choice else [], catalog.other_fields
         for key, chunks in catalog.chunks():
             declared = catalog.declarations[key]
             tensor_kind = StoredTensor if declared.unflattened_shape is None else FlattenedTensor
@@ -101,7 +109,16 @@ class Checkpoint(Mapping[str, Any]):
         return len(self.entries)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.path!r}: {counted(len(self), 'key')} in {counted(len(self.files), 'file')}>"
+        held = f"{counted(len(self), 'key')} in {counted(len(self.files), 'file')}"
+        return f"<Checkpoint {shown_url(self.path)!r}: {held}>"
+
+    def weights_beside(self) -> "Checkpoint | None":
+        """What transformers would load from the same folder, if that is no part of this checkpoint."""
+        if self._other_weights is None:
+            return None
+        beside = copy.copy(self)
+        beside._take(Located(self.store.source, *read_weights(self.store.source, self._other_weights)))
+        return beside
 
     def matching(self, patterns: Sequence[str]) -> "Checkpoint":
         """The keys that equal one of the patterns, or match it as a shell's wildcards do. No pattern keeps all."""
@@ -125,6 +142,6 @@ def open_checkpoint(
     that a read meets raises `CheckpointError`.
 
     `path` may be a URL. `storage_options` then go to fsspec, and `timeout` is the seconds to wait for any one answer.
-    A store that cannot be reached raises `UnavailableError`.
+    A store that cannot be reached raises `UnavailableError`, and so does a read of a file that has changed since.
     """
     return Checkpoint(path, storage_options=storage_options, timeout=timeout)

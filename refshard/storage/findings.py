@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from refshard.errors import RefshardError
-from refshard.text import printable
+from refshard.text import printable, without_secrets
 
 UNSUPPORTED = "unsupported"
 """The one kind of finding that is no damage: the checkpoint uses a feature that we cannot read."""
+_LONGEST_TEXT = 2**14
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ class _BriefRepr(reprlib.Repr):
     def repr_ndarray(self, x: Any, level: int) -> str:
         # Numpy shortens only long dims, so it would print every element of an array with many short ones.
         return self.repr_instance(x, level) if x.ndim <= 4 or x.size <= 1000 else f"<an array of shape {x.shape}>"
+
+    def repr_str(self, x: str, level: int) -> str:
+        # A run's saved arguments often hold a URL. Its secrets go first, since a cut could hide what they are.
+        return super().repr_str(without_secrets(x[:_LONGEST_TEXT]), level)
+
+    def repr_bytes(self, x: bytes, level: int) -> str:
+        return self.repr_instance(without_secrets(x[:_LONGEST_TEXT].decode("latin1")).encode("latin1"), level)
 
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 256 else f"<an integer of {x.bit_length()} bits>"

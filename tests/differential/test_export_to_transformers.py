@@ -1,5 +1,7 @@
 """A Llama trained under FSDP2 over tensor parallelism is exported in one command, and transformers loads it."""
 
+import shutil
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -41,7 +43,7 @@ def test_from_pretrained_gives_the_same_logits(cli, tmp_path):
     from safetensors.torch import load_file
 
     logits, weights = ranks.shared_pool(4).run(train_and_save, str(tmp_path / "saved"), timeout=600).unwrap()[0]
-    transformers.LlamaConfig(**SIZES).save_pretrained(tmp_path)
+    transformers.LlamaConfig(**SIZES, dtype="float32").save_pretrained(tmp_path)
     options = "--format", "hf", "--strip-prefix", "app.model.", "--config", tmp_path / "config.json"
     result = cli("ckpt", "export", tmp_path / "saved", tmp_path / "out", *options, "--max-shard-size", "5KB", "--json")
     assert (result.json["tensors"], len(result.json["files"])) == (12, 4)
@@ -53,3 +55,10 @@ def test_from_pretrained_gives_the_same_logits(cli, tmp_path):
     cli("ckpt", "export", tmp_path / "saved", tmp_path / "half", *options, "--dtype", "bf16")
     half = load_file(tmp_path / "half/model.safetensors")
     assert all(torch.equal(half[key].view(torch.int16), w.bfloat16().view(torch.int16)) for key, w in weights.items())
+    assert transformers.LlamaForCausalLM.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
+
+    # With both a whole file and an index of shards, the two read the same one.
+    shutil.copy(tmp_path / "half/model.safetensors", tmp_path / "out")
+    loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out").lm_head.weight
+    assert torch.equal(loaded, half["lm_head.weight"].float())
+    assert cli("ckpt", "diff", tmp_path / "out", tmp_path / "half").status == 0

@@ -12,8 +12,11 @@ import socketserver
 import subprocess
 import threading
 import time
+import zlib
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+import pytest
 
 KEY, SECRET = "test-key", "test-secret"
 
@@ -53,11 +56,27 @@ def allow_only_loopback(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", guarded(socket.socket.connect, lambda _, address: address[0]))
 
 
+def point_hub_at(endpoint, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub.constants")
+    template = hub.HUGGINGFACE_CO_URL_TEMPLATE.replace(hub.ENDPOINT, endpoint)
+    monkeypatch.setattr(hub, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(hub, "ENDPOINT", endpoint)
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", False)
+
+
+def require_s3_server():
+    if not shutil.which("rclone") and not os.environ.get("REFSHARD_REQUIRE_S3"):
+        pytest.skip("the S3 server is `rclone serve s3`, from rclone 1.65")
+
+
 @contextlib.contextmanager
-def s3_server(root):
-    """`rclone serve s3`, which checks signatures. Each folder of `root` is a bucket. Yields the port."""
+def s3_server(root, etags=""):
+    """`rclone serve s3`, which checks signatures. Each folder of `root` is a bucket. Yields the port.
+
+    With `etags="MD5"` it hashes a whole file for each request, which is too slow for large ones.
+    """
     command = [shutil.which("rclone"), "serve", "s3", root, "--addr", "127.0.0.1:0", "--auth-key", f"{KEY},{SECRET}"]
-    command += ["--config", os.devnull, "--dir-cache-time", "0s", "--etag-hash", "", "--buffer-size", "0"]
+    command += ["--config", os.devnull, "--dir-cache-time", "0s", "--etag-hash", etags, "--buffer-size", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
@@ -86,7 +105,10 @@ def serving(handler, tls=None, **settings):
 
 
 class Relay(socketserver.BaseRequestHandler):
-    """Passes requests on to the port `server.target`, each `server.delay` seconds late."""
+    """Passes requests on to the port `server.target`, each `server.delay` seconds late.
+
+    `server.intercept(request's bytes)`, if it is set, may return an answer's bytes, after which the connection closes.
+    """
 
     def handle(self):
         with socket.create_connection(("127.0.0.1", self.server.target)) as target, contextlib.suppress(OSError):
@@ -97,6 +119,10 @@ class Relay(socketserver.BaseRequestHandler):
                     span = re.search(rb"(?i)range: bytes=(\d+)-(\d+)", data)
                     self.server.requests.append((request[1].decode(), *(map(int, span.groups()) if span else ())))
                     time.sleep(self.server.delay)
+                    if (answer := getattr(self.server, "intercept", lambda _: None)(data)) is not None:
+                        self.request.sendall(answer)
+                        self.request.shutdown(socket.SHUT_RDWR)
+                        break
                 target.sendall(data)
             target.shutdown(socket.SHUT_RDWR)
 
@@ -136,11 +162,24 @@ class Web(http.server.BaseHTTPRequestHandler):
         if not path.is_file():
             return self.reply(404)
         data, span = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        version = self.version_headers(path)
         if not span:
-            return self.reply(200, data)
+            return self.reply(200, data, **version)
+        if int(span[1]) >= len(data):
+            return self.reply(416)
         first, last = int(span[1]), min(int(span[2]), len(data) - 1)
         self.server.requests.append((name, first, last))
-        return self.reply(206, data[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(data)}")
+        return self.reply(206, data[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(data)}", **version)
+
+    def version_headers(self, path):
+        """Those of `server.names_version`, if it is set."""
+        status = path.stat()
+        headers = {
+            "ETag": f'"{generation(path)}"',
+            "Last_Modified": self.date_time_string(status.st_mtime),
+            "x_goog_generation": generation(path),
+        }
+        return {name: headers[name] for name in getattr(self.server, "names_version", headers)}
 
     @property
     def name(self):
@@ -151,6 +190,10 @@ class Web(http.server.BaseHTTPRequestHandler):
         return self.server.intercept(self) or self.reply_file(self.name)
 
     do_HEAD = do_POST = do_GET
+
+
+def generation(path):
+    return str(zlib.crc32(path.read_bytes()))
 
 
 def index_pages(request):
@@ -167,7 +210,8 @@ def gcs_api(request):
     root, query = request.server.root / bucket, parse_qs(urlsplit(request.path).query)
 
     def described(path):
-        return {"bucket": bucket, "name": str(path.relative_to(root)), "size": str(path.stat().st_size)}
+        name, size = str(path.relative_to(root)), str(path.stat().st_size)
+        return {"bucket": bucket, "name": name, "size": size, "generation": generation(path), "etag": "unlike HTTP's"}
 
     if query.get("alt") == ["media"]:
         return request.reply_file(f"{bucket}/{name}")
@@ -180,17 +224,26 @@ def gcs_api(request):
 
 
 def hub_api(request):
-    """The calls of Hugging Face's API that a reader makes. The root is the one repository, `owner/model`."""
-    root = request.server.root
+    """The calls of Hugging Face's API that a reader makes, for the one repository `owner/model`.
+
+    `server.commits` gives each commit's folder in the root, with that of `main` last. Without it, the root is all.
+    """
+    commits = getattr(request.server, "commits", {"c" * 40: "."})
+    found = re.fullmatch(r"(?:api/models/)?owner/model(?:/([\w-]+)/(\w+)/?(.*))?", request.name)
+    if not found:
+        return request.reply(404)
+    call, revision, name = found.groups()
+    commit = revision if revision in commits else list(commits)[-1]
+    root = request.server.root / commits[commit]
 
     def described(path):
-        kind = "file" if path.is_file() else "directory"
-        return {"type": kind, "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": "0" * 40}
+        kind, oid = ("file", generation(path)) if path.is_file() else ("directory", "0")
+        return {"type": kind, "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": oid}
 
-    if found := re.fullmatch(r"owner/model/resolve/main/(.+)", request.name):
-        return request.reply_file(found[1])
-    if found := re.fullmatch(r"api/models/owner/model/tree/main/?(.*)", request.name):
-        return request.reply_json(list(map(described, Path(root, found[1]).iterdir())))
-    if request.name == "api/models/owner/model/paths-info/main":
+    if call == "resolve":
+        return request.reply_file(f"{commits[commit]}/{name}")
+    if call == "tree":
+        return request.reply_json(list(map(described, Path(root, name).iterdir())))
+    if call == "paths-info":
         return request.reply_json([described(root / name) for name in parse_qs(request.body.decode())["paths"]])
-    return request.name.startswith("api/models/owner/model") and request.reply_json({"id": "owner/model"})
+    return request.reply_json({"id": "owner/model", "sha": commit})

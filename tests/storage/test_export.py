@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from refshard.dtypes import DTYPES
 from refshard.storage.tools.export import parse_size
 from tests.storage.samples import BASIC, WRITERS, safetensors_bytes
 
@@ -102,3 +103,59 @@ def test_progress_is_in_bytes(command, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("refshard.cli.output.console", lambda **_: terminal)
     cli("ckpt", command[0], BASIC, tmp_path / "out", *command[1:])
     assert "1.2/1.2 KiB" in terminal.file.getvalue()
+
+
+FP8, ONE = np.ones((2, 2), DTYPES["float8_e4m3fn"]), np.full(1, 1 / 3, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "flags"),
+    [
+        ({"a.weight": FP8, "a.weight_scale_inv": ONE}, []),
+        ({"a.weight": FP8, "a.weight_scale": ONE}, ["--key", "*weight"]),
+        ({"model.a.weight": FP8, "fp8_meta.scales": ONE}, ["--strip-prefix", "model."]),
+        ({"a.weight": FP8, "a.s": ONE}, []),
+        ({"w": FP8.astype(DTYPES["float8_e5m2"]), "w_s": ONE}, []),
+        ({"a.weight": FP8, "a._extra_state": np.ones(9, np.uint8)}, []),
+        ({"a.qweight": np.ones((2, 2), np.int32), "a.scales": ONE}, []),
+        ({"a.weight": np.ones((2, 2), np.int8), "a.weight_scale": ONE, "a.x_scale": ONE}, ["--key", "a.w*"]),
+        ({"a.weight": np.ones((2, 1), np.uint8), "a.weight.absmax": ONE}, []),
+    ],
+)
+def test_a_quantized_tensor_and_its_scale_are_never_cast(tensors, flags, cli, tmp_path):
+    save_file(tensors, source := tmp_path / "in.safetensors")
+    result = cli("ckpt", "export", source, tmp_path / "out.safetensors", "--dtype", "bfloat16", *flags)
+    assert (result.status, os.listdir(tmp_path)) == (2, [source.name]) and "applies no scales" in result.stderr
+    assert cli("ckpt", "export", source, tmp_path / "out.safetensors").status == 0
+    assert safetensors_bytes(tmp_path / "out.safetensors") == safetensors_bytes(source)
+
+
+def test_fp8_is_cast_only_where_it_can_have_no_scale(cli, tmp_path):
+    for name in ("whole.safetensors", "model-00001-of-00002.safetensors"):
+        save_file({"a.weight": FP8, "a.bias": ONE}, tmp_path / name)
+    (tmp_path / "config.json").write_text('{"text_config": {"quantization_config": {"quant_method": "fp8"}}}')
+
+    def export(name, *flags):
+        return cli("ckpt", "export", tmp_path / name, tmp_path / "out", "--format", "hf", "--dtype", "fp32", *flags)
+
+    assert "may hold its scale" in export("model-00001-of-00002.safetensors").stderr
+    assert "--config says" in export("whole.safetensors", "--config", tmp_path).stderr
+    assert "set that to float32" in export("whole.safetensors").stdout
+    assert load_file(tmp_path / "out/model.safetensors")["a.weight"].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        '{"dtype": "DTYPE", "router_dtype": "float32", "rope": {"dtype": "float32"}}',
+        '{"torch_dtype": "DTYPE"}',
+        '{"dtype": "DTYPE", "text_config": {"torch_dtype": "DTYPE"}, "decoder": {"model_type": "x", "dtype": "DTYPE"}}',
+    ],
+)
+def test_the_config_names_the_new_dtype(config, cli, tmp_path):
+    (tmp_path / "config.json").write_text(given := config.replace("DTYPE", "float16"))
+    options = "--format", "hf", "--config", tmp_path / "config.json"
+    cli("ckpt", "export", LIGHTNING, tmp_path / "cast", *options, "--dtype", "bf16")
+    cli("ckpt", "export", LIGHTNING, tmp_path / "same", *options)
+    assert json.loads((tmp_path / "cast/config.json").read_text()) == json.loads(config.replace("DTYPE", "bfloat16"))
+    assert (tmp_path / "same/config.json").read_text() == (tmp_path / "config.json").read_text() == given

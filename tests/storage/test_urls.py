@@ -1,6 +1,5 @@
 """Checkpoints at URLs. Every server is started here, on loopback."""
 
-import os
 import pickle
 import re
 import shutil
@@ -27,18 +26,10 @@ from tests.storage import servers
 from tests.storage.samples import BASIC, DAMAGED, INTACT, WRITERS, copy_of
 
 config = pytest.importorskip("fsspec.config")
+pytestmark = pytest.mark.usefixtures("nothing_but_loopback", "pauses")
 
 WEIGHTS = {f"w{number}": np.full((2048, 512), number, np.float32) for number in range(4)}
 SAFETENSORS = ["dev-hf-consolidated", "dev-hf-distributed"]
-
-
-@pytest.fixture(autouse=True)
-def nothing_but_loopback(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in servers.ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
-    servers.allow_only_loopback(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +47,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3_relay(root):
-    if not shutil.which("rclone") and not os.environ.get("REFSHARD_REQUIRE_S3"):
-        pytest.skip("the S3 server is `rclone serve s3`, from rclone 1.65")
-    with servers.s3_server(root) as port, servers.serving(servers.Relay, target=port, delay=0) as relay:
+    servers.require_s3_server()
+    with servers.s3_server(root, "MD5") as port, servers.serving(servers.Relay, target=port, delay=0) as relay:
         yield relay
 
 
@@ -78,7 +68,7 @@ def web(root):
 
 def assert_reads_as_on_disk(url, path, **options):
     remote, local = open_checkpoint(url, storage_options=options), open_checkpoint(path)
-    assert summarize(remote) == summarize(local) | {"path": url}
+    assert summarize(remote) == summarize(local) | {"path": url.replace("?signature=x", "?***")}
     assert verify(remote) == verify(local)
     assert diff(remote, local).equal_keys == len(local)
 
@@ -117,11 +107,7 @@ def test_a_mock_of_google_cloud_storage(name, web, root):
 @pytest.mark.parametrize("name", ["dev-hf-consolidated", "torch-save.pt"])
 def test_a_mock_of_the_hugging_face_hub(name, web, root, monkeypatch):
     web.intercept, endpoint = servers.hub_api, f"http://127.0.0.1:{web.port}"
-    hub = pytest.importorskip("huggingface_hub.constants")
-    monkeypatch.setattr(
-        hub, "HUGGINGFACE_CO_URL_TEMPLATE", hub.HUGGINGFACE_CO_URL_TEMPLATE.replace(hub.ENDPOINT, endpoint)
-    )
-    monkeypatch.setattr(hub, "ENDPOINT", endpoint)
+    servers.point_hub_at(endpoint, monkeypatch)
     assert_reads_as_on_disk(f"hf://owner/model/bucket/{name}", root / "bucket" / name, endpoint=endpoint, token=False)
     web.requests.clear()
     open_checkpoint("hf://owner/model/bucket/large.safetensors", storage_options={"endpoint": endpoint, "token": False})
@@ -203,7 +189,7 @@ def test_https_with_a_certificate_that_is_trusted_and_one_that_is_not(root, cli,
 
 def cut_short(request):
     request.close_connection = True
-    return request.reply(206, b"PK", Content_Range=f"{request.headers.get('Range', '').replace('=', ' ')}/99999")
+    return request.reply(206, b"PK", Content_Range=f"{request.headers.get('Range', '').replace('=', ' ')}/*")
 
 
 @pytest.mark.parametrize("failing", ["", ".metadata", "__1_0.distcp", "common.pt"])

@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from refshard.errors import UnavailableError
 from refshard.storage import CheckpointError, Opaque, open_checkpoint
 from refshard.storage.tools.verify import verify
 from tests.storage.samples import (
@@ -130,8 +131,8 @@ def test_a_file_that_goes_after_the_checkpoint_is_opened(tmp_path):
     checkpoint = open_checkpoint(copy_of(BASIC, tmp_path))
     assert verify(checkpoint).findings == []
     (tmp_path / BASIC.name / "__0_0.distcp").unlink()
-    (tmp_path / BASIC.name / "__1_0.distcp").write_bytes(b"")
-    assert {finding.kind for finding in verify(checkpoint).findings} == {"unreadable-file", "short-file"}
+    with pytest.raises(UnavailableError, match="has changed or gone"):
+        verify(checkpoint)
 
 
 def test_a_tensor_cut_along_very_many_dims_is_refused_at_once(tmp_path):

@@ -13,7 +13,7 @@ from refshard.dtypes import same_bits
 from refshard.storage import CheckpointError, open_checkpoint
 from refshard.storage.flattened import range_as_boxes
 from refshard.storage.records import payload
-from refshard.storage.records.unpickle import Opaque
+from refshard.storage.records.unpickle import PLAIN_CLASSES, Opaque, Unpickler
 from refshard.storage.tools.verify import verify
 from tests.storage.samples import (
     WRITERS,
@@ -198,3 +198,37 @@ def test_nothing_is_passed_over_without_a_word(cli, tmp_path):
     (tmp_path / "zarr/metadata.json").write_text('{"sharded_backend": "zarr"}')
     with pytest.raises(CheckpointError, match="'zarr', and we read only torch_dist"):
         open_checkpoint(tmp_path / "zarr")
+
+
+def metadata_fields(folder):
+    return Unpickler((folder / ".metadata").read_bytes(), PLAIN_CLASSES).load().state
+
+
+def test_a_resharded_megatron_checkpoint_keeps_what_megatron_loads_by(cli, tmp_path):
+    """For a flattened tensor it looks up the true shape in mcore_data, and reads ranges of the stored shape."""
+    source = WRITERS / "megatron-0.13"
+    assert cli("ckpt", "reshard", source, tmp_path / "new", "--mesh", "3", "--placements", "S(1)").status == 0
+    old, new = metadata_fields(source), metadata_fields(tmp_path / "new")
+    assert new["mcore_data"] == old["mcore_data"] and new["mcore_data"][FLATTENED]
+    assert "all_local_plans" in old and "all_local_plans" not in new
+    copy = open_checkpoint(tmp_path / "new")
+    for key, tensor in open_checkpoint(source).tensors.items():
+        assert same_bits(copy[key].stored.read(), tensor.stored.read()), key
+    assert len({file for tensor in copy.tensors.values() if tensor.stored is not tensor for file in tensor.files}) == 3
+
+
+def test_a_part_of_a_megatron_checkpoint_is_for_torch_alone(cli, tmp_path):
+    options = "--mesh", "2", "--placements", "S(1)", "--key", FLATTENED
+    result = cli("ckpt", "reshard", WRITERS / "megatron-0.13", tmp_path / "new", *options)
+    assert "not for Megatron-Core" in result.stdout and "mcore_data" not in metadata_fields(tmp_path / "new")
+    assert open_checkpoint(tmp_path / "new")[FLATTENED].stored.shape == (1, 8, 22)
+
+
+def test_a_planners_own_fields_are_carried_or_named(cli, tmp_path):
+    path, own = copy_of(WRITERS / "megatron-0.16", tmp_path), {"rate": 0.5, "steps": [(1, None), True]}
+    edit_metadata(path, lambda fields: fields.update(own=own, planner=Opaque("their.Planner", (), {})))
+    result = cli("ckpt", "reshard", path, tmp_path / "new", "--mesh", "2", "--placements", "R")
+    assert metadata_fields(tmp_path / "new")["own"] == own and "save them anew: 'planner'." in result.stdout
+    edit_metadata(path, lambda fields: fields.update(mcore_data={"w": Opaque("megatron.Shape", (), {})}))
+    result = cli("ckpt", "reshard", path, tmp_path / "refused", "--mesh", "2", "--placements", "R")
+    assert result.status == 2 and "mcore_data" in result.stderr and not (tmp_path / "refused").exists()

@@ -67,6 +67,10 @@ class Catalog:
     declarations: dict[str, Declaration] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    choice: str | None = None
+    """The note that says which set of weights was read, where the folder has several."""
+    indexes: list[str] = field(default_factory=list)
+    """The index files that were read."""
     other_fields: dict[Any, Any] = field(default_factory=dict)
     """What a framework added to torch's metadata."""
     unlisted: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)
@@ -157,6 +161,7 @@ class Catalog:
         self.record_count += len(records)
         self._source_count += part._source_count
         self.findings += [_moved(found, found.key and keys.get(found.key), folder) for found in part.findings]
+        self.other_fields |= part.other_fields
         self.notes += [note for note in part.notes if note not in self.notes]
         self.unlisted += [(keys.get(key, key), at, first_record + record) for key, at, record in part.unlisted]
 

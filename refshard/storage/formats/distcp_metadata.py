@@ -95,7 +95,8 @@ class _MetadataFile:
         for key, own_key in self._own_keys.items():
             chunks[chunks[:, 0] == key, 0] = own_key
         self._catalog.add(chunks, np.column_stack([records[:, 2:], encodings]))
-        self._catalog.other_fields = {name: value for name, value in self._root.state.items() if name not in names}
+        own = (*names, "storage_meta")
+        self._catalog.other_fields |= {name: value for name, value in self._root.state.items() if name not in own}
 
     def _read_entries(self, entries: dict[Any, Any], paths: dict[Any, Any]) -> IntArray:
         """Declare each key, and return its chunks as rows of (key, offsets, sizes)."""

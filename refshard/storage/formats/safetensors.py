@@ -31,11 +31,10 @@ def _recognises(_: Source, names: list[str]) -> bool:
 
 def _read(source: Source, names: list[str]) -> Catalog:
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
-    indexes = [name for name in indexes if name == f"model{INDEX_SUFFIX}"] or indexes
     if len(indexes) > 1:
         raise InputError(f"the folder has several indexes. Give one of them: {', '.join(map(repr, indexes))}.")
     if indexes:
-        return _read_indexed(source, indexes[0])
+        return read_indexed(source, indexes[0])
     if shards := numbered(_SHARD, names):
         catalog = read_files(source, shards)
         if absent := first_absent(set(shards.values()), 1):
@@ -44,8 +43,7 @@ def _read(source: Source, names: list[str]) -> Catalog:
         return catalog
     if series := [match for name in names if (match := _NUMBERED.fullmatch(name))]:
         return _read_series(source, series)
-    loose = [name for name in names if name.endswith(".safetensors")]
-    return read_files(source, ["model.safetensors"] if "model.safetensors" in loose else loose)
+    return read_files(source, [name for name in names if name.endswith(".safetensors")])
 
 
 def read_files(source: Source, names: Iterable[str]) -> Catalog:
@@ -70,7 +68,7 @@ def _read_series(source: Source, series: list[re.Match[str]]) -> Catalog:
     return catalog
 
 
-def _read_indexed(source: Source, name: str) -> Catalog:
+def read_indexed(source: Source, name: str) -> Catalog:
     """A file that cannot be read costs only its own keys."""
     index, catalog = WeightIndex(source, name), Catalog()
     headers = read_headers(source, dict.fromkeys(index.files, 0))

@@ -140,7 +140,7 @@ def read_indexed(source: Source, index_name: str) -> Catalog:
 TORCH_SAVE_FILE = Format(
     "torch.save",
     lambda _, names: _WEIGHTS in names or _INDEX in names,
-    lambda source, names: read_indexed(source, _INDEX) if _INDEX in names else read_file(source, _WEIGHTS),
+    lambda source, names: read_file(source, _WEIGHTS) if _WEIGHTS in names else read_indexed(source, _INDEX),
     usual_names=(_WEIGHTS, _INDEX),
     limits=(),
 )

@@ -27,6 +27,7 @@ class WeightIndex:
 
     def declare_lost_keys(self, catalog: Catalog, failures: Mapping[str, Finding]) -> None:
         """Give a problem to each key whose file failed, or lacks it."""
+        catalog.indexes.append(self._name)
         lacking = Finding("missing-record", f"{self._name} lists it here, but the file lacks it")
         for key, file in self.file_of.items():
             if file in failures or key not in catalog.declarations:

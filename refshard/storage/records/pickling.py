@@ -10,10 +10,11 @@ from refshard.storage.records.payload import View
 from refshard.storage.records.unpickle import Opaque
 
 _SHORT_TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
+_MOST_PLAIN_PARTS, _DEEPEST_PLAIN_DATA = 2**23, 50
 
 
 class Pickler:
-    """Pickles ints, strings, containers and `Opaque`s: a name, a call, or with a state an instance.
+    """Pickles numbers, strings, containers and `Opaque`s: a name, a call, or with a state an instance.
 
     Protocol 4 comes out as Python's own pickler lays it out, less the frames. Protocol 2 is what `torch.load` takes.
     """
@@ -29,7 +30,7 @@ class Pickler:
         return bytes(self._output + pickle.STOP)
 
     def _save(self, value: Any) -> None:
-        if value is None or isinstance(value, int):
+        if value is None or isinstance(value, int | float):
             self._output += pickle.dumps(value, 2)[2:-1]
         elif isinstance(value, str):
             self._save_text(value)
@@ -96,6 +97,22 @@ class Pickler:
 
 PERSISTENT = "persistent id"
 """The name of an `Opaque` whose `args` are a persistent id."""
+
+
+def is_plain_data(value: object) -> bool:
+    """Whether a value that we have read is numbers and strings in containers, and few enough to write out in full."""
+    level, allowance = [value], _MOST_PLAIN_PARTS
+    for _ in range(_DEEPEST_PLAIN_DATA):
+        inner: list[object] = []
+        for part in level:
+            if type(part) not in (type(None), bool, int, float, str, tuple, list, dict):
+                return False
+            if isinstance(part, tuple | list | dict):
+                inner += [*part, *part.values()] if isinstance(part, dict) else part
+            if len(inner) > allowance:
+                return False
+        level, allowance = inner, allowance - len(inner)
+    return not level
 
 
 class _BuiltinsPickler(pickle.Pickler):

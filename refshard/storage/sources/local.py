@@ -3,15 +3,15 @@
 import functools
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
 from refshard.errors import RefshardError, UnavailableError
-from refshard.storage.findings import Finding, problem
-from refshard.storage.sources.source import MISSING, ReadInto, Source
+from refshard.storage.findings import CheckpointError, Finding, problem
+from refshard.storage.sources.source import MISSING, ChangedError, ReadInto, Source
 
 
 def read_file_into(file: Any, position: int, buffer: memoryview) -> None:
@@ -23,13 +23,18 @@ def read_file_into(file: Any, position: int, buffer: memoryview) -> None:
     except OSError as error:
         raise _unreadable(error) from error
     if len(buffer):
-        raise problem("short-file", "the file has shrunk since the checkpoint was opened")
+        raise problem("short-file", "the file ends early")
 
 
 def _unreadable(error: OSError) -> RefshardError:
     if isinstance(error, PermissionError | TimeoutError):
         return UnavailableError(f"a file cannot be read from here, which is no sign of damage: {error}")
     return problem("unreadable-file", f"the file cannot be read: {error.strerror}")
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    """A writer can set the time of modification back, as `cp -p` does, but not the time of change."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class LocalFolder(Source):
@@ -39,6 +44,7 @@ class LocalFolder(Source):
         super().__init__()
         self.path = Path(os.path.realpath(path))
         self._real_paths: dict[str, str] = {}
+        self._versions: dict[str, tuple[int, ...]] = {}
         # A snapshot in Hugging Face's cache is all links into its repository's `blobs`.
         snapshots = [parent for parent in self.path.parents if parent.name == "snapshots"]
         self._allowed = [self.path, *(parent.with_name("blobs") for parent in snapshots[:1])]
@@ -47,10 +53,27 @@ class LocalFolder(Source):
     def listing(self, usual_names: Sequence[str] = ()) -> list[str]:
         return sorted(name + "/" * os.path.isdir(self.path / name) for name in os.listdir(self.path))
 
-    def child(self, folder: str) -> "LocalFolder":
+    def _child(self, folder: str) -> "LocalFolder":
         return LocalFolder(self.path / folder)
 
+    def look_up(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(UnavailableError):  # Whoever needs that file is told.
+                self.size_if_present(name)
+
+    def _changed_among(self, names: Collection[str]) -> Iterator[str]:
+        for name in names:
+            try:
+                if _version(os.stat(self._real_paths[name])) != self._versions[name]:
+                    yield name
+            except (FileNotFoundError, NotADirectoryError):
+                yield name
+
     def _examine(self, name: str) -> int | Finding:
+        plain = os.path.join(self.path, name)
+        with suppress(OSError, ValueError):  # Resolving links is most of the cost of opening thousands of files.
+            if os.path.basename(name) == name and stat.S_ISREG((status := os.lstat(plain)).st_mode):
+                return self._remember(name, plain, status)
         try:
             path = Path(os.path.realpath(self.path / name, strict=True))
             status = path.stat()
@@ -64,14 +87,28 @@ class LocalFolder(Source):
             return Finding("unsafe-path", "it is a link to outside the folder. If you trust it, copy it with `cp -rL`")
         if not stat.S_ISREG(status.st_mode):
             return Finding("missing-file", "it is not a regular file")
-        self._real_paths[name] = str(path)
+        return self._remember(name, str(path), status)
+
+    def _remember(self, name: str, path: str, status: os.stat_result) -> int:
+        self._real_paths[name], self._versions[name] = path, _version(status)
         return status.st_size
 
     @contextmanager
     def _open(self, name: str) -> Iterator[ReadInto]:
         try:
             file = FileIO(self._real_paths[name])
+        except (FileNotFoundError, NotADirectoryError):
+            raise ChangedError(name) from None
         except OSError as error:
             raise _unreadable(error) from error
         with file:
-            yield functools.partial(read_file_into, file)
+            yield functools.partial(self._read_into, name, file)
+
+    def _read_into(self, name: str, file: FileIO, position: int, buffer: memoryview) -> None:
+        try:
+            read_file_into(file, position, buffer)
+        except CheckpointError:
+            self._refuse_changes([name])
+            raise
+        if _version(os.fstat(file.fileno())) != self._versions[name]:
+            raise ChangedError(name)

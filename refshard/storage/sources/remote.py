@@ -1,49 +1,25 @@
-"""A folder in an object store, a hub or any other file system of fsspec, read by range requests."""
+"""A folder in any file system of fsspec, read by range requests."""
 
 import functools
+import hashlib
 import posixpath
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias
 
-from refshard.errors import RefshardError, UnavailableError
 from refshard.storage.findings import Finding
+from refshard.storage.sources.connection import Connection, CutShortError, status_of
+from refshard.storage.sources.ranges import Fetched
 from refshard.storage.sources.read_ahead import ReadAhead, Workers
-from refshard.storage.sources.source import MISSING, ReadInto, Source, Span
+from refshard.storage.sources.source import MISSING, ChangedError, ReadInto, Source, Span
+from refshard.storage.sources.versions import Version
 from refshard.text import quoted
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Connection:
-    """An fsspec file system, and the seconds to wait for any one of its answers."""
-
-    files: Any
-    url: str
-    timeout: float
-
-    def ask(self, function: Callable[..., T], *args: object) -> T:
-        with closing(Workers()) as workers:
-            return self.answer(workers.submit(function, *args))
-
-    def answer(self, request: "Future[T]") -> T:
-        """A request's result. A failure tells nothing about the checkpoint, whichever client raised it."""
-        if not wait([request], self.timeout).done:
-            raise self.failure(f"no answer came in {self.timeout:g} seconds. Try again, or allow more with --timeout")
-        try:
-            return request.result()
-        except RefshardError:
-            raise
-        except Exception as error:
-            raise self.failure(f"{type(error).__name__}: {str(error)[:300]}") from error
-
-    def failure(self, cause: str) -> UnavailableError:
-        return UnavailableError(f"{self.url!r} could not be read, which is no sign of damage: {cause}")
+Entry: TypeAlias = dict[str, Any]
+"""What fsspec says of a file."""
 
 
 class _ReadingAhead:
@@ -64,32 +40,36 @@ class _ReadingAhead:
 
 
 class RemoteFolder(Source):
-    """Sizes come from one listing for each folder, so no file costs a request before it is read."""
+    """Sizes and versions come from one listing for each folder, so no file costs a request before it is read."""
 
     most_listings = 100
 
     def __init__(self, connection: Connection, root: str) -> None:
         super().__init__()
         self._connection, self._root = connection, root.rstrip("/")
-        self._listings: dict[str, dict[str, int]] = {}
+        self._listings: dict[str, dict[str, Entry]] = {}
+        self._entries: dict[str, Entry] = {}
+        """Each file as it was first seen."""
+        self._digests: dict[Span, bytes] = {}
+        """Of the ranges for which the store named no version."""
         self._read_aheads: dict[int, ReadAhead] = {}
         """By thread, so that several can read one checkpoint."""
 
     @classmethod
-    def open(cls, connection: Connection, path: str) -> tuple[Self, str | None] | None:
+    def open(cls, connection: Connection, path: str) -> tuple["RemoteFolder", str | None] | None:
         """The folder at `path`, or the folder and name of the file there. None if there is neither."""
         found = connection.ask(_unless_absent, connection.files.info, path.rstrip("/"))
         if found is None or found["type"] == "directory":
             return found and (cls(connection, path), None)
         parent, name = posixpath.split(path.rstrip("/"))
         folder = cls(connection, parent)
-        folder._sizes[name] = found["size"]
+        folder._entries[name], folder._sizes[name] = found, found["size"]
         return folder, name
 
     def listing(self, usual_names: Sequence[str] = ()) -> list[str]:
         return sorted(self._list(""))
 
-    def child(self, folder: str) -> Self:
+    def _child(self, folder: str) -> Self:
         child = type(self)(self._connection, self._path(folder))
         child._listings[""] = self._list(folder.rstrip("/"))
         return child
@@ -97,17 +77,48 @@ class RemoteFolder(Source):
     def reading_ahead(self, spans: Iterable[Span]) -> "_ReadingAhead":
         return _ReadingAhead(self._read_aheads, spans, self._fetch)
 
+    def pin(self, names: Collection[str]) -> None:
+        for name in names:  # The listing that gives their versions is older than the read of the metadata.
+            self.size_if_present(name)
+
+    def confirm_unchanged(self) -> None:
+        """Ranges that came with no version are fetched again, since nothing else shows that they are of one file."""
+        super().confirm_unchanged()
+        with closing(Workers()) as workers:
+            for request in [workers.submit(self._fetch_again, span) for span in list(self._digests)]:
+                request.result()
+
+    def _changed_among(self, names: Collection[str]) -> Iterable[str]:
+        self._connection.files.invalidate_cache()
+        fresh = type(self)(self._connection, self._root)
+        for name in names:
+            if posixpath.dirname(posixpath.normpath(name)) in self._listings:
+                fresh._examine(name)
+            elif found := self._connection.ask(_unless_absent, self._connection.files.info, self._path(name)):
+                fresh._entries[name] = found
+        return self._differing(names, fresh)
+
+    def _differing(self, names: Collection[str], fresh: "RemoteFolder") -> list[str]:
+        return [
+            name
+            for name in names
+            if name not in fresh._entries or self._version(name).differs_from(fresh._version(name))
+        ]
+
+    def _version(self, name: str) -> Version:
+        return Version.of(self._entries[name], self._entries[name]["size"])
+
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
 
-    def _list(self, folder: str) -> dict[str, int]:
+    def _list(self, folder: str) -> dict[str, Entry]:
         if folder not in self._listings:
             path = self._path(folder)
             found = self._connection.ask(
                 _unless_absent, functools.partial(self._connection.files.ls, detail=True), path
             )
             self._listings[folder] = {
-                posixpath.basename(entry["name"].rstrip("/")) + "/" * (entry["type"] == "directory"): entry["size"]
+                posixpath.basename(entry["name"].rstrip("/")) + "/" * (entry["type"] == "directory"): dict(entry)
                 for entry in found or ()
                 if entry["name"].rstrip("/") != path
             }
@@ -115,7 +126,8 @@ class RemoteFolder(Source):
 
     def _examine(self, name: str) -> int | Finding:
         folder, base = posixpath.split(posixpath.normpath(name))
-        return self._list(folder).get(base, MISSING)
+        entry = self._list(folder).get(base)
+        return MISSING if entry is None else int(self._entries.setdefault(name, entry)["size"])
 
     def _open(self, name: str) -> AbstractContextManager[ReadInto]:
         return nullcontext(functools.partial(self._read_into, name))
@@ -124,24 +136,46 @@ class RemoteFolder(Source):
         with self.reading_ahead([Span(name, position, len(buffer))]) as ahead:
             while len(buffer):
                 request = ahead.request_for(Span(name, position, len(buffer)))
-                data = memoryview(self._connection.answer(request.data))[position - request.span.start :][: len(buffer)]
+                data = memoryview(request.data.result())[position - request.span.start :][: len(buffer)]
                 buffer[: len(data)] = data
                 buffer, position = buffer[len(data) :], position + len(data)
 
+    def _fetch_again(self, span: Span) -> None:
+        self._fetch(span)  # Its bytes are dropped here, so that the finished requests hold none.
+
     def _fetch(self, span: Span) -> bytes:
-        data = self._get_range(span)
-        if len(data) != span.length:
-            cause = f"{len(data):,} bytes of {quoted(span.file)} came for a range of {span.length:,}"
-            raise self._connection.failure(f"{cause}. The file has changed, or the answer was cut short")
+        asked_at = time.time()
+        data, version = self._connection.ask(self._get_pinned_range, span)
+        if span in self._digests or not self._version(span.file).vouches_for(version, asked_at):
+            digest = hashlib.sha256(data).digest()
+            if self._digests.setdefault(span, digest) != digest:
+                raise ChangedError(span.file)
         return data
 
-    def _get_range(self, span: Span) -> bytes:
-        files = self._connection.files
+    def _get_pinned_range(self, span: Span) -> Fetched:
+        try:
+            fetched = self._get_range(span)
+        except Exception as error:
+            # It is gone, or now ends before the range starts.
+            if not isinstance(error, FileNotFoundError) and status_of(error) not in (404, 410, 416):
+                raise
+            fetched = None
+        if fetched is None or self._version(span.file).differs_from(fetched.version):
+            raise ChangedError(span.file)
+        if len(fetched.data) != span.length:
+            cause = f"{len(fetched.data):,} bytes of {quoted(span.file)} came for a range of {span.length:,}"
+            raise CutShortError(f"{cause}, so the answer was cut short")
+        return fetched
+
+    def _get_range(self, span: Span) -> Fetched:
+        """fsspec does not say which version it read, so that is asked afterwards."""
+        files, path = self._connection.files, self._path(posixpath.normpath(span.file))
         # The others open a buffered file, which would read on past the range.
         options = {} if files.async_impl else {"cache_type": "none"}
-        path = self._path(posixpath.normpath(span.file))
-        data: bytes = files.cat_file(path, start=span.start, end=span.start + span.length, **options)
-        return data
+        data = files.cat_file(path, start=span.start, end=span.start + span.length, **options)
+        files.invalidate_cache()
+        entry = files.info(path)
+        return Fetched(data, Version.of(entry, entry["size"]))
 
 
 def _unless_absent(function: Callable[[str], Any], path: str) -> Any:

@@ -1,13 +1,14 @@
 """What every place that holds a checkpoint offers: names, sizes, and stretches of files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import PurePath
 from typing import NamedTuple, TypeAlias
 
+from refshard.errors import UnavailableError
 from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, problem
-from refshard.text import format_bytes
+from refshard.text import format_bytes, quoted
 
 BLOCK_BYTES = 2**20
 """Data moves in blocks that stay in the processor's cache between the read, the checksum and the copy."""
@@ -16,6 +17,16 @@ MISSING = Finding("missing-file", "the file is missing")
 
 ReadInto: TypeAlias = Callable[[int, memoryview], None]
 """Fills a buffer from a position in an open file."""
+
+
+class ChangedError(UnavailableError):
+    """A file is no longer the one that was there when the checkpoint was opened."""
+
+    def __str__(self) -> str:
+        return (
+            f"{quoted(self.args[0])} has changed or gone since the checkpoint was opened, which is no sign of damage. "
+            "Old and new bytes are never mixed: wait until it has been written, and start again."
+        )
 
 
 class Span(NamedTuple):
@@ -63,7 +74,7 @@ class Source(ABC):
     """A folder, on a disk or at a URL. Names come from untrusted metadata, so none may lead out of it.
 
     What is wrong with a file is a `CheckpointError`. What keeps us from finding out, such as a refused login, is an
-    `UnavailableError`.
+    `UnavailableError`. Each file is held to the version that was first seen: a read of another raises `ChangedError`.
     """
 
     most_listings = 2000
@@ -71,14 +82,18 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self._sizes: dict[str, int | Finding] = {}
+        self._children: list[Source] = []
 
     @abstractmethod
     def listing(self, usual_names: Sequence[str] = ()) -> list[str]:
         """The names in it, with a slash after each folder's. Where nothing can be listed, the usual ones that exist."""
 
     @abstractmethod
-    def child(self, folder: str) -> "Source":
-        """A folder of the listing."""
+    def _child(self, folder: str) -> "Source": ...
+
+    @abstractmethod
+    def _changed_among(self, names: Collection[str]) -> Iterable[str]:
+        """Those of these examined files that a fresh look shows to be gone, or of another version."""
 
     @abstractmethod
     def _examine(self, name: str) -> int | Finding:
@@ -86,6 +101,32 @@ class Source(ABC):
 
     @abstractmethod
     def _open(self, name: str) -> AbstractContextManager[ReadInto]: ...
+
+    def child(self, folder: str) -> "Source":
+        """A folder of the listing."""
+        self._children.append(child := self._child(folder))
+        return child
+
+    def pin(self, names: Collection[str]) -> None:
+        """Fix these files' versions now, so that they belong with the metadata that has been read."""
+        examined = len(self._sizes)
+        earlier = self._present()
+        self.look_up(names)
+        if len(self._sizes) > examined:
+            self._refuse_changes(earlier)
+
+    def confirm_unchanged(self) -> None:
+        """Raise if any file has changed since it was first seen, whether it was read before that or not at all."""
+        self._refuse_changes(self._present())
+        for child in self._children:
+            child.confirm_unchanged()
+
+    def _present(self) -> list[str]:
+        return [name for name, size in list(self._sizes.items()) if not isinstance(size, Finding)]
+
+    def _refuse_changes(self, names: Collection[str]) -> None:
+        for name in self._changed_among(names):
+            raise ChangedError(name)
 
     def look_up(self, names: Iterable[str]) -> None:  # noqa: B027
         """A hint that these files' sizes will be asked for."""

@@ -1,17 +1,21 @@
 """A folder on a web server, which may list its files wholly, in part or not at all."""
 
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing, suppress
 from typing import Any, Self
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from refshard.errors import UnavailableError
 from refshard.storage.findings import Finding
+from refshard.storage.sources.connection import Connection, status_of
+from refshard.storage.sources.ranges import Fetched, checked_range, range_headers, web_page_cause
 from refshard.storage.sources.read_ahead import Workers
-from refshard.storage.sources.remote import Connection, RemoteFolder
-from refshard.storage.sources.source import MISSING, Span
+from refshard.storage.sources.remote import RemoteFolder
+from refshard.storage.sources.source import MISSING, Source, Span
 from refshard.text import quoted
+
+_NO_INDEX_PAGE = {*range(400, 500), 501} - {408, 429}
 
 
 class _RefusedError(UnavailableError):
@@ -51,15 +55,25 @@ class WebFolder(RemoteFolder):
             raise refusal
         return sorted(names)
 
-    def child(self, folder: str) -> Self:
+    def _child(self, folder: str) -> Self:
         return type(self)(self._connection, self._path(folder))
 
     def look_up(self, names: Iterable[str]) -> None:
         asked = [name for name in names if name not in self._sizes and not self.leads_out(name)]
         with closing(Workers()) as workers:
-            for name, request in [(name, workers.submit(self._head, name)) for name in asked]:
+            for name, request in [(name, workers.submit(self._examine, name)) for name in asked]:
                 with suppress(_RefusedError):
-                    self._sizes[name] = self._connection.answer(request)
+                    self._sizes[name] = request.result()
+
+    def pin(self, names: Collection[str]) -> None:
+        Source.pin(self, names)  # No listing gives the versions.
+
+    def _changed_among(self, names: Collection[str]) -> Iterable[str]:
+        fresh = type(self)(self._connection, self._root)
+        fresh.look_up(names)
+        for name in names:
+            fresh.size_if_present(name)  # A refusal is no change, and is raised as what it is.
+        return self._differing(names, fresh)
 
     def _path(self, name: str) -> str:
         return urlunsplit(self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(name, errors='replace')}"))
@@ -70,7 +84,7 @@ class WebFolder(RemoteFolder):
         try:
             links = self._connection.files.ls(self._path(""), detail=False)
         except Exception as error:
-            if isinstance(error, FileNotFoundError) or 400 <= _status(error) < 500:
+            if isinstance(error, FileNotFoundError) or status_of(error) in _NO_INDEX_PAGE:
                 return []
             raise
         names = [unquote(link.removeprefix(root)) for link in links if link.startswith(root) and "?" not in link]
@@ -83,28 +97,35 @@ class WebFolder(RemoteFolder):
         try:
             found = self._connection.files.info(self._path(name))
         except FileNotFoundError as wrapped:  # fsspec wraps every failure in this, a refused connection too.
-            error = wrapped.__cause__
-            if error is None or _status(error) in (404, 410):
+            error, status = wrapped.__cause__, status_of(wrapped)
+            if error is None or status in (404, 410):
                 return MISSING
-            if _status(error) in (401, 403):
-                raise self._refusal(f"the server answers {_status(error)} for {quoted(name)}") from None
-            raise error from None
+            if status in (401, 403):
+                raise self._refusal(f"the server answers {status} for {quoted(name)}") from None
+            raise error from error.__cause__
         if found.get("mimetype") == "text/html":
-            raise self._refusal(f"the server sends a web page for {quoted(name)}, as it would to ask for a login")
+            raise self._refusal(web_page_cause(name))
         if found["size"] is None:
             raise self._connection.failure(f"the server does not give the size of {quoted(name)}")
-        return int(found["size"])
+        return int(self._entries.setdefault(name, found)["size"])
 
-    def _refusal(self, cause: str) -> _RefusedError:
-        return _RefusedError(*self._connection.failure(cause).args)
+    def _refusal(self, cause: str) -> UnavailableError:
+        return self._connection.failure(cause, _RefusedError)
 
-    def _get_range(self, span: Span) -> bytes:
-        # Unlike `cat_file`, an open file does not download everything from a server that ignores ranges.
-        with self._connection.files.open(self._path(span.file), size=self.size(span.file), cache_type="none") as file:
-            file.seek(span.start)
-            data: bytes = file.read(span.length)
-        return data
+    def _get_range(self, span: Span) -> Fetched:
+        from fsspec.asyn import sync
 
+        answer = sync(self._connection.files.loop, self._request_range, span)
+        return checked_range(span, self.size(span.file), *answer)
 
-def _status(error: Any) -> int:
-    return int(getattr(error, "status", 0))
+    async def _request_range(self, span: Span) -> tuple[int, Any, bytes]:
+        """An answer's status, headers and body. fsspec's own reads give the body alone, whatever it is."""
+        files = self._connection.files
+        options = files.kwargs | {"headers": {**files.kwargs.get("headers", {}), **range_headers(span)}}
+        session = await files.set_session()
+        async with session.get(files.encode_url(self._path(span.file)), **options) as answer:
+            parts, room = [], span.length + 1  # A server that ignores ranges would send the whole file.
+            while room and (part := await answer.content.read(room)):
+                parts.append(part)
+                room -= len(part)
+            return answer.status, answer.headers, b"".join(parts)

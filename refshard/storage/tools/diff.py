@@ -76,11 +76,12 @@ def diff(
                 result.differences.append(_damage(side, entry.problem))
             else:
                 result.differences.append(_difference(f"only-in-{side.lower()}", key, f"only in {side}"))
+    for checkpoint in (a, b):
+        checkpoint.store.source.confirm_unchanged()
     return result
 
 
 def _spans(own: Checkpoint, other: Checkpoint, keys: list[str]) -> Iterator[Span]:
-    own.store.source.look_up(own.files)
     return (span for key in keys if key in own and key in other for span in own.entries[key].spans())
 
 

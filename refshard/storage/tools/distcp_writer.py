@@ -5,7 +5,7 @@ import math
 import uuid
 import zipfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, cast
@@ -69,7 +69,8 @@ class DistcpWriter:
         self._written.append(_Written(source, source.offsets, source.sizes, places))
         return True
 
-    def finish(self) -> None:
+    def finish(self, other_fields: Mapping[str, object]) -> None:
+        """Write the metadata, with these fields of a framework's beside torch's own."""
         meta: dict[str, object] = {"checkpoint_id": None, "save_id": str(uuid.uuid4()), "load_id": None, "modules": []}
         metadata = _instance(
             f"{METADATA_MODULE}.Metadata",
@@ -78,6 +79,7 @@ class DistcpWriter:
             storage_data=Items(pair for written in self._written for pair in _locate(written)),
             storage_meta=_instance(f"{METADATA_MODULE}.StorageMeta", **meta),
             version="1.0.0",
+            **other_fields,
         )
         (self._folder / ".metadata").write_bytes(Pickler(4).dumps(metadata))
 

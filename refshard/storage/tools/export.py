@@ -6,15 +6,17 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from refshard.dtypes import as_dtype
 from refshard.errors import InputError
 from refshard.storage.checkpoint import Checkpoint
 from refshard.storage.entries import Advance, no_progress
 from refshard.storage.formats.safetensors import INDEX_SUFFIX
+from refshard.storage.tools.casting import config_for_dtype
 from refshard.storage.tools.renaming import naming_notes
 from refshard.storage.tools.safetensors_writer import ExportedTensor, SafetensorsFile, exported_tensors
 from refshard.storage.tools.staging import refusing_damage, staged
 from refshard.storage.tools.verify import refuse_damage
-from refshard.text import counted, printable, quoted
+from refshard.text import counted, printable, quoted, shown_url
 
 DEFAULT_SHARD_SIZE = "5GB"
 _MOST_SHARDS = 99_999
@@ -35,7 +37,7 @@ def export(
 ) -> Exported:
     """Write each tensor under its key to one file, with one in memory at a time. `dtype` is for the floating ones."""
     if not os.fspath(target).endswith(".safetensors"):
-        raise InputError(f"{os.fspath(target)!r} must end in .safetensors. To write a folder, add --format hf.")
+        raise InputError(f"{quoted(os.fspath(target))} must end in .safetensors. To write a folder, add --format hf.")
     with refusing_damage(source):
         notes = refuse_damage(source)
         file = SafetensorsFile(Path(target).name, exported_tensors(source, dtype))
@@ -53,13 +55,16 @@ def export_folder(
     max_shard_size: str = DEFAULT_SHARD_SIZE,
     config: Path | None = None,
 ) -> Exported:
-    """Write safetensors files and their index as `save_pretrained` does, and a copy of `config` as config.json."""
+    """Write safetensors files and their index as `save_pretrained` does, and `config`, with any new dtype, beside."""
     if os.fspath(target).endswith(".safetensors"):
-        raise InputError(f"--format hf writes a folder, and {os.fspath(target)!r} is a file's name. Drop one of them.")
+        shown = quoted(os.fspath(target))
+        raise InputError(f"--format hf writes a folder, and {shown} is a file's name. Drop one of them.")
     limit, extras = parse_size(max_shard_size), {} if config is None else {"config.json": _read_config(config)}
     with refusing_damage(source):
         notes = refuse_damage(source)
         files = _shards(exported_tensors(source, dtype), limit)
+        if config is not None and dtype is not None:
+            extras["config.json"] = config_for_dtype(extras["config.json"], source, as_dtype(dtype).name)
         extras[f"model{INDEX_SUFFIX}"] = _index(files)
         spans = (span for file in files for span in file.spans())
         with staged(target, source, sum(file.size for file in files)) as path, source.store.source.reading_ahead(spans):
@@ -70,6 +75,8 @@ def export_folder(
                 (path / name).write_bytes(data)
     if config is None:
         notes.append("from_pretrained needs the model's config.json too: copy it in, or give --config.")
+        if dtype is not None:
+            notes.append(f"It casts the weights to that file's dtype, so set that to {as_dtype(dtype).name}.")
     return _result(source, files, notes)
 
 
@@ -86,7 +93,7 @@ def _read_config(path: Path) -> bytes:
     path = path.expanduser()
     path = path / "config.json" if path.is_dir() else path
     if not path.is_file():
-        raise InputError(f"--config {str(path)!r} is not a file. Give the model's config.json.")
+        raise InputError(f"--config {shown_url(str(path))!r} is not a file. Give the model's config.json.")
     return path.read_bytes()
 
 

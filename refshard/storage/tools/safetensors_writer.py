@@ -8,16 +8,15 @@ from typing import IO
 
 import numpy as np
 
-from refshard.dtypes import Array, as_bytes, as_dtype, is_floating
+from refshard.dtypes import Array, as_bytes
 from refshard.errors import InputError
 from refshard.storage.checkpoint import Checkpoint
 from refshard.storage.entries import Advance, StoredTensor
 from refshard.storage.formats.safetensors_header import LARGEST_HEADER
 from refshard.storage.records.element_types import ELEMENT_TYPES, SAFETENSORS_CODES
 from refshard.storage.sources.source import BLOCK_BYTES, Span
+from refshard.storage.tools.casting import cast_target, is_castable
 from refshard.text import format_bytes, quoted
-
-_CAST_TARGETS = "bfloat16", "float16", "float32", "float64"
 
 
 @dataclass
@@ -54,19 +53,11 @@ class ExportedTensor:
 
 def exported_tensors(source: Checkpoint, dtype: str | None) -> list[ExportedTensor]:
     """Every tensor, with the floating ones to be cast to `dtype`."""
-    cast_to = None if dtype is None else as_dtype(dtype).name
-    if cast_to not in (None, *_CAST_TARGETS):
-        raise InputError(
-            f"--dtype {cast_to} would need scales or rounding rules. Choose from {', '.join(_CAST_TARGETS)}."
-        )
+    cast_to = cast_target(source, dtype)
     return [
-        ExportedTensor(name, tensor, cast_to if cast_to and _is_castable(tensor) else tensor.dtype_name)
+        ExportedTensor(name, tensor, cast_to if cast_to and is_castable(tensor) else tensor.dtype_name)
         for name, tensor in source.tensors.items()
     ]
-
-
-def _is_castable(tensor: StoredTensor) -> bool:
-    return is_floating(tensor.dtype) and not tensor.dtype.names
 
 
 class SafetensorsFile:

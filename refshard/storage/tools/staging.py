@@ -13,14 +13,15 @@ from refshard.storage.checkpoint import Checkpoint
 from refshard.storage.findings import UNSUPPORTED, CheckpointError
 from refshard.storage.sources.local import LocalFolder
 from refshard.storage.sources.opening import is_url
-from refshard.text import format_bytes
+from refshard.text import format_bytes, shown_url
 
 
 @contextmanager
 def staged(target: str | os.PathLike[str], source: Checkpoint, least_bytes: int) -> Iterator[Path]:
     """A path to create, which becomes `target` if the block ends well. It lies in a hidden folder near `target`."""
     if is_url(os.fspath(target)):
-        raise InputError(f"{os.fspath(target)!r} is a URL, and only local paths are written. Write here, then upload.")
+        shown = shown_url(os.fspath(target))
+        raise InputError(f"{shown!r} is a URL, and only local paths are written. Write here, then upload.")
     typed = Path(os.path.expanduser(target))
     # Resolved first, so that `a/b/../../c` makes no `a/b`. Folders that it does need are made last.
     final = Path(os.path.realpath(typed.parent), typed.name) if typed.name != ".." else typed.resolve()
@@ -36,6 +37,7 @@ def staged(target: str | os.PathLike[str], source: Checkpoint, least_bytes: int)
         work = Path(folder, "unfinished")
         try:
             yield work
+            source.store.source.confirm_unchanged()
             for path in work.iterdir() if work.is_dir() else [work]:
                 _flush_to_disk(path)
             _check_target(final, source)
@@ -54,10 +56,9 @@ def refusing_damage(source: Checkpoint) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        found = error.finding
-        advice = (
-            "" if found.kind == UNSUPPORTED else f"; `refshard ckpt verify` lists all the damage in {source.path!r}"
-        )
+        source.store.source.confirm_unchanged()  # A save that is under way looks like damage.
+        found, shown = error.finding, shown_url(source.path)
+        advice = "" if found.kind == UNSUPPORTED else f"; `refshard ckpt verify` lists all the damage in {shown!r}"
         cause = f"{found.cause}. Nothing was written{advice}"
         raise CheckpointError(replace(found, cause=cause)) from None
 

@@ -11,7 +11,7 @@ from refshard.storage.entries import StoredTensor, StoredValue
 from refshard.storage.findings import CheckpointError, brief
 from refshard.storage.formats.file_names import natural_order
 from refshard.storage.tools.verify import layout_findings
-from refshard.text import counted
+from refshard.text import counted, shown_url
 
 _LARGEST_SHOWN_VALUE = 2**16
 
@@ -33,7 +33,7 @@ def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
     with store.source.reading_ahead(span for value in values if _is_shown(value) for span in value.spans()):
         shown = list(map(_value, values))
     return {
-        "path": checkpoint.path,
+        "path": shown_url(checkpoint.path),
         "format": checkpoint.format,
         "framework": checkpoint.framework,
         "bytes": sum(tensor["bytes"] for tensor in tensors),

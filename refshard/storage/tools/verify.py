@@ -42,15 +42,30 @@ def verify(checkpoint: Checkpoint, advance: Advance = no_progress) -> Verificati
     result = Verification(list(layout_findings(checkpoint)), list(checkpoint.notes))
     entries = [entry for entry in checkpoint.entries.values() if not entry.problem]
     checks = [_RecordCheck(entry, range(len(entry.records)), result) for entry in entries]
-    checkpoint.store.source.look_up(checkpoint.files)
     with checkpoint.store.source.reading_ahead(span for check in checks for span in check.spans()):
         for check in checks:
             check.run(advance)
+    _verify_weights_beside(checkpoint, result)
+    checkpoint.store.source.confirm_unchanged()
     if checkpoint.unlisted:
         first = printable(checkpoint.unlisted[0][0])
         result.notes.append(f"No chunk uses {counted(len(checkpoint.unlisted), 'record')}, the first of {first}.")
     result.limits = _limits(checkpoint, result)
     return result
+
+
+def _verify_weights_beside(checkpoint: Checkpoint, result: Verification) -> None:
+    try:
+        beside = checkpoint.weights_beside()
+    except CheckpointError as error:
+        result.findings.append(error.finding)
+        return
+    if beside is not None:
+        found = verify(beside)
+        result.findings += found.findings
+        result.records_checked += found.records_checked
+        result.records_without_crc += found.records_without_crc
+        result.notes.append("The weights that transformers would load from the folder were checked too.")
 
 
 def layout_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -65,7 +80,7 @@ def refuse_damage(checkpoint: Checkpoint) -> list[str]:
 
     A writer calls this first and then reads, so that the bulk of the data is read once.
     """
-    result = Verification(list(layout_findings(checkpoint)))
+    result = Verification(list(layout_findings(checkpoint)), list(checkpoint.choice_notes))
     checks = (
         [] if result.findings else [_RecordCheck(e, _unread_chunks(e), result) for e in checkpoint.entries.values()]
     )
