@@ -76,9 +76,12 @@ class CheckerError(RefshardError):
         )
 
 
-def as_own_fault(error: BaseException, place: str) -> CheckerError:
+def as_own_fault(error: BaseException, place: str) -> RefshardError:
+    """The error to report for one that we did not expect. A full disk is nobody's fault."""
     import traceback
 
+    if is_full_disk(error):
+        return error if isinstance(error, FullDiskError) else FullDiskError()
     return error if isinstance(error, CheckerError) else CheckerError(place, "".join(traceback.format_exception(error)))
 
 

@@ -23,6 +23,8 @@ def command(
 ) -> None:
     """Record the first steps of a real job: torchrun ... -m refshard record --out DIR SCRIPT [ARGS]...
 
+    With --jitter, what the script writes is thrown away.
+
     Options go before SCRIPT. Compare two records with: refshard compare DIR_A DIR_B
     """
     require_simulator("record")

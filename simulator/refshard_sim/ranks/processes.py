@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from refshard.errors import InputError, UnavailableError
 from refshard.text import quoted
 from refshard_sim.ranks.forkserver import STACK_SIGNAL
 from refshard_sim.ranks.sites import Frame
+from refshard_sim.views.scratch import Scratch
 
 MAX_RANKS = 64
 
@@ -144,7 +144,8 @@ class ForkServer:
         self._lock = threading.RLock()
         self._serials = itertools.count()
         self._wanted_modules: dict[str, None] = {}
-        self._directory = Path(tempfile.mkdtemp(prefix="refshard-"))
+        self._scratch = Scratch()
+        self._directory = self._scratch.path
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - lives as long as the server
         self._connection, far_end = Pipe()
         arguments = [str(far_end.fileno()), str(self._owner), str(self._directory), *map(os.path.abspath, sys.path)]
@@ -249,7 +250,7 @@ class ForkServer:
             self._process.terminate()
             self._process.wait()
             self._log.close()
-            shutil.rmtree(self._directory, ignore_errors=True)
+            self._scratch.remove()
 
 
 _servers: dict[str, ForkServer] = {}

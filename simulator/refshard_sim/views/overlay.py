@@ -16,10 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refshard_sim.views.changes import Change
-from refshard_sim.views.linux import call
+from refshard_sim.views.linux import SHARED_MEMORY, libc
 from refshard_sim.views.view import View
-
-SHARED_MEMORY = "/dev/shm"
 
 _NEW_MOUNTS = 0x20000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
@@ -37,18 +35,19 @@ class _Mount(NamedTuple):
 
 
 def enter(view: View, shared: Sequence[str]) -> None:
-    """Move this thread into the view. The caller holds the view's lock. An `OSError` leaves it where it was."""
+    """Move this thread into the view. The caller holds the view's lock. If it cannot mount, it stays where it was."""
     directory, members = os.getcwd(), view.folder / "members"
     with open("/proc/thread-self/ns/mnt") as outside:
         if not _join(members):
-            call("unshare", _NEW_MOUNTS)
+            libc("unshare", _NEW_MOUNTS)
             try:
                 _mount("none", "/", flags=_RECURSIVE | _SLAVE)
-                _build_root(view, shared)
+                _build_root(view)
             except OSError:
-                call("setns", outside.fileno(), _NEW_MOUNTS)
+                libc("setns", outside.fileno(), _NEW_MOUNTS)
                 os.chdir(directory)
                 raise
+    _keep_real(view, shared)
     with members.open("a") as file:
         print(os.getpid(), os.stat("/proc/thread-self/ns/mnt").st_ino, file=file)
     os.chroot(view.folder / "root")
@@ -60,13 +59,13 @@ def _join(members: Path) -> bool:
         pid, number = map(int, line.split())
         with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/ns/mnt") as namespace:
             if os.fstat(namespace.fileno()).st_ino == number:
-                call("unshare", _NEW_MOUNTS)  # Threads share their root until this, and then cannot join.
-                call("setns", namespace.fileno(), _NEW_MOUNTS)
+                libc("unshare", _NEW_MOUNTS)  # Threads share their root until this, and then cannot join.
+                libc("setns", namespace.fileno(), _NEW_MOUNTS)
                 return True
     return False
 
 
-def _build_root(view: View, shared: Sequence[str]) -> None:
+def _build_root(view: View) -> None:
     root = view.folder / "root"
     root.mkdir(exist_ok=True)
     for mount in _mounts():
@@ -79,10 +78,18 @@ def _build_root(view: View, shared: Sequence[str]) -> None:
             _mount(mount.path, target, flags=_BIND)
         else:
             _cover(view, mount.path, target)
-    for path in [*map(str, view.scratch), *shared, *_sockets()]:
-        if os.path.exists(path) and os.path.realpath(f"{root}{path}") == f"{root}{path}":
-            with contextlib.suppress(FileNotFoundError):  # The view has removed it, or its owner has.
-                _mount(path, f"{root}{path}", flags=_BIND)
+    _keep_real(view, [*map(str, view.scratch), *_sockets()])
+
+
+def _keep_real(view: View, paths: Sequence[str]) -> None:
+    for path in filter(os.path.exists, paths):
+        target = f"{view.folder}/root{path}"
+        if os.path.realpath(target) != target:  # The run has put a link in its way.
+            continue
+        if os.path.isdir(path):
+            os.makedirs(target, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # A socket that the run or its server has removed.
+            _mount(path, target, flags=_BIND)
 
 
 def _mounts() -> list[_Mount]:
@@ -156,7 +163,7 @@ def _opened(path: str) -> Iterator[str]:
 
 
 def _mount(source: str, target: str, kind: str | None = None, flags: int = 0, options: str | None = None) -> None:
-    call("mount", source, target, kind, flags, options)
+    libc("mount", source, target, kind, flags, options)
 
 
 def changes_of(view: View) -> Iterator[Change]:

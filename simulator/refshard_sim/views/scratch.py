@@ -1,6 +1,7 @@
 """Temporary folders that a later run clears if their owner was killed."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -9,8 +10,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from refshard_sim.views.linux import SHARED_MEMORY
+
 _PREFIX = "refshard-"
 _LOCK = "refshard-scratch.lock"
+_OUTSIDE = "outside"
 _REMOVAL_TRIES = 3
 
 
@@ -23,33 +27,57 @@ class Scratch:
     def __init__(self, parent: str | None = None, name: str | None = None) -> None:
         folder = Path(parent or tempfile.gettempdir()).resolve()
         _clear_stale(folder)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder))
+        self._is_shared = name is not None
+        self._create(folder)
+        while name is not None and not self._share(folder / f"{_PREFIX}{name}"):
+            self._create(folder)
+
+    def _create(self, parent: Path) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         # Locked before it has its name, so that no one finds it unlocked.
         self._lock = open(self.path / "new.lock", "w+b")  # noqa: SIM115 - held until `remove`
         fcntl.flock(self._lock, fcntl.LOCK_SH)
         os.rename(self.path / "new.lock", self.path / _LOCK)
-        self._is_shared = name is not None
-        if name is not None:
-            self._share(folder / f"{_PREFIX}{name}")
 
-    def _share(self, path: Path) -> None:
+    def _share(self, path: Path) -> bool:
+        """Give our folder that path, or join the one that has it. False if that was being removed just then."""
+        own, self.path = self.path, path
         try:
-            os.rename(self.path, path)
-        except OSError:
+            os.rename(own, path)
+            return True
+        except OSError as error:
             self._lock.close()
-            remove_tree(self.path)
-            if path.lstat().st_uid != os.geteuid():
+            remove_tree(own)
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            self._lock = open(path / _LOCK, "r+b")  # noqa: SIM115 - held until `remove`
+        with contextlib.suppress(FileNotFoundError):
+            if path.lstat().st_uid != os.geteuid():
+                raise PermissionError(errno.EACCES, "Another user owns it", str(path))
+            self._lock = open(path / _LOCK, "a+b")  # noqa: SIM115 - held until `remove`
             fcntl.flock(self._lock, fcntl.LOCK_SH)
-        self.path = path
+            if os.fstat(self._lock.fileno()).st_nlink:
+                return True
+        return False
+
+    def leave(self) -> None:
+        """In a fork: leave the folder to the parent."""
+        self._lock.close()
 
     def remove(self) -> None:
         self._lock.close()
         if self._is_shared:
             _remove_if_unused(self.path)
         else:
-            remove_tree(self.path)
+            _remove_scratch(self.path)
+
+
+def view_scratch(name: str | None = None) -> list[Scratch]:
+    """A view's `scratch`. What a run puts in shared memory stays in memory, since GPUs cannot pin a disk's pages."""
+    folders = [Scratch(name=name)]
+    if not folders[0].path.is_relative_to(SHARED_MEMORY):
+        with contextlib.suppress(OSError):  # Then the run cannot write there either.
+            folders.append(Scratch(SHARED_MEMORY, name))
+    return folders
 
 
 def _clear_stale(parent: Path) -> None:
@@ -63,7 +91,30 @@ def _remove_if_unused(folder: Path) -> None:
         if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
             with open(folder / _LOCK, "r+b") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                remove_tree(folder)
+                _remove_scratch(folder)
+
+
+def _remove_scratch(folder: Path) -> None:
+    for notes in folder.glob(f"views/*/{_OUTSIDE}"):
+        remove_outside(notes.parent)
+    # The lock goes last, so that a later run finishes a removal that is cut short.
+    for part in folder.glob("*/"):
+        remove_tree(part)
+    remove_tree(folder)
+
+
+def note_outside(view_folder: Path, path: str) -> None:
+    """Note a link or a socket that a run is about to make in the real temporary folder."""
+    with open(view_folder / _OUTSIDE, "ab") as notes:
+        notes.write(os.fsencode(path) + b"\0")
+
+
+def remove_outside(view_folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for path in map(Path, os.fsdecode((view_folder / _OUTSIDE).read_bytes()).split("\0")[:-1]):
+            if path.readlink().is_relative_to(view_folder) if path.is_symlink() else path.is_socket():
+                path.unlink(missing_ok=True)
+        (view_folder / _OUTSIDE).unlink()
 
 
 def remove_tree(folder: Path) -> None:

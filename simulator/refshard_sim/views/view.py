@@ -3,13 +3,13 @@
 import contextlib
 import os
 import shutil
-import stat
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
 from refshard.errors import FullDiskError, InputError, UnavailableError
 from refshard.text import quoted
+from refshard_sim.views.linux import copy_file
 
 # A write that fails leaves a few blocks free, and more on a file system that reserves them ahead.
 _LEAST_FREE_BYTES = 2**18
@@ -61,7 +61,8 @@ class View:
             _copy_layer(source, layer)
 
     def stop(self, reason: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self.stop_file.open("ab") as file:
+        # If this fails, the folder is gone or the disk is full, and the checks say that instead.
+        with contextlib.suppress(OSError), self.stop_file.open("ab") as file:
             file.write(os.fsencode(reason) + b"\0")
 
     def check(self) -> None:
@@ -108,12 +109,9 @@ def _copy_layer(source: Path, target: Path) -> None:
     for entry in os.scandir(source):
         copy = target / entry.name
         with contextlib.suppress(FileNotFoundError):  # A writer in the background has removed it since.
-            status = entry.stat(follow_symlinks=False)
-            if stat.S_ISDIR(status.st_mode):
+            if entry.is_dir(follow_symlinks=False):
                 copy.mkdir()
                 _copy_layer(Path(entry), copy)
-            elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-                shutil.copyfile(entry, copy, follow_symlinks=False)
+                shutil.copystat(entry, copy)
             else:
-                os.mknod(copy, status.st_mode, status.st_rdev)
-            shutil.copystat(entry, copy, follow_symlinks=False)
+                copy_file(entry.path, str(copy))

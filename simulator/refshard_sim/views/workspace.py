@@ -6,14 +6,12 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from refshard.errors import FullDiskError, UnavailableError, is_full_disk
 from refshard_sim.views.keeping import check_keep_folder, keep_run
-from refshard_sim.views.overlay import SHARED_MEMORY
-from refshard_sim.views.scratch import Scratch, remove_tree
+from refshard_sim.views.scratch import remove_tree, view_scratch
 from refshard_sim.views.view import Snapshot, View
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -45,7 +43,9 @@ class Workspace:
             for number in _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ():
                 if signal.getsignal(number) == signal.SIG_DFL:
                     self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
-            self._scratch = self._cleanup.enter_context(scratch_folders())
+            for scratch in view_scratch():
+                self._cleanup.callback(scratch.remove)
+                self._scratch += (scratch.path,)
             self._cleanup = self._cleanup.pop_all()
         return self
 
@@ -89,16 +89,3 @@ class Workspace:
             for view in list(self._views.values()):  # This ends the jobs of other threads.
                 view.stop(self._stopped)
             raise _Signalled
-
-
-@contextlib.contextmanager
-def scratch_folders(name: str | None = None) -> Iterator[tuple[Path, ...]]:
-    """A view's `scratch`. What a run puts in shared memory stays in memory, since GPUs cannot pin a disk's pages."""
-    with contextlib.ExitStack() as cleanup:
-        folders = [Scratch(name=name)]
-        cleanup.callback(folders[0].remove)
-        if not folders[0].path.is_relative_to(SHARED_MEMORY):
-            with contextlib.suppress(OSError):
-                folders.append(Scratch(SHARED_MEMORY, name))
-                cleanup.callback(folders[1].remove)
-        yield tuple(folder.path for folder in folders)

@@ -1,17 +1,19 @@
 """`torchrun ... -m refshard record`: one process of a real job, with a recorder around its script."""
 
 import contextlib
+import hashlib
 import os
 import sys
 import time
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 
-from refshard.errors import InputError, as_own_fault
+from refshard.errors import FullDiskError, InputError, as_own_fault, is_full_disk
 from refshard.text import quoted
 from refshard.training.records.schema import rank_folder
 from refshard_sim.bridge.training import default_store
@@ -19,6 +21,7 @@ from refshard_sim.capture.training.recorder import Recorder
 from refshard_sim.capture.training.settings import Jitter, Recording, check_steps
 from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.rank_main import run_as_main
+from refshard_sim.views.standalone import continue_in_view
 
 _PATIENCE_SECONDS = 600.0
 _COUNTER = "refshard/recorded"
@@ -54,7 +57,10 @@ class _Torchrun:
         _leave(0)
 
     def fail(self, error: BaseException) -> NoReturn:
-        reason = error if isinstance(error, OSError) else as_own_fault(error, "while recording")
+        if is_full_disk(error):
+            reason: BaseException = FullDiskError(self._folder)
+        else:
+            reason = error if isinstance(error, OSError) else as_own_fault(error, "while recording")
         print(f"refshard: {reason}", file=sys.stderr)
         _leave(2)
 
@@ -65,14 +71,35 @@ def _leave(status: int) -> NoReturn:
     os._exit(status)
 
 
+def _name_of_job(folder: Path) -> str:
+    """The same on all ranks of this job, and on no other job's."""
+    facts = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")]
+    return hashlib.sha256(ascii([os.geteuid(), os.path.realpath(folder), *facts]).encode()).hexdigest()[:16]
+
+
+def _jittered_recorder(recording: Recording, host: _Torchrun, job: Job, rank: int) -> Recorder:
+    """The script's numbers are disturbed, so it goes on in a view, where only this rank's record is real."""
+    real = rank_folder(recording.folder, rank).resolve()
+    real.mkdir(parents=True)
+    view = continue_in_view(_name_of_job(recording.folder), real, [job.script, *job.args])
+    # A recorder makes its own folder, and the real one had to exist before the view did.
+    recorder = Recorder(replace(recording, folder=view.record_folder, jitter=Jitter()), host)
+    made = rank_folder(view.record_folder, rank)
+    made.rmdir()
+    made.symlink_to(real)
+    return recorder
+
+
 def record_script(script: str, args: Sequence[str], folder: Path, steps: int, module: bool, jitter: bool) -> None:
     """Run the script in this process, which ends at the optimizer step after the last that is recorded."""
     check_steps(steps)
     job = Job(script, tuple(args), module=module)
-    recording = Recording(folder.absolute(), steps, jitter=Jitter() if jitter else None, may_be_killed=True)
-    if rank_folder(folder, int(os.environ.get("RANK", 0))).exists():
+    recording = Recording(folder.absolute(), steps, may_be_killed=True)
+    rank = int(os.environ.get("RANK", 0))
+    if rank_folder(folder, rank).exists():
         raise InputError(f"{quoted(str(folder))} holds a record already. Give another folder, or remove that one.")
-    recorder = Recorder(recording, _Torchrun(folder))
+    host = _Torchrun(folder)
+    recorder = _jittered_recorder(recording, host, job, rank) if jitter else Recorder(recording, host)
     recorder.install()
     sys.argv = [script, *args]
     try:

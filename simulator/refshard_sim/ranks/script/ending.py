@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import refshard_sim
-from refshard.errors import UnavailableError
+from refshard.errors import FullDiskError, UnavailableError, is_full_disk
 from refshard_sim import standin
 from refshard_sim.ranks.progress import is_lost_connection
 from refshard_sim.ranks.sites import Site, is_hidden, visible
@@ -79,6 +79,8 @@ def _unmet_need(error: BaseException) -> Ending | None:
         return None
     if cause := next((each for each in _chain(error) if isinstance(each, UnavailableError)), None):
         return Ending("unavailable", str(cause), _site_of(cause) if _site_of(cause).frames else site)
+    if is_full_disk(error):
+        return _ending_by_full_disk(error, site)
     if isinstance(error, SystemExit) and site.frames and site.frames[0][0] == argparse.__file__:
         return Ending("unavailable", "the script refused its arguments, and has said why above.", site)
     if standin.is_installed() and (missing := standin.missing_stand_in(error)):
@@ -94,7 +96,13 @@ def ending_by_fault(error: BaseException, site: Site) -> Ending:
     """The ending for an exception in refshard's own code."""
     if isinstance(error, UnavailableError):
         return Ending("unavailable", str(error), site)
+    if is_full_disk(error):
+        return _ending_by_full_disk(error, site)
     return Ending("fault", f"{type(error).__name__}: {error}", site, "".join(traceback.format_exception(error)))
+
+
+def _ending_by_full_disk(error: BaseException, site: Site) -> Ending:
+    return Ending("unavailable", f"{FullDiskError()}\n{type(error).__name__}: {error}", site)
 
 
 def _site_of(error: BaseException) -> Site:

@@ -25,6 +25,7 @@ from multiprocess.reduction import recv_handle
 from refshard.errors import UnavailableError
 from refshard_sim import standin
 from refshard_sim.bridge.groups import meet_through_file
+from refshard_sim.ranks.forkserver import STACK_SIGNAL
 from refshard_sim.ranks.script.ending import Ending, ending_by_exception, ending_by_exit, ending_by_fault
 from refshard_sim.ranks.script.job import Device, Job
 from refshard_sim.ranks.script.link import Link
@@ -135,7 +136,7 @@ def _enter_view(setup: RankSetup) -> Exception | None:
     """This comes before any thread starts, since a view holds only for the threads that start in it."""
     try:
         if setup.view:
-            enter(setup.view, setup.caches)
+            enter(setup.view, setup.caches, forwarded=[STACK_SIGNAL])
     except Exception as error:
         return error
     return None

@@ -18,7 +18,7 @@ from typing import Self, TextIO
 from multiprocess.connection import wait
 from multiprocess.reduction import send_handle
 
-from refshard.errors import CheckerError, InputError, UnavailableError
+from refshard.errors import CheckerError, FullDiskError, InputError, UnavailableError
 from refshard_sim.ranks.processes import (
     ForkServer,
     RankProcess,
@@ -34,8 +34,9 @@ from refshard_sim.ranks.script.job import Device, Job
 from refshard_sim.ranks.script.link import receive
 from refshard_sim.ranks.script.protocol import RELEASE, STACK, RankSetup, SnapshotRequest
 from refshard_sim.ranks.sites import Site
-from refshard_sim.views.caches import share_new_entries, shared_caches
-from refshard_sim.views.entering import changes_of
+from refshard_sim.views.caches import shared_caches
+from refshard_sim.views.entering import tidy
+from refshard_sim.views.view import is_full
 
 _RANK_MAIN = "refshard_sim.ranks.script.rank_main"
 _MOST_HASH_SEEDS = 8
@@ -103,10 +104,11 @@ class RunningJob:
                 failed = [rank for rank, ending in self.endings.items() if not ending.ok]
                 self.release(failed)
                 self._await_exits(failed, _EXIT_HANDLER_SECONDS)
+        if self.job.view:
+            tidy(self.job.view, self._caches)
         if self.job.view and not self.interrupted:
             self.job.view.check()
             self.job.view.check_space()
-            share_new_entries(changes_of(self.job.view), self._caches)
 
     @property
     def running(self) -> list[int]:
@@ -214,10 +216,12 @@ class RunningJob:
 
     def _read_ending(self, rank: int) -> Ending:
         server, process = self._ranks[rank]
-        with contextlib.suppress(FileNotFoundError, EOFError):
+        with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
             ending: Ending = pickle.loads(self._ending_files[rank].read_bytes())
             return ending
         (code,) = server.kill([process])
+        if is_full(process.output_file.parent):  # Then the rank could not say how it ended.
+            raise FullDiskError(tempfile.gettempdir(), is_temporary=True)
         if code is None:
             raise UnavailableError(f"Rank {rank} was lost with the process that started it.")
         stack = process.dumped_frames()
@@ -267,8 +271,8 @@ class RunningJob:
         # All stop before any dies, or the last would print that they had lost the first.
         for rank, (_, process) in enumerate(self._ranks):
             if rank not in self.endings:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGSTOP)
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGSTOP)
         try:
             self._echo(last=True)
         finally:
