@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import site
-import sysconfig
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -82,7 +81,7 @@ def share_new_entries(changes: Iterable[Change], caches: Sequence[str]) -> None:
     That is the bytecode of installed packages, and the whole of a cache that did not exist when it started.
     """
     written = {change.path: change.source for change in changes if change.kind == "written"}
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
     in_library = tuple(os.path.realpath(folder) + os.sep for folder in libraries)
     in_cache = tuple(folder + os.sep for folder in caches)
     for path, source in written.items():

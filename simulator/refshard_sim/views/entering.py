@@ -1,20 +1,21 @@
 """Putting a process into a view, by the first means that works here."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from refshard.errors import UnavailableError, is_full_disk
-from refshard_sim.views import outgoing, overlay
+from refshard_sim.views import outgoing
 from refshard_sim.views.caches import share_new_entries
 from refshard_sim.views.changes import Change
 from refshard_sim.views.intercept import supervisor
 from refshard_sim.views.intercept.layer import changes_in
-from refshard_sim.views.scratch import locked, remove_outside
+from refshard_sim.views.overlay import namespace, parts
+from refshard_sim.views.scratch import locked, remove_outside, remove_tree
 from refshard_sim.views.view import View
 
 _NO_MEANS = (
-    "Cannot keep the script away from your files here, so it was not run. That takes Linux 5.9 or later, with seccomp "
-    "or the right to mount.{reasons}\nInstead, record each run with `refshard record`, in a copy of your folder, and "
+    "Cannot keep the script away from your files here, so it was not run. That takes Linux, with seccomp or "
+    "namespaces.{reasons}\nInstead, record each run with `refshard record`, in a copy of your folder, and "
     "compare the two records."
 )
 
@@ -30,39 +31,40 @@ def enter(view: View, shared: Sequence[str], forwarded: Collection[int]) -> None
     It may return in a child, while this process stays as its `Guardian` and passes on the signals in `forwarded`.
     """
     require_linux()
-    no_overlay = _enter_overlay(view, shared)
-    if no_overlay:
-        try:
-            supervisor.enter(view, shared, forwarded)
-        except OSError as error:
-            if is_full_disk(error):
-                raise
-            reasons = f"\n  overlay mounts: {no_overlay}\n  seccomp: {error.strerror}"
-            raise UnavailableError(_NO_MEANS.format(reasons=reasons)) from None
+    means: dict[str, Callable[[], None]] = {
+        "overlay mounts": lambda: namespace.enter(view, shared),
+        "seccomp": lambda: supervisor.enter(view, shared, forwarded),
+        "a user namespace": lambda: namespace.enter_rootless(view, shared),
+    }
+    # The first process to enter decides for all, since each means keeps the changes in its own way.
+    decision = view.layers[0] / "means"
+    with locked(view.folder / "entering.lock"):
+        if decision.exists():
+            means[decision.read_text()]()
+        else:
+            decision.write_text(_first_that_works(view, means))
     outgoing.isolate(str(view.folder), str(view.stop_file))
 
 
-def _enter_overlay(view: View, shared: Sequence[str]) -> str | None:
-    """Returns why not. The first process to enter decides for all, since the two means keep changes differently."""
-    decision = view.layers[0] / "no-overlay"
-    with locked(view.folder / "entering.lock"):
-        is_first = not decision.exists()
-        reason = "" if is_first else decision.read_text()
+def _first_that_works(view: View, means: dict[str, Callable[[], None]]) -> str:
+    reasons = ""
+    for name, attempt in means.items():
         try:
-            if not reason:
-                overlay.enter(view, shared)
+            attempt()
+            return name
         except OSError as error:
-            if not is_first or is_full_disk(error):
+            if is_full_disk(error):
                 raise
-            reason = error.strerror or str(error)
-        if is_first:
-            decision.write_text(reason)
-    return reason or None
+            reasons += f"\n  {name}: {error.strerror}"
+        for layer in view.layers:
+            remove_tree(layer / "overlays")
+    raise UnavailableError(_NO_MEANS.format(reasons=reasons))
 
 
 def changes_of(view: View) -> Iterator[Change]:
     """What the run has done to the files."""
-    yield from overlay.changes_of(view)
+    for folder in view.layers:
+        yield from parts.changes_in(folder)
     yield from changes_in(view.layers[0])
 
 

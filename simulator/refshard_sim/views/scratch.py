@@ -135,4 +135,7 @@ def locked(file: Path) -> Iterator[None]:
     """Keep other processes out of the block."""
     with open(file, "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do, if a fork has the file open too.

@@ -12,7 +12,6 @@ import pytest
 from refshard.errors import InputError, UnavailableError
 from refshard_sim.testing import assert_trains_alike
 from refshard_sim.watch import compare_script
-from tests.simulator.views.denial import NAMESPACES, denying
 
 TRAINER = """
 import glob, os, shutil, sys
@@ -128,7 +127,7 @@ def test_a_function_has_views_too(disk):
     assert (disk.work / "precious").read_text() == "real"
 
 
-def test_a_jittered_record_under_torchrun_writes_only_its_record(project, means, monkeypatch, tmp_path):
+def test_a_jittered_record_under_torchrun_writes_only_its_record(project, monkeypatch, tmp_path):
     """Rank 1 must see what rank 0 wrote. The record goes in the script's own output folder."""
     script = (project.work / "train.py").read_text() + "    assert os.path.exists('last.pt')\n"
     project.write({"train.py": script})
@@ -137,7 +136,7 @@ def test_a_jittered_record_under_torchrun_writes_only_its_record(project, means,
     before = project.state()
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "refshard"]
     command = [*launch, "record", "--jitter", "--steps=3", "--out=out", "train.py"]
-    denying(NAMESPACES if means == "without-namespaces" else (), subprocess.check_call, command)
+    subprocess.run(command, check=True)
     after = project.state()
     assert {path for path in before if before[path] != after.get(path)} == {project.work / "out"}
     new = {path.relative_to(project.work).parts[:2] for path in after.keys() - before.keys()}

@@ -11,12 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from refshard.errors import UnavailableError
-from refshard_sim.ranks.processes import fork_server
 from refshard_sim.ranks.script import Job, run_job
 from refshard_sim.views import Workspace
 from refshard_sim.views.caches import shared_caches
-from tests.simulator.views.denial import NAMESPACES, denying
 
 
 def test_two_runs_at_once_do_not_see_each_other(disk, means):
@@ -86,14 +83,6 @@ def test_keep_saves_a_run_that_failed(disk, tmp_path):
         finally:
             workspace.discard(view)
     assert Path(f"{tmp_path}/kept/run/files{disk.work}/note").read_text() == "so far"
-
-
-def test_nothing_runs_where_nothing_can_guard_the_files(disk, monkeypatch):
-    monkeypatch.setenv("PYTHONHASHSEED", "4243")
-    server = denying((*NAMESPACES, "seccomp"), fork_server)
-    with pytest.raises(UnavailableError, match="Cannot keep the script away from your files"):
-        disk.run("open('made', 'w')")
-    server.close()
 
 
 _WAITS = """

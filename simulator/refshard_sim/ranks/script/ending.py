@@ -13,6 +13,7 @@ from refshard.errors import FullDiskError, UnavailableError, is_full_disk
 from refshard_sim import standin
 from refshard_sim.ranks.progress import is_lost_connection
 from refshard_sim.ranks.sites import Site, is_hidden, visible
+from refshard_sim.views.overlay.rootless import limit_behind
 
 EndingKind = Literal[
     "finished", "stopped", "error", "exit", "crash", "lost", "hang", "stranded", "interrupted", "unavailable", "fault"
@@ -81,6 +82,8 @@ def _unmet_need(error: BaseException) -> Ending | None:
         return Ending("unavailable", str(cause), _site_of(cause) if _site_of(cause).frames else site)
     if is_full_disk(error):
         return _ending_by_full_disk(error, site)
+    if limit := next(filter(None, map(limit_behind, _chain(error))), None):
+        return Ending("unavailable", limit, site)
     if isinstance(error, SystemExit) and site.frames and site.frames[0][0] == argparse.__file__:
         return Ending("unavailable", "the script refused its arguments, and has said why above.", site)
     if standin.is_installed() and (missing := standin.missing_stand_in(error)):

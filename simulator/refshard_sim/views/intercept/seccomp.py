@@ -7,6 +7,8 @@ import fcntl
 import os
 import signal
 import struct
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from refshard_sim.views.intercept.table import FIRST_UNKNOWN, Machine, Syscall
@@ -48,7 +50,10 @@ def require_support(machine: Machine) -> None:
             os.close(listener)
 
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(probe).result()
+        task, outcome = f"/proc/self/task/{thread.submit(threading.get_native_id).result()}", thread.submit(probe)
+    while os.path.exists(task):  # It outlives `join` by a moment, and a fork or an `unshare` comes next.
+        time.sleep(0.0001)
+    outcome.result()
 
 
 def _install(machine: Machine, program: list[_Instruction]) -> int:
