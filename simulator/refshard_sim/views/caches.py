@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from refshard_sim.views.changes import Change
+from refshard_sim.views.view import Change
 
 
 class _Cache(NamedTuple):
@@ -31,8 +31,8 @@ def _caches() -> list[_Cache]:
     return [
         _Cache(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), f"{hub}/hub", r"\w+s--.+|version.*\.txt|blobs|tmp\w+"),
         _Cache(("HF_XET_CACHE",), f"{hub}/xet", r"https?_.+|logs"),
-        _Cache(("HF_DATASETS_CACHE",), f"{hub}/datasets", r".+___.+|.+\.lock|downloads|json|csv|text|parquet"),
-        _Cache((), f"{torch}/hub", ""),
+        _Cache(("HF_DATASETS_CACHE",), f"{hub}/datasets", r".+___.+|.+\.lock|downloads"),
+        _Cache((), f"{torch}/hub", r"checkpoints|trusted_list|.+_.+_.+"),
         _Cache(("PYTORCH_KERNEL_CACHE_PATH",), f"{caches}/torch/kernels", r".+_arch\d.+"),
         _Cache(("TORCH_EXTENSIONS_DIR",), f"{caches}/torch_extensions", r"py\d+\w+"),
         _Cache(("TORCHINDUCTOR_CACHE_DIR",), inductor, r"\w\w|aot\w+|cache|fxgraph|locks|triton|precompiled_headers"),
@@ -58,10 +58,11 @@ def shared_caches(words: Iterable[str]) -> list[str]:
 def _folders() -> Iterator[Path]:
     for cache in _caches():
         named = next(filter(None, map(os.environ.get, cache.variables)), None)
-        if named is None:
-            yield _real(cache.default)
-        elif _holds_only(_real(named), cache.entries):
-            yield _real(named)
+        path = named or cache.default
+        # Many people have a folder of their own that is called datasets, and HF_HOME may be just above it.
+        is_doubtful = named or os.path.islink(os.path.expanduser(path)) or path.endswith("/datasets")
+        if not is_doubtful or _holds_only(_real(path), cache.entries):
+            yield _real(path)
 
 
 def _real(path: str) -> Path:
@@ -70,9 +71,12 @@ def _real(path: str) -> Path:
 
 def _holds_only(folder: Path, entries: str) -> bool:
     try:
-        return all(re.fullmatch(rf"{entries}|\.locks|CACHEDIR\.TAG", name) for name in os.listdir(folder))
+        names = os.listdir(folder)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
+    # A data set's folder has any name, but comes with a lock that spells out its path.
+    locks = " ".join(name for name in names if name.endswith(".lock"))
+    return all(re.fullmatch(rf"{entries}|\.locks|CACHEDIR\.TAG", name) or f"_{name}_" in locks for name in names)
 
 
 def share_new_entries(changes: Iterable[Change], caches: Sequence[str]) -> None:
@@ -80,7 +84,10 @@ def share_new_entries(changes: Iterable[Change], caches: Sequence[str]) -> None:
 
     That is the bytecode of installed packages, and the whole of a cache that did not exist when it started.
     """
-    written = {change.path: change.source for change in changes if change.kind == "written"}
+    try:
+        written = {change.path: change.source for change in changes if change.kind == "written"}
+    except OSError:  # The run has locked a folder, or another of its ranks is still at work. That only costs time.
+        return
     libraries = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
     in_library = tuple(os.path.realpath(folder) + os.sep for folder in libraries)
     in_cache = tuple(folder + os.sep for folder in caches)

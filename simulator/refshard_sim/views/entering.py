@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from refshard.errors import UnavailableError, is_full_disk
 from refshard_sim.views import outgoing
 from refshard_sim.views.caches import share_new_entries
-from refshard_sim.views.changes import Change
 from refshard_sim.views.intercept import supervisor
 from refshard_sim.views.intercept.layer import changes_in
 from refshard_sim.views.overlay import namespace, parts
 from refshard_sim.views.scratch import locked, remove_outside, remove_tree
-from refshard_sim.views.view import View
+from refshard_sim.views.view import Change, View
 
 _NO_MEANS = (
     "Cannot keep the script away from your files here, so it was not run. That takes Linux, with seccomp or "

@@ -8,6 +8,7 @@ from pathlib import Path
 from refshard.errors import FullDiskError, InputError, is_full_disk
 from refshard.text import quoted
 from refshard_sim.views.entering import changes_of
+from refshard_sim.views.linux import copy_file
 from refshard_sim.views.view import View
 
 _VERSION = 1
@@ -36,7 +37,10 @@ def keep_run(view: View, folder: Path) -> None:
         for change in written:
             copy = folder / "files" / change.path.lstrip("/")
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(change.source, copy, copy_function=shutil.copyfile)
+            try:
+                os.link(change.source, copy, follow_symlinks=False)
+            except OSError:  # It is on another file system.
+                copy_file(change.source, str(copy))
         summary = {
             "version": _VERSION,
             "written": [change.path for change in written],

@@ -35,6 +35,8 @@ def copy_file(source: str, target: str, with_data: bool = True) -> None:
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(source), target)
     elif stat.S_ISREG(status.st_mode) and with_data:
+        if min(status.st_blocks * 512, status.st_size) > shutil.disk_usage(os.path.dirname(target)).free:
+            raise failure(errno.ENOSPC)
         with open(source, "rb") as old, open(target, "xb") as new:
             for start, end in _stretches_of_data(old.fileno(), status.st_size):
                 new.seek(start)

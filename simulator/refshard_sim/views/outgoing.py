@@ -188,14 +188,27 @@ def _guard_subprocess(module: Any) -> None:
     _before(module.Popen, "__init__", lambda _, args, *__, **___: _check_command(args))
 
 
-def _with_keywords(function: str, **forced: object) -> Callable[[Any], None]:
+def _force(owner: object, name: str, **forced: object) -> None:
     """A tracker lets the script's own argument overrule its variable."""
+    if (original := getattr(owner, name, None)) is not None:
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: original(*args, **{**kwargs, **forced})))
 
-    def guard(module: Any) -> None:
-        if (original := getattr(module, function, None)) is not None:
-            setattr(module, function, functools.wraps(original)(lambda *a, **k: original(*a, **{**k, **forced})))
 
-    return guard
+def _guard_comet(module: Any) -> None:
+    _force(module, "start", online=False)
+    if hasattr(module, "Experiment"):
+        _force(module.Experiment, "__init__", disabled=True)
+
+
+def _guard_mlflow(module: Any) -> None:
+    original: Any = getattr(module, "set_tracking_uri", None)
+
+    def set_unless_remote(uri: object) -> None:
+        if not re.match(r"(?!file:|sqlite:)[\w+]+://|databricks", str(uri)):
+            original(uri)
+
+    if original:
+        module.set_tracking_uri = set_unless_remote
 
 
 _GUARDS: dict[str, Callable[[Any], None]] = {
@@ -205,8 +218,9 @@ _GUARDS: dict[str, Callable[[Any], None]] = {
     "aiohttp": _guard_aiohttp,
     "fsspec.spec": _guard_fsspec,
     "subprocess": _guard_subprocess,
-    "wandb": _with_keywords("init", mode="disabled"),
-    "swanlab": _with_keywords("init", mode="disabled"),
-    "neptune": _with_keywords("init_run", mode="offline"),
-    "comet_ml": _with_keywords("start", online=False),
+    "wandb": lambda module: _force(module, "init", mode="disabled"),
+    "swanlab": lambda module: _force(module, "init", mode="disabled"),
+    "neptune": lambda module: _force(module, "init_run", mode="offline"),
+    "comet_ml": _guard_comet,
+    "mlflow": _guard_mlflow,
 }

@@ -98,13 +98,13 @@ def _remove_scratch(folder: Path) -> None:
     for notes in folder.glob(f"views/*/{_OUTSIDE}"):
         remove_outside(notes.parent)
     # The lock goes last, so that a later run finishes a removal that is cut short.
-    for part in folder.glob("*/"):
-        remove_tree(part)
+    for name in ("views", "snapshots"):
+        remove_tree(folder / name)
     remove_tree(folder)
 
 
 def note_outside(view_folder: Path, path: str) -> None:
-    """Note a link or a socket that a run is about to make in the real temporary folder."""
+    """Note a link, a socket or a segment of shared memory that a run is about to make outside its layer."""
     with open(view_folder / _OUTSIDE, "ab") as notes:
         notes.write(os.fsencode(path) + b"\0")
 
@@ -112,7 +112,8 @@ def note_outside(view_folder: Path, path: str) -> None:
 def remove_outside(view_folder: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
         for path in map(Path, os.fsdecode((view_folder / _OUTSIDE).read_bytes()).split("\0")[:-1]):
-            if path.readlink().is_relative_to(view_folder) if path.is_symlink() else path.is_socket():
+            is_ours = path.is_socket() or (path.is_file() and str(path.parent) == SHARED_MEMORY)
+            if path.readlink().is_relative_to(view_folder) if path.is_symlink() else is_ours:
                 path.unlink(missing_ok=True)
         (view_folder / _OUTSIDE).unlink()
 

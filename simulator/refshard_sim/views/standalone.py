@@ -1,6 +1,5 @@
 """A view for processes that something else has launched, such as torchrun."""
 
-import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,9 +41,7 @@ def _stand_by(guardian: Guardian, view: View, scratch: Sequence[Scratch], caches
     except UnavailableError as error:
         print(f"refshard: {error}", file=sys.stderr, flush=True)
         guardian.status = 2
-    # Other ranks may still be changing the view.
-    with contextlib.suppress(OSError):
-        share_new_entries(changes_of(view), caches)
+    share_new_entries(changes_of(view), caches)
     for folder in scratch:
         folder.remove()
     guardian.end_like_child()

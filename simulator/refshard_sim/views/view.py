@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from refshard.errors import FullDiskError, InputError, UnavailableError
@@ -13,6 +14,16 @@ from refshard_sim.views.linux import copy_file
 
 # A write that fails leaves a few blocks free, and more on a file system that reserves them ahead.
 _LEAST_FREE_BYTES = 2**18
+
+
+class Change(NamedTuple):
+    """One path that differs between a view and the disk."""
+
+    kind: Literal["written", "removed", "moved"]
+    path: str
+    """As the run knew it."""
+    source: str = ""
+    """The file in the layer that holds what was written, or the real path that was moved."""
 
 
 @dataclass(frozen=True)

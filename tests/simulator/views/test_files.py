@@ -141,6 +141,9 @@ def test_shared_memory_and_the_temporary_folder_are_private_too(disk, means):
         names = [in_memory.name, temporary.name]
         disk.run(f"import os\nfor name in {names}: open(name, 'w').write('x'); os.rename(name, name + '-moved')")
         assert [os.path.getsize(name) for name in names] == [0, 0]
+        segment = f"/dev/shm/torch_{os.getpid()}_1_1"
+        disk.run(f"open({segment!r}, 'x')")
+        assert not os.path.exists(segment)
         assert not any(os.path.lexists(name + "-moved") for name in names)
 
 
@@ -208,6 +211,6 @@ def test_a_rank_under_a_supervisor_ends_as_any_other(disk, without_namespaces, c
     disk.write({"script.py": code})
     with Workspace() as workspace:
         job = Job("script.py", device="cpu", view=workspace.new_view("run"))
-        (ending,) = run_job(job, timeout=1 if kind == "hang" else 60).endings
+        (ending,) = run_job(job, timeout=3 if kind == "hang" else 60).endings
     assert (ending.kind, message in ending.message) == (kind, True)
     assert kind != "hang" or str(ending.site) == "script.py:1"

@@ -100,13 +100,16 @@ def test_trackers_are_off_whatever_the_environment_or_the_script_says(disk, serv
     for name in ("WANDB_MODE", "SWANLAB_MODE", "NEPTUNE_MODE", "MLFLOW_TRACKING_URI", "TRACKIO_SERVER_URL"):
         monkeypatch.setenv(name, server.url)
     disk.write({"wandb.py": "def init(mode): return mode", "sitecustomize.py": "print('own')"})
+    disk.write({"mlflow.py": "set_tracking_uri = print"})
     monkeypatch.setenv("PYTHONPATH", str(disk.work))
     printed = disk.run(
         f"""
-        import os, subprocess, sys, wandb
+        import mlflow, os, subprocess, sys, wandb
+        mlflow.set_tracking_uri({server.url!r})
+        mlflow.set_tracking_uri("local")
         assert not [name for name, value in os.environ.items() if value == {server.url!r} and name != "HF_ENDPOINT"]
         print(wandb.init(mode="online"), flush=True)
         subprocess.run([sys.executable, "-c", "import os; print(os.environ['WANDB_MODE'])"])
         """
     )
-    assert printed.split() == ["disabled", "own", "disabled"]
+    assert printed.split() == ["local", "disabled", "own", "disabled"]

@@ -155,6 +155,8 @@ class Calls:
         is_changed = is_unnamed or (node.kind == stat.S_IFREG and flags & (os.O_ACCMODE | os.O_TRUNC))
         if node.is_native and (node.is_shared or not (is_new or is_changed)):
             self._layer.opened_as.pop(node.path, None)
+            if is_new and os.path.dirname(node.path) == SHARED_MEMORY:  # A rank that is killed would leave it there.
+                note_outside(self._view_folder, node.path)
             return None
         if is_new and call.path.endswith("/"):
             raise failure(errno.EISDIR)

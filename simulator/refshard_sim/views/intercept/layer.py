@@ -21,8 +21,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from refshard_sim.views.changes import Change
 from refshard_sim.views.linux import SHARED_MEMORY, copy_file, failure
+from refshard_sim.views.view import Change
 
 _ORIGIN = ".refshard-origin"
 _REMOVED, _MOVED = "\x01removed", "\x01moved:"

@@ -7,10 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from refshard_sim.views.changes import Change
 from refshard_sim.views.linux import SHARED_MEMORY
 from refshard_sim.views.overlay.mounts import mount, opened
-from refshard_sim.views.view import View
+from refshard_sim.views.view import Change, View
 
 MOST_COPIED_BYTES = 2**20
 """A file that no overlay can cover, such as a container's /etc/hosts, is copied if it is no larger."""
