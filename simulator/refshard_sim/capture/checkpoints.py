@@ -8,10 +8,13 @@ from refshard.dtypes import DTYPES, Array
 from refshard.numerics.rounding import unequal
 from refshard.storage import CheckpointError, StoredTensor, open_checkpoint
 from refshard.storage.findings import UNSUPPORTED
+from refshard.storage.sources.source import ChangedError
 from refshard.text import format_shape
 from refshard_sim.bridge.checkpoint_taps import SHARDED_TENSOR, CheckpointCall
 from refshard_sim.bridge.snapshots import Form, Snapshot, layout_for, take_snapshot, view_as_numpy, view_as_torch
 from refshard_sim.capture.records import ShardComparison
+
+_CHANGED = ShardComparison(gap="a checkpoint that changed while it was read")
 
 
 def compare_with_files(call: CheckpointCall, rank: int) -> dict[str, ShardComparison]:
@@ -22,6 +25,8 @@ def compare_with_files(call: CheckpointCall, rank: int) -> dict[str, ShardCompar
         stored = open_checkpoint(call.folder).tensors
     except CheckpointError as error:
         return dict.fromkeys(call.tensors, _unreadable(error, None))
+    except ChangedError:
+        return dict.fromkeys(call.tensors, _CHANGED)
     return {key: _compare(tensor, stored.get(key), rank, call.direction) for key, tensor in call.tensors.items()}
 
 
@@ -49,6 +54,8 @@ def _compare(tensor: torch.Tensor, stored: StoredTensor | None, rank: int, direc
         return ShardComparison(form, _difference(snapshot, stored, rank))
     except CheckpointError as error:
         return _unreadable(error, form)
+    except ChangedError:
+        return _CHANGED
 
 
 def _unreadable(error: CheckpointError, form: Form | None) -> ShardComparison:
