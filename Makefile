@@ -52,7 +52,7 @@ training: $(READY)
 	$(BIN)/python -m tests.simulator.watch.training_matrix
 
 compare: $(READY)
-	PYTHONHASHSEED=0 $(BIN)/python -m tests.training.sweep
+	$(BIN)/python -m tests.training.sweep
 
 outside: $(READY)
 	$(BIN)/python -m tests.outside $(OUTSIDE)

@@ -17,7 +17,6 @@ from refshard.cli.options import (
     NprocPerNodeOption,
     RankDeviceOption,
     ScriptArguments,
-    StepsOption,
     TimeoutOption,
     count_ranks,
 )
@@ -30,7 +29,7 @@ from refshard.training.wording import describe
 
 # Everything after the script's name is the script's, as with torchrun.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
-_FOR_RECORDS = ("script", "args", "hints", "noise", "html", "as_json")
+_FOR_RECORDS = ("script", "args", "steps", "strict", "hints", "noise", "html", "as_json")
 
 
 def command(
@@ -39,7 +38,9 @@ def command(
     args: ScriptArguments = None,
     nproc: NprocOption = None,
     nproc_per_node: NprocPerNodeOption = None,
-    steps: StepsOption = 3,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Optimizer steps to compare.  [default: 20, or fewer if large]")
+    ] = None,
     reference_args: Annotated[
         str | None, typer.Option(metavar="ARGS", help="The reference's arguments, quoted, in place of the script's.")
     ] = None,
@@ -52,6 +53,7 @@ def command(
     noise: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="For two records: the first again, recorded with --jitter.")
     ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Make a finding of each warning.")] = False,
     module: ModuleFlag = False,
     nnodes: NnodesOption = 1,
     device: RankDeviceOption = None,
@@ -71,7 +73,8 @@ def command(
         given = _options_for_records(context, [script, *(args or ())])
         html, as_json = given.get("html") and Path(given["html"]), given.get("as_json", False)
         _require_folder_for(html)
-        comparison = compare_records(script, given["args"][0], noise=given.get("noise", ()), hints=given.get("hints"))
+        options = {name: given[name] for name in ("noise", "hints", "steps", "strict") if name in given}
+        comparison = compare_records(script, given["args"][0], **options)
     else:
         if noise:
             raise InputError("--noise is for two records. A script's noise is measured by running it.")
@@ -90,6 +93,7 @@ def command(
                 reference_script=reference_script,
                 same_data=same_data,
                 hints=hints,
+                strict=strict,
                 module=module,
                 nnodes=nnodes,
                 device=device,

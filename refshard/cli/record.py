@@ -7,6 +7,7 @@ import typer
 
 from refshard.cli.options import ModuleFlag, ScriptArgument, ScriptArguments, StepsOption
 from refshard.cli.output import require_simulator
+from refshard.training.runs import DEFAULT_STEPS
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -15,7 +16,7 @@ def command(
     script: ScriptArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where each rank writes its own folder.")],
     args: ScriptArguments = None,
-    steps: StepsOption = 3,
+    steps: StepsOption = DEFAULT_STEPS,
     module: ModuleFlag = False,
     jitter: Annotated[
         bool, typer.Option("--jitter", help="Disturb every sum's rounding, to make a record for compare --noise.")

@@ -55,6 +55,12 @@ def distance(first: Array, second: Array) -> float:
     return math.inf if math.isnan(squares) else math.sqrt(squares)
 
 
+def fit(actual: Array, expected: Array) -> float:
+    """The factor by which `expected` comes nearest to `actual`."""
+    squares = inner(expected, expected)
+    return inner(actual, expected) / squares if squares else 0.0
+
+
 def jitter_amplitude(roundoff: float) -> float:
     """The most by which the second run moves a result, relative to its size.
 

@@ -12,7 +12,7 @@ from refshard.training.wording import describe, format_share
 
 _DECADES = (-9, 1)
 _ALWAYS_OPEN = 60
-_TITLES = {"gradient": "gradient", "parameter": "update", "buffer": "buffer", "output": "output"}
+_TITLES = {"parameter": "update", "optimizer-state": "state"}
 
 
 def _safe(text: str) -> str:
@@ -54,7 +54,8 @@ def _row(name: str, kind: str, measurements: list[Measurement], is_first: bool) 
     )
     return (
         f'<div class="row{" wrong" * worst.differs}{" first" * is_first}"><span class="name">{_safe(name)}</span>'
-        f'<span>{_TITLES[kind]}</span><span class="axis"><b style="width:{_position(worst.allowance):.1f}%"></b>{dots}'
+        f'<span>{_TITLES.get(kind, kind)}</span><span class="axis">'
+        f'<b style="width:{_position(worst.allowance):.1f}%"></b>{dots}'
         f'</span><span class="number">{error}</span><span class="number">{format_share(worst.allowance)}</span></div>\n'
     )
 

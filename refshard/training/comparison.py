@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from refshard.training.records.schema import Place
+from refshard.training.records.schema import START, Place
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,13 @@ class Parting:
     is_explained: bool = False
     after: tuple[str, ...] = ()
     """In a forward pass: the modules that have put something out since the last tensor that agrees, that one's too."""
+    cause: str = "unknown"
+    """What is wrong at that place, as a finding names it."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One tensor that differs. notes/guides/compare.md lists the kinds and the causes."""
+    """One way in which the runs differ. notes/guides/compare.md lists the kinds and the causes."""
 
     kind: str
     name: str | None
@@ -66,6 +68,15 @@ class Finding:
         }
 
 
+class Caution(NamedTuple):
+    """A warning: something that is probably unintended, and may be harmless."""
+
+    kind: str
+    message: str
+    name: str | None = None
+    """The first tensor that it is about."""
+
+
 @dataclass(frozen=True)
 class Measurement:
     """How far one tensor is from the reference's, and how far rounding lets it be. Both are relative to its size."""
@@ -92,9 +103,9 @@ class Resolution(NamedTuple):
     """Tensors that are all rounding, such as the gradient of a bias that a softmax cancels."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Comparison:
-    """The verdict on a candidate run. `findings` are those of the first step that has any, first cause first."""
+    """The report on a candidate run. `findings` are those of the first step that has any, first cause first."""
 
     nproc: int
     reference_nproc: int
@@ -102,27 +113,30 @@ class Comparison:
     steps: int = 0
     """How many optimizer steps were compared."""
     findings: list[Finding] = field(default_factory=list)
+    warnings: list[Caution] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
     uncompared: dict[str, str] = field(default_factory=dict)
     """Parameters that were not compared, and why."""
     uncompared_buffers: dict[str, str] = field(default_factory=dict)
     inconclusive: str | None = None
-    """Why the runs cannot be compared, and the way on."""
+    """Why there is no verdict, and the way on."""
     agrees: list[str] = field(default_factory=list)
     """What still agrees, beside the findings."""
     notes: list[str] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
     is_noise_measured: bool = False
-    has_other_samples: bool = False
-    doubtful: str | None = None
-    """A tensor whose layout was guessed, if the runs part where a wrong guess would make them."""
-    agreement_length: tuple[float, float] = (math.inf, math.inf)
-    """The step at which the runs part, and how many activations agree in it."""
 
     @property
     def exit_status(self) -> int:
-        """1 for a finding, and 0 only if every parameter was compared."""
-        return 1 if self.findings else 2 if self.inconclusive or self.uncompared else 0
+        return 1 if self.findings else 2 if self.inconclusive else 0
+
+    def strictly(self) -> "Comparison":
+        """With each warning as a finding too."""
+        more = [
+            Finding(kind, name, START, (), f"Warning ({kind}), a finding under --strict: {message}", "warning")
+            for kind, message, name in self.warnings
+        ]
+        return replace(self, findings=[*self.findings, *more])
 
     @property
     def resolution(self) -> Resolution | None:
@@ -142,6 +156,7 @@ class Comparison:
         resolution = self.resolution
         return {
             "findings": [finding.to_json() for finding in self.findings],
+            "warnings": [warning._asdict() for warning in self.warnings],
             "compared": self.compared,
             "uncompared": list(self.uncompared),
             "why_uncompared": self.uncompared | self.uncompared_buffers,

@@ -1,7 +1,7 @@
 """The data that the candidate's ranks saw, put together for the reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
@@ -29,7 +29,7 @@ def target_key(index: int) -> str:
     return f"(target {index})"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Feed:
     """The reference's n-th batch or call is made of the ranks' batches at the same point of the same step."""
 
@@ -37,14 +37,34 @@ class Feed:
     source: Source
     rounds: int
     """How many calls the reference makes for each one of a rank's. Each takes that share of the ranks' data."""
+    _known: dict[object, list[Stream]] = field(default_factory=dict, compare=False, repr=False)
 
     def batch(self, loader: int, index: int) -> dict[str, Array] | None:
-        return self._joined(self._streams(lambda rank: _batches(self.record, rank, loader)), index)
+        return self._joined(self._batch_streams(loader), index)
 
     def call(self, module: str, step: int, index: int) -> dict[str, Array] | None:
         if step > self.record.steps:
             return None
         return self._joined(self._streams(lambda rank: _calls(self.record, rank, module, step)), index)
+
+    def ends_epoch(self, loader: int, given: int) -> bool:
+        """Whether the ranks' loader ran out where the reference's has given this many batches."""
+        streams = self._batch_streams(loader)
+        ends = self.record.headers[streams[0][0]].epoch_ends if streams else ()
+        return loader < len(ends) and given in (end * self._rounds(streams) for end in ends[loader])
+
+    def loader_length(self, dataset: int, own: int) -> int:
+        """The reference's loader is no longer than the ranks'."""
+        lengths = self.record.headers[0].loader_lengths
+        return min(own, lengths[dataset] * self.rounds) if dataset < len(lengths) else own
+
+    def _batch_streams(self, loader: int) -> list[Stream]:
+        if loader not in self._known:
+            self._known[loader] = self._streams(lambda rank: _batches(self.record, rank, loader))
+        return self._known[loader]
+
+    def _rounds(self, streams: Sequence[Stream]) -> int:
+        return self.rounds if len(streams) % self.rounds == 0 else 1
 
     def _streams(self, seen_by: Callable[[int], list[Tensors]]) -> list[Stream]:
         """One for each set of ranks that saw the same."""
@@ -56,7 +76,7 @@ class Feed:
         return list(streams.values())
 
     def _joined(self, streams: Sequence[Stream], index: int) -> dict[str, Array] | None:
-        rounds = self.rounds if len(streams) % self.rounds == 0 else 1
+        rounds = self._rounds(streams)
         at, turn = divmod(index, rounds)
         share = len(streams) // rounds
         chosen = [(rank, seen[at]) for rank, seen in streams[turn * share : (turn + 1) * share] if at < len(seen)]

@@ -5,11 +5,13 @@ own. Each comparison then starts from equal inputs, and one step's rounding cann
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance, working
+from refshard.training.feeding import Feed
 from refshard.training.matching.matcher import Matching
 from refshard.training.matching.wholes import Part, Whole
 from refshard.training.pieces import Piece, assemble, copies, declared_region, layout_of
@@ -26,29 +28,53 @@ def nearest_reduction(pieces: Sequence[Piece], expected: Array) -> Array:
         for piece in others:
             term = piece.load()
             total, is_alike = total + term, is_alike and np.array_equal(term, values)
-        options = [values] if is_alike else [values, total, total / (1 + len(others))]
+        options = [values] if is_alike else [values, *(total / count for count in _divisors(1 + len(others)))]
         wanted = first.region.take(expected)
         first.region.put(whole, values if is_alike else min(options, key=lambda each: distance(each, wanted)))
     return whole
 
 
-def is_followed_at_start(whole: Whole, is_redrawn: bool) -> bool:
-    """A buffer is taken over only as a part of a state that ranks drew. Any other must be right by itself."""
-    return whole.kind == "parameter" or (is_redrawn and whole.first.declared.persistent)
+def _divisors(number: int) -> list[int]:
+    return [count for count in range(1, number + 1) if number % count == 0]
+
+
+@dataclass(frozen=True)
+class Following:
+    """What a run of the reference takes over from the candidate."""
+
+    matching: Matching
+    left_alone: frozenset[str] = frozenset()
+    """Tensors that start otherwise, though no draw explains that. Taking them over would hide it."""
+    feed: Feed | None = None
 
 
 class Leader:
     """What one rank of the reference is to take over. Each answer has the shape of the rank's own tensor."""
 
-    def __init__(self, matching: Matching, rank: int) -> None:
-        self._candidate, self._rank = matching.candidate, rank
-        self._is_redrawn = any(whole.is_redrawn for whole in matching.wholes if whole.kind == "parameter")
+    def __init__(self, following: Following, rank: int) -> None:
+        self._candidate, self._rank = following.matching.candidate, rank
+        self._late: dict[int, list[set[str]]] = {}
         self._parts: dict[str, tuple[Whole, Part]] = {
             part.held.name: (whole, part)
-            for whole in matching.wholes
+            for whole in following.matching.wholes
             for part in whole.reference
-            if rank in part.held.ranks and whole.candidate
+            if rank in part.held.ranks and whole.candidate and whole.name not in following.left_alone
         }
+
+    def is_late(self, name: str, step: int) -> bool:
+        """Whether any rank got this parameter's new value only during the next forward pass."""
+        if name not in self._parts or not START < step <= self._candidate.steps:
+            return False
+        if step not in self._late:
+            self._late[step] = [set(part.late) for part in self._candidate.step(step)]
+        helds = (part.held for part in self._parts[name][0].candidate)
+        return any(held.name in self._late[step][rank] for held in helds for rank in held.ranks)
+
+    def is_skipped(self, names: Sequence[str], step: int) -> bool | None:
+        """Whether a gradient scaler skipped the update of these parameters. None if the candidate made none."""
+        wholes = (self._parts[name][0] for name in names if name in self._parts and step <= self._candidate.steps)
+        updates = next(filter(None, (whole.candidate.updates(step) for whole in wholes)), None)
+        return None if updates is None else any(update.is_skipped for _, update in updates)
 
     def value(self, name: str, step: int, stored: Stored, own: Array) -> Array | None:
         """None where the rank keeps what it has."""
@@ -56,10 +82,10 @@ class Leader:
             return None
         whole, part = self._parts[name]
         pieces = whole.candidate.values(step)
-        if step == START and not is_followed_at_start(whole, self._is_redrawn):
-            return None
         is_unchanged = all(stored.step < step for piece in pieces for _, stored in piece.terms)
         if not pieces or (step != START and is_unchanged and (whole.kind == "buffer" or stored.step < step)):
+            return None
+        if not whole.first.declared.persistent and not _are_replicas_equal(pieces):
             return None
         region = part.region.narrowed(declared_region(self._rank, stored))
         return _cut(assemble(pieces, None if pieces[0].region.is_everything else _spread(own, region)), own, region)
@@ -79,6 +105,10 @@ class Leader:
             if any(op == "sum" and coordinate[dim] for dim, op in layout.partials.items()):
                 return np.zeros_like(values)
         return values
+
+
+def _are_replicas_equal(pieces: Sequence[Piece]) -> bool:
+    return all(np.array_equal(other.load(), first.load()) for first, *others in copies(pieces) for other in others)
 
 
 def _spread(own: Array, region: Region) -> Array:

@@ -3,14 +3,16 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from refshard.training.records.reader import Record
 
 _MOST_LISTED = 6
 
 
-class Partition(NamedTuple):
+@dataclass(frozen=True)
+class Partition:
     """Groups of ranks that do the same job, such as every tensor-parallel group."""
 
     name: str | None
@@ -21,7 +23,11 @@ class Partition(NamedTuple):
         return len(self.groups[0])
 
     def group_of(self, rank: int) -> tuple[int, ...]:
-        return next((group for group in self.groups if rank in group), (rank,))
+        return self._groups_by_rank.get(rank, (rank,))
+
+    @cached_property
+    def _groups_by_rank(self) -> dict[int, tuple[int, ...]]:
+        return {rank: group for group in reversed(self.groups) for rank in group}
 
     @property
     def title(self) -> str:

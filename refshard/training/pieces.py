@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -19,7 +19,7 @@ from refshard.training.records.schema import Sharding, Stored
 from refshard.training.regions import Region, compact
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
     """Some elements of a tensor, read when asked for. It has several terms if it is a DTensor's Partial."""
 
@@ -42,7 +42,7 @@ class Piece:
         return terms[0] if len(terms) == 1 else reduce_terms(terms, *self.reduction)
 
     def within(self, outer: Region) -> "Piece":
-        return replace(self, region=outer.narrowed(self.region))
+        return Piece(self.record, outer.narrowed(self.region), self.terms, self.reduction)
 
 
 @lru_cache(maxsize=4096)
@@ -57,9 +57,14 @@ def declared_shape(stored: Stored) -> tuple[int, ...]:
 
 def declared_region(rank: int, stored: Stored) -> Region:
     """The part of that tensor which torch says the rank holds."""
-    sharding = stored.sharding
-    if sharding is None:
-        return Region.everything(stored.shape)
+    return _everything(stored.shape) if stored.sharding is None else _shard_region(rank, stored.sharding)
+
+
+_everything = lru_cache(maxsize=4096)(Region.everything)
+
+
+@lru_cache(maxsize=16384)
+def _shard_region(rank: int, sharding: Sharding) -> Region:
     if sharding.span:
         return Region.flat(sharding.shape, range(*sharding.span))
     return Region(sharding.shape, tuple(map(compact, layout_of(sharding).indices(rank))))
@@ -67,7 +72,9 @@ def declared_region(rank: int, stored: Stored) -> Region:
 
 def fits_declaration(rank: int, stored: Stored) -> bool:
     """Whether the rank's tensor has the shape that its placements give it."""
-    if stored.sharding and len(stored.sharding.span) not in (0, 2):
+    if stored.sharding is None:
+        return True
+    if len(stored.sharding.span) not in (0, 2):
         return False
     region = declared_region(rank, stored)
     if region.is_flat:

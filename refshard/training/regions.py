@@ -51,7 +51,7 @@ class Region:
     def flat(shape: Sequence[int], indices: Axis) -> "Region":
         return Region(tuple(shape), (compact(indices),), is_flat=True)
 
-    @property
+    @cached_property
     def lengths(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes))
 
@@ -71,7 +71,7 @@ class Region:
         is_in_order = all(isinstance(axis, range) for axis in self.axes)
         return is_in_order and not self.is_flat and self.lengths == self.shape
 
-    @property
+    @cached_property
     def _index(self) -> Any:
         slices = [slice(axis.start, axis.stop) for axis in self.axes if isinstance(axis, range)]
         if len(self.axes) - len(slices) > 1:
@@ -86,6 +86,8 @@ class Region:
 
     def trim(self, local: Array) -> Array:
         """A view of the rank's tensor without its padding."""
+        if local.shape == self.lengths:
+            return local
         kept: Any = (*map(slice, self.lengths), ...)
         return np.asarray((local.reshape(-1) if self.is_flat else local)[kept])
 

@@ -19,7 +19,7 @@ def format_place(place: Place | None) -> str:
 
 
 def format_module(name: str) -> str:
-    return name or "the model"
+    return f"module {name}" if name[:1].isdigit() else name or "the model"
 
 
 def format_share(share: float) -> str:
@@ -28,7 +28,9 @@ def format_share(share: float) -> str:
 
 
 def format_names(names: Sequence[str]) -> str:
-    shown = list(names[:_MOST_NAMES]) + [f"{len(names) - _MOST_NAMES:,} more"] * (len(names) > _MOST_NAMES)
+    shown = list(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        shown.append(f"{len(names) - _MOST_NAMES:,} more")
     return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
 
 
@@ -41,6 +43,8 @@ def describe(comparison: Comparison) -> list[str]:
     for name, reason in (comparison.uncompared | comparison.uncompared_buffers).items():
         by_reason[reason].append(name)
     paragraphs.append([f"Not compared: {format_names(names)}: {reason}." for reason, names in by_reason.items()])
+    if not any(finding.cause == "warning" for finding in comparison.findings):
+        paragraphs.append([f"Warning ({warning.kind}): {warning.message}" for warning in comparison.warnings])
     paragraphs += [comparison.notes, [*_resolution(comparison), _verdict(comparison)]]
     return [line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:]
 
@@ -49,7 +53,8 @@ def _findings(findings: Sequence[Finding]) -> list[list[str]]:
     """Findings with one explanation are told once, and those that the first may have caused are only named."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for finding in findings:
-        groups[finding.kind, finding.cause, finding.cause == "unknown" or finding.explanation].append(finding)
+        told = finding.headline if finding.cause == "warning" else finding.cause == "unknown" or finding.explanation
+        groups[finding.kind, finding.cause, told].append(finding)
     paragraphs: list[list[str]] = []
     left = []
     for first, *others in groups.values():
@@ -71,7 +76,7 @@ def _resolution(comparison: Comparison) -> list[str]:
     how = "as measured" if comparison.is_noise_measured else "as assumed from the dtypes"
     lines = [
         f"Rounding, {how}, would have let an error of {format_share(found.typical)} show in a typical {found.kind}, "
-        f"and one of {format_share(found.worst)} in {format_module(found.worst_name)}, the noisiest."
+        f"and one of {format_share(found.worst)} in {found.worst_name}, the noisiest."
     ]
     if found.unresolved:
         lines.append(f"The {found.kind} of {format_names(found.unresolved)} is zero but for rounding, in both runs.")
@@ -84,8 +89,6 @@ def _verdict(comparison: Comparison) -> str:
         return f"FAIL: {counted(len(comparison.findings), 'finding')}, on {runs}."
     if comparison.inconclusive:
         return f"NO VERDICT: {comparison.inconclusive}"
-    if comparison.uncompared:
-        return f"NO VERDICT: {counted(len(comparison.uncompared), 'tensor')} could not be compared, on {runs}."
     tensors = counted(len(comparison.compared), "tensor")
     if not comparison.steps:
         return f"PASS: the modules' outputs and {tensors} agree, on {runs}. No optimizer took a step."

@@ -1,10 +1,11 @@
 """The programs of `programs/`: each right one, and each planted fault with what `compare` must say of it.
 
-The labels are model-labelled.
+The labels are model-labelled, from what each fault does. The tensor is the first that the fault reaches: for a
+gradient, the first that the backward pass gives wrongly, and for a parameter the model's first. The cause is `unknown`
+where a fault leaves no pattern in any tensor. Then the pass in which it strikes is pinned too, and mostly the module.
 """
 
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from refshard.training import compare_records
 from refshard_sim.ranks.script import Job
 from refshard_sim.views import Workspace
 from refshard_sim.watch import compare_script
-from refshard_sim.watch.programs import Launcher
+from refshard_sim.watch.compare.launching import Launcher, RunSpec
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -22,11 +23,16 @@ class Program(NamedTuple):
     nproc: int
     variants: str = ""
     fault: str | None = None
+    name: str = ""
+    cause: str = ""
+    at: str = ""
+    """Where the runs part: a phase, and perhaps a module."""
     kind: str = "gradient"
-    name: str = "*"
-    cause: str = "*"
+    step: int = 1
     says: str = ""
     """Words of the first finding's message."""
+    in_bfloat16: tuple[int, ...] = (1,)
+    """The exit statuses that are right there. A fault may be smaller than that type's rounding, or as large."""
 
     def __str__(self):
         return "/".join(filter(None, (self.script, *self.variants.split(), self.fault)))
@@ -45,11 +51,26 @@ class Program(NamedTuple):
         job = self.job(precision, seed)
         with Workspace() as workspace:
             launcher = Launcher(workspace, timeout=120)
-            return compare_records(*(launcher.record(each, 3).folder for each in (replace(job, nproc=1), job)))
+            runs = [launcher.launch(RunSpec("job", one, 4)) for one in (replace(job, nproc=1), job)]
+            return compare_records(*(run.record.folder for run in runs))
 
-    def is_named_by(self, finding):
-        is_named = fnmatchcase(finding.name or "", self.name) and fnmatchcase(finding.cause, self.cause)
-        return is_named and finding.kind == self.kind and self.says in finding.message
+    def mistakes_in(self, comparison, precision="float32"):
+        """What the first finding says that is not so. In bfloat16 it may name no cause or place, but no wrong cause."""
+        if not comparison.findings:
+            is_right = precision != "float32" and comparison.exit_status in self.in_bfloat16
+            return [] if is_right else ["it was not found"]
+        first = comparison.findings[0].to_json()
+        phase, _, module = self.at.partition(" ")
+        expected = {"kind": self.kind, "name": self.name, "step": self.step, "cause": self.cause}
+        if precision == "float32":
+            expected |= {key: value for key, value in {"phase": phase, "module": module}.items() if value}
+        else:
+            # A weight may hide in the rounding where its bias does not.
+            first["name"], expected["name"] = (name.rpartition(".")[0] or name for name in (first["name"], self.name))
+            first["cause"] = self.cause if first["cause"] == "unknown" else first["cause"]
+        mistakes = [f"{key} is {first[key]}, not {value}" for key, value in expected.items() if first[key] != value]
+        is_said = self.says in first["message"] or precision != "float32"
+        return mistakes if is_said else [*mistakes, f"it does not say {self.says!r}"]
 
 
 def _of(script, nproc):
@@ -82,62 +103,64 @@ RIGHT = [
     expert("dtensor"),
 ]
 
+UPDATE, START = {"kind": "parameter"}, {"kind": "parameter", "step": 0}
+BELOW_ROUNDING = {"in_bfloat16": (0, 1, 2)}
 FAULTS = [
-    data("", "forward-bypasses-ddp", cause="averaged"),
-    data("clipped", "never-leaves-no-sync", cause="unreduced"),
-    data("", "mean-of-means", says="weighs samples unequally"),
-    data("", "learning-rate-by-rank-count", "parameter", cause="settings", says="lr is 0.02"),
-    data("", "statistics-by-rank", "buffer", "running_mean", "averaged"),
-    data("", "one-rank-skips-an-update", "parameter", "head.bias", says="step 2"),
-    data("by-hand", "sum-for-mean", cause="factor", says="2 times"),
-    data("by-hand", "broadcast-for-all-reduce", cause="one-rank", says="rank 0 computed alone"),
-    data("by-hand", "reduced-only-once", cause="averaged", says="step 2"),
-    data("by-hand", "bucket-read-transposed", name="head.weight", cause="permutation"),
-    data("by-hand", "off-by-a-thousandth", name="layer.linear1.weight", says="1.001 times"),
-    zero("", "update-not-gathered", "parameter", cause="not-updated"),
-    zero("", "gathered-in-reverse", "parameter"),
-    zero("", "clipped-by-own-shard", says="clipped"),
-    zero("chunks", "tied-weights-untied", name="0.weight"),
-    tensor("", "embedding-mask-off-by-one", says="at the output of embed"),
-    tensor("", "bias-on-every-rank", says="a bias is added on every rank"),
-    tensor("", "forward-not-reduced", says="output of blocks.0.out"),
-    tensor("", "backward-not-reduced", name="norm.*", cause="summed"),
-    tensor("", "backward-reduced-twice", name="blocks.1.down.weight", cause="factor"),
-    tensor("", "qkv-cut-in-blocks", says="at the input of blocks.0.out"),
-    tensor("", "wrong-group", says="at the output of blocks.0.out", nproc=4),
-    tensor("", "reduced-in-float8", says="at the output of blocks.0.out"),
-    tensor("", "softmax-by-own-maximum", says="look at the loss"),
-    tensor("", "same-shard-everywhere", "parameter", cause="missing", says="No rank holds"),
-    tensor("recompute", "recomputed-from-other-input", says="gradient of the output of blocks.1.qkv"),
-    tensor("sequence", "norm-not-reduced", name="blocks.0.norm1.weight", cause="summed", says="over tp", nproc=4),
-    tensor("sequence own-draws partition-dim", "scatter-without-reduce", says="gradient of the input of head"),
-    dtensor("", "fused-cut-in-blocks", says="at the input of down"),
-    dtensor("", "partial-taken-as-whole", says="output of down"),
-    dtensor("", "clip-counts-replicas", cause="scaled", says="clipped"),
-    dtensor("", "divided-by-every-rank", name="down.*", cause="factor", says="1/2", nproc=4),
-    dtensor("", "optimizer-made-before-sharding", cause="missing"),
-    dtensor("hybrid", "seeded-by-rank", "parameter", cause="replicas-differ", nproc=4),
-    dtensor("meta hybrid", "shard-never-initialised", "parameter", cause="missing"),
-    dtensor("sequence", "to-local-without-grad-placements", name="gain.weight", cause="summed"),
-    dtensor("sequence", "norm-left-plain", name="norm.*", cause="summed"),
-    context("", "positions-start-at-zero", says="argument positions"),
-    context("", "labels-shifted-after-the-split", says="the loss's target"),
-    context("", "mask-ignores-the-zigzag", says="at the input of out"),
-    context("", "loss-not-divided", cause="factor", says="size of cp"),
-    context("", "norm-not-reduced", name="norm.*", cause="summed", says="over cp", nproc=4),
-    context("", "key-gradients-not-reduced", name="v.*", says="backward pass"),
-    context("dtensor", "key-gradients-not-reduced", name="v.*", says="backward pass"),
-    pipeline("", "tied-gradient-not-summed", name="embed.weight", cause="summed", says="over pp", nproc=4),
-    pipeline("", "tied-copy-drawn-anew", "parameter", "embed.weight", "replicas-differ"),
-    pipeline("", "stages-overlap", says="forward pass"),
-    pipeline("", "gradients-to-other-microbatch"),
-    pipeline("", "microbatches-not-averaged", cause="factor"),
-    pipeline("clipped", "clipped-by-own-stage", says="clipped"),
-    pipeline("torch", "microbatches-not-averaged", cause="factor"),
-    expert("", "router-not-reduced", name="router.weight", cause="averaged"),
-    expert("", "balanced-within-each-rank", name="router.weight"),
-    expert("", "results-to-other-rank", says="forward pass"),
-    expert("", "experts-dealt-in-turn", says="forward pass"),
-    expert("own-draws", "experts-mixed-up", name="experts.*"),
-    expert("dtensor", "divided-by-copies", name="experts.*", cause="factor", nproc=4),
+    data("", "forward-bypasses-ddp", "head.weight", "averaged"),
+    data("clipped", "never-leaves-no-sync", "head.weight", "unreduced"),
+    data("", "mean-of-means", "head.weight", "sample-weights", "backward"),
+    data("", "learning-rate-by-rank-count", "embed.weight", "settings", says="lr is 0.02", **UPDATE),
+    data("", "statistics-by-rank", "running_mean", "averaged", kind="buffer"),
+    data("", "one-rank-skips-an-update", "head.bias", "not-updated", step=2, **UPDATE),
+    data("by-hand", "sum-for-mean", "head.weight", "factor", says="ranks 0,1, and also the count of microbatches"),
+    data("by-hand", "broadcast-for-all-reduce", "head.weight", "one-rank", says="rank 0 computed alone"),
+    data("by-hand", "reduced-only-once", "head.weight", "averaged", step=2),
+    data("by-hand", "bucket-read-transposed", "head.weight", "permutation"),
+    data("by-hand", "off-by-a-thousandth", "layer.linear1.weight", "scaled", says="1.001", **BELOW_ROUNDING),
+    zero("", "update-not-gathered", "0.weight", "not-updated", **UPDATE),
+    zero("", "gathered-in-reverse", "0.weight", "unknown", "optimizer", **UPDATE),
+    zero("", "clipped-by-own-shard", "5.weight", "scaled", says="clipped"),
+    zero("chunks", "tied-weights-untied", "0.weight", "untied"),
+    tensor("", "embedding-mask-off-by-one", "head.weight", "unknown", "forward embed"),
+    tensor("", "bias-on-every-rank", "head.weight", "offset", "forward blocks.0.out"),
+    tensor("", "forward-not-reduced", "head.weight", "summed", "forward", says="output of blocks.0.out"),
+    tensor("", "backward-not-reduced", "norm.weight", "summed"),
+    tensor("", "backward-reduced-twice", "blocks.1.down.weight", "factor"),
+    tensor("", "qkv-cut-in-blocks", "head.weight", "unknown", "forward blocks.0.out"),
+    tensor("", "wrong-group", "head.weight", "unknown", "forward blocks.0.out", nproc=4),
+    tensor("", "reduced-in-float8", "head.weight", "unknown", "forward blocks.0.out", in_bfloat16=(1, 2)),
+    tensor("", "softmax-by-own-maximum", "head.weight", "unknown", "backward", says="look at the loss"),
+    tensor("", "same-shard-everywhere", "embed.weight", "clones", **START),
+    tensor("recompute", "recomputed-from-other-input", "blocks.1.qkv.weight", "unknown", "backward blocks.1.qkv"),
+    tensor("sequence", "norm-not-reduced", "blocks.0.norm1.weight", "summed", says="over tp", nproc=4),
+    tensor("sequence own-draws partition-dim", "scatter-without-reduce", "norm.weight", "unknown", "backward head"),
+    dtensor("", "fused-cut-in-blocks", "head.weight", "unknown", "forward down"),
+    dtensor("", "partial-taken-as-whole", "head.weight", "summed", "forward", says="output of down"),
+    dtensor("", "clip-counts-replicas", "head.weight", "scaled", says="clipped", **BELOW_ROUNDING),
+    dtensor("", "divided-by-every-rank", "down.weight", "factor", says="1/2", nproc=4),
+    dtensor("", "optimizer-made-before-sharding", "head.weight", "missing"),
+    dtensor("hybrid", "seeded-by-rank", "embed.weight", "replicas-differ", nproc=4, **START),
+    dtensor("meta hybrid", "shard-never-initialised", "embed.weight", "missing", **START),
+    dtensor("sequence", "to-local-without-grad-placements", "gain.weight", "summed"),
+    dtensor("sequence", "norm-left-plain", "norm.weight", "summed"),
+    context("", "positions-start-at-zero", "head.weight", "data", "data", says="argument positions"),
+    context("", "labels-shifted-after-the-split", "head.weight", "data", "data", says="the loss's target"),
+    context("", "mask-ignores-the-zigzag", "head.weight", "unknown", "forward out"),
+    context("", "loss-not-divided", "head.weight", "factor", says="size of cp"),
+    context("", "norm-not-reduced", "norm.weight", "summed", says="over cp", nproc=4),
+    context("", "key-gradients-not-reduced", "v.weight", "unknown", "backward v"),
+    context("dtensor", "key-gradients-not-reduced", "v.weight", "unknown", "backward v"),
+    pipeline("", "tied-gradient-not-summed", "embed.weight", "summed", says="over pp", nproc=4),
+    pipeline("", "tied-copy-drawn-anew", "embed.weight", "replicas-differ", **START),
+    pipeline("", "stages-overlap", "blocks.3.mix.weight", "missing", **START),
+    pipeline("", "gradients-to-other-microbatch", "blocks.1.mix.weight", "permutation", "backward"),
+    pipeline("", "microbatches-not-averaged", "blocks.3.mix.weight", "factor", says="count of microbatches"),
+    pipeline("clipped", "clipped-by-own-stage", "blocks.3.mix.weight", "scaled", says="clipped"),
+    pipeline("torch", "microbatches-not-averaged", "head.weight", "factor", says="count of microbatches"),
+    expert("", "router-not-reduced", "router.weight", "averaged"),
+    expert("", "balanced-within-each-rank", "router.weight", "unknown", "backward router"),
+    expert("", "results-to-other-rank", "head.weight", "unknown", "forward head"),
+    expert("", "experts-dealt-in-turn", "head.weight", "unknown", "forward"),
+    expert("own-draws", "experts-mixed-up", "experts.3.2.weight", "unknown", "backward experts.3.2"),
+    expert("dtensor", "divided-by-copies", "experts.up", "factor", nproc=4),
 ]

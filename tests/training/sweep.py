@@ -52,17 +52,19 @@ def check_right(name, compare, precision, seed):
     used = max((each.error / each.allowance for each in comparison.measurements if each.allowance), default=0)
     resolution = f"{comparison.resolution.typical:.2g}" if comparison.resolution else "-"
     print(
-        f"right {name} {precision} seed {seed}: exit {comparison.exit_status}, used {used:.2f}, resolution {resolution}"
+        f"right {name} {precision} seed {seed}: exit {comparison.exit_status}, used {used:.2f}, resolution "
+        f"{resolution}",
+        *(warning.kind for warning in comparison.warnings),
     )
     return comparison, comparison.exit_status == 0
 
 
 def check_fault(program, precision):
-    """In bfloat16 a fault may be smaller than rounding, which is counted and is no failure."""
     comparison = program.compare(precision)
-    is_named = bool(comparison.findings) and program.is_named_by(comparison.findings[0])
-    print(f"fault {program} {precision}: {'named' if is_named else 'found' if comparison.findings else 'missed'}")
-    return comparison, is_named or precision != "float32"
+    mistakes = program.mistakes_in(comparison, precision)
+    outcome = f"found, {comparison.findings[0].cause}" if comparison.findings else f"exit {comparison.exit_status}"
+    print(f"fault {program} {precision}: {'; '.join(mistakes) or outcome}")
+    return comparison, not mistakes
 
 
 def main():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from refshard.numerics.noise import MARGIN, assumed_noise
 from refshard.training import compare_records
 from tests.training.records import RATE, drawn, write_record
 
@@ -88,3 +89,20 @@ def test_replicas_that_start_out_different(judged):
 def test_records_from_different_weights_have_no_verdict(judged):
     comparison = judged(lambda rank: GRADIENT, lambda rank: OTHER)
     assert comparison.exit_status == 2 and "start from different values" in comparison.inconclusive
+
+
+@pytest.mark.parametrize(("error", "status"), [(0.8, 0), (1.5, 2), (2.5, 1)])
+def test_a_difference_at_the_edge_of_the_noise_with_no_pattern_has_no_verdict(judged, error, status):
+    allowance = MARGIN * assumed_noise(2.0**-24) * np.linalg.norm(GRADIENT) / np.linalg.norm(OTHER)
+    comparison = judged(lambda rank: GRADIENT + OTHER * np.float32(error * allowance))
+    assert comparison.exit_status == status and (status != 2 or "too close to call" in comparison.inconclusive)
+
+
+def test_a_difference_at_the_edge_of_the_noise_with_a_pattern_is_a_finding(judged):
+    factor = np.float32(1 + 1.5 * MARGIN * assumed_noise(2.0**-24))
+    assert judged(lambda rank: GRADIENT * factor).findings[0].cause == "scaled"
+
+
+def test_replicas_whose_gradients_differ_by_rounding_may_drift_with_a_warning(judged):
+    comparison = judged(lambda rank: GRADIENT * np.float32(1 + 1e-6 * rank))
+    assert (comparison.exit_status, [warning.kind for warning in comparison.warnings]) == (0, ["replicas-drift"])

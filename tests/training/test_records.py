@@ -49,8 +49,15 @@ def test_version_1_records_of_a_real_job_are_judged_without_torch():
 def test_a_killed_job_leaves_the_steps_that_every_rank_wrote(pair):
     (pair[1] / "rank-00001/step-0002.json").rename(pair[1] / "rank-00001/step-0002.part")
     comparison = compare_records(*pair)
-    assert (comparison.exit_status, comparison.steps) == (0, 1)
-    assert comparison.notes == ["The reference took 2 steps, and the ranks 1."]
+    assert (comparison.exit_status, comparison.steps) == (2, 1) and "pass --steps 1" in comparison.inconclusive
+    assert compare_records(*pair, steps=1).exit_status == 0
+
+
+def test_records_that_do_not_say_how_they_ended_must_be_equally_long(cli, pair):
+    for header in (*pair[0].glob("*/header.json"), *pair[1].glob("*/header.json")):
+        edit(header, lambda fields: fields.pop("steps_asked"))
+    assert cli("compare", *pair).status == 2
+    assert cli("compare", *pair, "--steps", "2").status == 0
 
 
 def test_a_job_killed_in_its_first_step_is_no_pass(pair):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class _Summary(NamedTuple):
     constant: complex | None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Held:
     """A plain tensor on one rank, or a DTensor or FSDP parameter on the ranks that hold it together."""
 
@@ -40,7 +40,7 @@ class Held:
     def stored(self) -> Stored:
         return self.record.start[self.ranks[0]].values[self.name]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return declared_shape(self.stored)
 
@@ -53,12 +53,21 @@ class Held:
         found = [(rank, parts[rank].values.get(self.name)) for rank in self.ranks]
         return self._pieces((rank, stored) for rank, stored in found if stored)
 
+    def is_touched_last(self, step: int) -> bool:
+        return step == self.record.steps and self.name in self.record.touched_last[self.ranks[0]]
+
     def updates(self, step: int) -> dict[int, Update]:
         parts = self.record.step(step)
         return {rank: parts[rank].updates[self.name] for rank in self.ranks if self.name in parts[rank].updates}
 
     def gradients(self, step: int) -> list[Piece]:
         return self._pieces((rank, each) for rank, update in self.updates(step).items() for each in update.gradients)
+
+    def states(self, step: int, key: str) -> list[Piece]:
+        """One tensor of the optimizer's state for it."""
+        parts = self.record.step(step)
+        kept = ((rank, state) for rank in self.ranks if (state := parts[rank].states.get(self.name)))
+        return self._pieces((rank, stored) for rank, state in kept for stored in state.tensors.get(key, ()))
 
     def _pieces(self, tensors: Iterable[tuple[int, Stored]]) -> list[Piece]:
         """A tensor that has changed its shape since the start has no pieces."""
@@ -86,30 +95,51 @@ class Held:
     @cached_property
     def gradient_digest(self) -> bytes:
         """Tells replicas from shards that start alike."""
-        pieces = self.gradients(1) if self.record.steps else []
+        pieces = [piece for step in self.record.taken_steps[:1] for piece in self.gradients(step)]
         return digest(assemble(pieces)) if pieces else b""
 
     @cached_property
     def is_idle(self) -> bool:
         """Whether the rank never uses it: another stage's layer, or a bias that only one rank of a group adds."""
-        owners = {name.rpartition(".")[0] for name in self.names if self.declared.in_module}
-        for step in range(1, self.record.steps + 1):
-            parts = [self.record.step(step)[rank] for rank in self.ranks]
-            if self.declared.is_watched and self.record.has_updates:
-                is_used = any(self.name in part.own_gradients for part in parts)
-            else:
-                is_used = any(not owners.isdisjoint(call.modules) for part in parts for call in part.calls)
-            if is_used or self.gradients(step):
-                return False
-        return True
+        steps = range(1, self.record.steps + 1)
+        if self.declared.is_watched and self.record.has_updates:
+            is_used = any(self.name in self.record.step(at)[rank].own_gradients for at in steps for rank in self.ranks)
+        else:
+            owners = {name.rpartition(".")[0] for name in self.names if self.declared.in_module}
+            is_used = any(not owners.isdisjoint(self.record.modules_run[rank]) for rank in self.ranks)
+        return not (is_used or any(self.gradients(step) for step in steps))
+
+    @cached_property
+    def is_untouched(self) -> bool:
+        """Whether it belongs to a model that is never called, and keeps its first values throughout."""
+        return all(_is_untouched(self.record, rank, self.name) for rank in self.ranks)
 
 
-def held_tensors(record: Record) -> list[Held]:
+def _is_untouched(record: Record, rank: int, name: str) -> bool:
+    """A spare tensor is stored again only once it has changed."""
+    if not record.headers[rank].tensors[name].is_spare:
+        return False
+    first = record.start[rank].values.get(name)
+    return all(record.step(step)[rank].values.get(name, first) == first for step in range(1, record.steps + 1))
+
+
+def names_in_use(*records: Record) -> frozenset[str]:
+    """Those of the tensors that matter in any run: all but the spare ones that nothing ever changes."""
+    return frozenset(
+        name
+        for record in records
+        for rank, header in enumerate(record.headers)
+        for name in header.tensors
+        if not _is_untouched(record, rank, name)
+    )
+
+
+def held_tensors(record: Record, names: Collection[str]) -> list[Held]:
     """By rank, and on a rank in the model's order."""
     holders: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
     for rank, (header, start) in enumerate(zip(record.headers, record.start)):
         for name in header.tensors:
-            if stored := start.values.get(name):
+            if name in names and (stored := start.values.get(name)):
                 holders[name, (stored.sharding and stored.sharding.ranks) or (rank,)].append(rank)
     return [Held(record, name, tuple(ranks)) for (name, _), ranks in holders.items()]
 

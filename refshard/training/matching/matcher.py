@@ -1,15 +1,16 @@
 """Pairing the candidate's tensors with the reference's: by values first, then by names, then by shapes."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from refshard.dtypes import as_dtype
 from refshard.numerics.noise import working
 from refshard.text import format_shape
 from refshard.training.groups import format_ranks, partitions
-from refshard.training.matching.held import Held, alike, held_tensors
+from refshard.training.matching.held import Held, alike, held_tensors, names_in_use
 from refshard.training.matching.hints import Hints, pattern_for
 from refshard.training.matching.locating import locate
 from refshard.training.matching.names import ModuleNames
@@ -20,18 +21,28 @@ from refshard.training.records.reader import Record
 from refshard.training.regions import Region
 
 _MOST_SEARCHED = 2**30
+_FEW_TENSORS = 64
+_TRIES = 8
+"""For each tensor of either run, on average: how many others a shard is looked for in."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Matching:
     """Every tensor of the reference, with the candidate's parts of it."""
 
     reference: Record
     candidate: Record
-    wholes: list[Whole]
+    wholes: tuple[Whole, ...]
     modules: ModuleNames
-    unplaced: dict[Held, str] = field(default_factory=dict)
+    unplaced: Mapping[Held, str]
     """The candidate's tensors that have no place, and why."""
+    names: frozenset[str]
+    """Those of the tensors that were looked at."""
+
+    def is_outgrown_by(self, reference: Record) -> bool:
+        """Whether a longer run of the reference has tensors in use that the run which was matched had not."""
+        known = {name for header in self.reference.headers for name in header.tensors}
+        return not names_in_use(reference) <= known & self.names
 
 
 def match(reference: Record, candidate: Record, hints: Hints) -> Matching:
@@ -40,57 +51,73 @@ def match(reference: Record, candidate: Record, hints: Hints) -> Matching:
 
 class _Matcher:
     def __init__(self, reference: Record, candidate: Record, hints: Hints) -> None:
-        self.helds, self.hints = held_tensors(candidate), hints
-        wholes = whole_tensors(held_tensors(reference), self.helds, hints, partitions(reference))
-        hints.require_matches([*(held.name for held in self.helds), *(whole.name for whole in wholes)])
-        self.result = Matching(reference, candidate, wholes, ModuleNames())
-        self.by_name: dict[str, list[Whole]] = defaultdict(list)
-        for whole in wholes:
-            for name in dict.fromkeys((whole.first.declared.layer_name or whole.first.name, *whole.first.names[1:])):
-                self.by_name[name].append(whole)
+        self.reference, self.candidate, self.hints = reference, candidate, hints
+        self.names = names_in_use(reference, candidate)
+        self.helds = held_tensors(candidate, self.names)
+        self.wholes = whole_tensors(held_tensors(reference, self.names), self.helds, hints, partitions(reference))
+        hints.require_matches([*(held.name for held in self.helds), *(whole.name for whole in self.wholes)])
+        self.modules = ModuleNames()
         self.homes: dict[Held, Whole] = {}
+        self.unplaced: dict[Held, str] = {}
+        self._positions = {whole: at for at, whole in enumerate(self.wholes)}
+        self._by_name: dict[str, list[Whole]] = defaultdict(list)
+        self._by_values: dict[object, list[Whole]] = defaultdict(list)
+        self._by_pattern: dict[str, list[Whole]] = defaultdict(list)
+        for whole in self.wholes:
+            for name in dict.fromkeys((whole.first.declared.layer_name or whole.first.name, *whole.first.names[1:])):
+                self._by_name[name].append(whole)
+            self._by_values[whole.shape, whole.first.digest].append(whole)
+            self._by_pattern[pattern_for(whole.first.name)].append(whole)
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        for name in self._by_name:
+            for ending in _endings(name):
+                self._by_ending[ending].append(name)
+        self._last_found: dict[object, int] = {}
         self._searched = 0
+        self._tries_left = _TRIES * (len(self.wholes) + len(self.helds) + _FEW_TENSORS)
 
     def run(self) -> Matching:
-        self._match_by_value()
-        self._pair(renumber([held for held in self.helds if held not in self.homes], self.result.wholes, self._named))
+        found = self._match_by_value()
+        self._pair(renumber([held for held in self.helds if held not in self.homes], self.wholes, found, self._named))
         self._match_by_name()
         self._match_the_rest()
         pending: dict[Whole, list[Held]] = defaultdict(list)
-        placed = {part.held for whole in self.result.wholes for part in whole.candidate}
+        placed = {part.held for parts in found.values() for part in parts}
         for held, whole in self.homes.items():
             if held not in placed:
                 pending[whole].append(held)
-        for whole, left in place_by_shape(pending, self.result.wholes, self.hints, partitions(self.result.candidate)):
-            for held in left:
-                self.result.unplaced[held] = (
+        in_order = {whole: found.get(whole, Parts()) for whole in self.wholes}
+        parts = place_by_shape(pending, in_order, self.hints, partitions(self.candidate))
+        placed = {part.held for own in parts.values() for part in own}
+        for held, whole in self.homes.items():
+            if held not in placed:
+                self.unplaced[held] = (
                     f"it is {format_shape(whole.shape)} in the reference and {format_shape(held.shape)} on "
                     f"{format_ranks(held.ranks)}, and neither values nor shapes say which part that is"
                 )
-        for whole in self.result.wholes:
-            busy = Parts(part for part in whole.candidate if not part.held.is_idle)
-            whole.candidate = busy if busy.cover(whole.shape) else whole.candidate
-        return self.result
+        wholes = tuple(replace(whole, candidate=_in_use(own, whole.shape)) for whole, own in parts.items())
+        return Matching(self.reference, self.candidate, wholes, self.modules, self.unplaced, self.names)
 
     def _pair(self, homes: dict[Held, Whole]) -> None:
         self.homes |= homes
         for held, whole in homes.items():
             name = held.name if held.name in whole.first.names else whole.first.name
             for rank in held.ranks:
-                self.result.modules.learn(rank, held.name, name)
+                self.modules.learn(rank, held.name, name)
 
     def _named(self, held: Held, name: str | None = None) -> Whole | None:
         """The whole tensor of the same name. If the reference has one on each rank, it is that of this rank."""
         hinted = self.hints.renamed(held.name, held.ranks[0])
         names = [hinted] if hinted else [name] if name else [held.declared.layer_name or held.name, *held.names[1:]]
-        found = [whole for each in names for whole in self.by_name.get(each, ())]
+        found = [whole for each in names for whole in self._by_name.get(each, ())]
         if not found and not hinted:
-            ends = [each for each in self.by_name if each.endswith(f".{names[0]}") or names[0].endswith(f".{each}")]
-            found = self.by_name[ends[0]] if len(ends) == 1 else []
+            shorter = [ending for ending in _endings(names[0]) if ending in self._by_name]
+            ends = [*self._by_ending.get(names[0], [])[:2], *shorter]
+            found = self._by_name[ends[0]] if len(ends) == 1 else []
         found = [whole for whole in found if whole.kind == held.declared.kind]
         return max(found, key=lambda whole: held.ranks[0] in whole.ranks, default=None)
 
-    def _match_by_value(self) -> None:
+    def _match_by_value(self) -> dict[Whole, Parts]:
         telling = [held for held in self.helds if held.constant is None and not self.hints.for_tensor(held.name)]
         found: dict[Held, tuple[Whole, Region]] = {}
         cache: dict[object, tuple[Whole, Region] | None] = {}
@@ -104,10 +131,10 @@ class _Matcher:
         is_one_start = all(held in found and found[held][0] is self._named(held) for held in telling)
         is_one_start &= len({whole for whole, _ in found.values()}) > 1
         while True:
-            parts: dict[Whole, Parts] = defaultdict(Parts)
+            parts: dict[Whole, list[Part]] = defaultdict(list)
             for held, (whole, region) in found.items():
                 parts[whole].append(Part(held, region, Basis.VALUES))
-            complete = {whole for whole, own in parts.items() if is_one_start or own.cover(whole.shape)}
+            complete = {whole for whole, own in parts.items() if is_one_start or Parts(own).cover(whole.shape)}
             kept = {
                 held: (whole, region)
                 for held, (whole, region) in found.items()
@@ -116,9 +143,26 @@ class _Matcher:
             if len(kept) == len(found):
                 break
             found = kept
-        for whole, own in parts.items():
-            whole.candidate = own
-        self._pair({held: whole for held, (whole, _) in found.items()})
+        repeats = self._repeated_draws({held: whole for held, (whole, _) in found.items()})
+        self._pair({held: whole for held, (whole, _) in found.items()} | repeats)
+        kept_parts = {whole: Parts(part for part in own if part.held not in repeats) for whole, own in parts.items()}
+        return {whole: own for whole, own in kept_parts.items() if own}
+
+    def _repeated_draws(self, found: dict[Held, Whole]) -> dict[Held, Whole]:
+        """The true places of layers that look like replicas of the first ones, since each stage draws from one seed.
+
+        That leaves the reference's later layers on no rank, and no rank has made their draws.
+        """
+        claimed = {*found.values(), *map(self._named, self.helds)}
+        made = {draw.values for part in self.candidate.start for draw in part.unused_draws}
+        patterns = set()
+        for whole in (whole for whole in self.wholes if whole not in claimed):
+            origin = self.reference.start[whole.first.ranks[0]].origins.get(whole.first.name)
+            if origin and origin.draws and made.isdisjoint(draw.values for draw in origin.draws):
+                patterns.add(pattern_for(whole.first.name))
+        helds = [held for held in self.helds if pattern_for(held.name) in patterns] if patterns else []
+        homes = renumber(helds, self.wholes, (), self._named) if helds else {}
+        return {held: whole for held, whole in homes.items() if found.get(held) is not whole}
 
     def _search(self, held: Held) -> tuple[Whole, Region] | None:
         values = held.start()
@@ -135,26 +179,35 @@ class _Matcher:
         """Searching under other names is bounded, since it fails for every shard that a rank drew itself."""
         named = self._named(held)
         yield from [named] if named else ()
-        others = [whole for whole in self.result.wholes if whole is not named and whole.kind == held.declared.kind]
         if self.hints.renamed(held.name, held.ranks[0]):
             return
-        yield from (whole for whole in others if whole.shape == held.shape and whole.first.digest == held.digest)
-        others = [whole for whole in others if len(whole.shape) == len(held.shape) and whole.first.constant is None]
-        others = [
-            whole for whole in others if whole.shape != held.shape and all(map(int.__le__, held.shape, whole.shape))
-        ]
+        is_spare = held.declared.is_spare
+        twins = (whole for whole in self._by_values.get((held.shape, held.digest), ()) if whole is not named)
+        # A moving average starts as a copy of the model, and is no replica of it.
+        yield from sorted(
+            (whole for whole in itertools.islice(twins, _TRIES) if whole.kind == held.declared.kind),
+            key=lambda whole: whole.first.declared.is_spare != is_spare,
+        )
         pattern = pattern_for(held.name)
-        for whole in sorted(others, key=lambda whole: pattern_for(whole.first.name) != pattern):
-            if (pattern_for(whole.first.name) == pattern or not named) and self._searched < _MOST_SEARCHED:
-                self._searched += math.prod(whole.shape)
-                yield whole
+        same_role = self._by_pattern.get(pattern, [])
+        for group, wholes in [(pattern, same_role), *([] if named else [("", self.wholes)])]:
+            # A stage's next layer is most likely the one after its last.
+            first = self._last_found.get((group, held.ranks), 0)
+            for at in itertools.chain(range(first, len(wholes)), range(first)):
+                if self._tries_left <= 0 or self._searched >= _MOST_SEARCHED:
+                    return
+                self._tries_left -= 1
+                if wholes[at] is not named and _may_hold(wholes[at], held):
+                    self._searched += math.prod(wholes[at].shape)
+                    self._last_found[group, held.ranks] = at
+                    yield wholes[at]
 
     def _match_by_name(self) -> None:
         previous: dict[int, Whole] = {}
         for held in self.helds:
             rank = held.ranks[0]
             if held not in self.homes:
-                name = held.declared.layer_name or self.result.modules.translate(rank, held.name)
+                name = held.declared.layer_name or self.modules.translate(rank, held.name)
                 whole = self._by_order(held, previous.get(rank)) if name is None else self._named(held, name)
                 if whole := whole or self._named(held):
                     self._pair({held: whole})
@@ -170,21 +223,43 @@ class _Matcher:
         for held in (held for held in self.helds if held not in self.homes):
             left[held.ranks].append(held)
         claimed = set(self.homes.values())
-        free = [whole for whole in self.result.wholes if whole not in claimed]
+        free = [whole for whole in self.wholes if whole not in claimed]
         for helds in left.values():
             if [(each.shape, each.constant) for each in helds] == [(each.shape, each.first.constant) for each in free]:
                 self._pair(dict(zip(helds, free)))
             for held in (held for held in helds if held not in self.homes):
-                self.result.unplaced[held] = f"{format_ranks(held.ranks)} has it, and the reference has nothing like it"
+                self.unplaced[held] = f"{format_ranks(held.ranks)} has it, and the reference has nothing like it"
 
     def _by_order(self, held: Held, previous: Whole | None) -> Whole | None:
         """For a constant in a renumbered list: the nearest like it after the rank's last tensor, or before its next."""
-        wholes = self.result.wholes
         if previous is not None:
-            nearby = wholes[wholes.index(previous) + 1 :]
+            positions = range(self._positions[previous] + 1, len(self.wholes))
         else:
-            following = [self.homes[each] for each in self.helds if each.ranks == held.ranks and each in self.homes]
-            nearby = wholes[: wholes.index(following[0])][::-1] if following else []
+            homes = (self.homes[other] for other in self.helds if other.ranks == held.ranks and other in self.homes)
+            following = next(homes, None)
+            positions = range(self._positions[following] - 1 if following else -1, -1, -1)
+        nearby = (self.wholes[at] for at in positions)
         leaf = held.name.rpartition(".")[2]
         alike_ones = (whole for whole in nearby if whole.first.name.rpartition(".")[2] == leaf)
         return next((whole for whole in alike_ones if whole.first.constant == held.constant), None)
+
+
+def _endings(name: str) -> list[str]:
+    """`b.c` and `c`, for `a.b.c`."""
+    words = name.split(".")
+    return [".".join(words[at:]) for at in range(1, len(words))]
+
+
+def _may_hold(whole: Whole, held: Held) -> bool:
+    is_larger = whole.shape != held.shape and all(map(int.__le__, held.shape, whole.shape))
+    is_alike = whole.kind == held.declared.kind and len(whole.shape) == len(held.shape)
+    return is_larger and is_alike and whole.first.constant is None
+
+
+def _in_use(parts: Parts, shape: Sequence[int]) -> Parts:
+    """Less the copies that their ranks never use, such as a moving average that only rank 0 keeps up."""
+    if (busy := Parts(part for part in parts if not part.held.is_idle)).cover(shape):
+        return busy
+    kept_up = Parts(part for part in parts if 0 in part.held.ranks or not part.held.is_untouched)
+    is_changed = not all(part.held.is_untouched for part in kept_up)
+    return kept_up if is_changed and kept_up.cover(shape) else parts

@@ -7,6 +7,11 @@ def parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def lineage(module: str) -> list[str]:
+    """A module, and those that it is inside."""
+    return [module, *lineage(parent(module))] if module else [module]
+
+
 def is_inside(name: str, module: str) -> bool:
     """Whether `name` is `module`, or belongs to it."""
     return not module or f"{name}.".startswith(f"{module}.")

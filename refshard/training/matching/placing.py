@@ -1,5 +1,7 @@
 """The region of a tensor whose counterpart is known, but whose values were not found in it."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from refshard.errors import InputError
@@ -11,26 +13,32 @@ from refshard.training.matching.splitting import split_dim, split_regions
 from refshard.training.matching.wholes import Basis, Part, Parts, Whole
 from refshard.training.regions import Region
 
+_MOST_NEIGHBOURS = 64
+
 
 def place_by_shape(
-    pending: Mapping[Whole, list[Held]], wholes: Sequence[Whole], hints: Hints, partitions: Sequence[Partition]
-) -> Iterator[tuple[Whole, list[Held]]]:
-    """Add parts to each whole tensor, and yield the tensors that found no place in it."""
+    pending: Mapping[Whole, list[Held]],
+    found: Mapping[Whole, Parts],
+    hints: Hints,
+    partitions: Sequence[Partition],
+) -> dict[Whole, Parts]:
+    """The parts of every whole tensor in `found`, which is in the model's order, with those that shapes place."""
+    neighbours = _Neighbours(found)
     # A bias follows its weight, so weights go first.
-    for whole in sorted(pending, key=lambda each: (pending[each][0].constant is not None, -len(each.shape))):
-        helds = pending[whole]
+    for whole in sorted(pending, key=lambda whole: (pending[whole][0].constant is not None, -len(whole.shape))):
+        helds, parts = pending[whole], list(found[whole])
         hint = hints.for_tensor(helds[0].name) or hints.for_tensor(whole.name)
         shards = [held for held in helds if held.shape != whole.shape]
-        everything = Region.everything(whole.shape)
         if hint and shards:
-            whole.candidate += _as_hinted(shards, whole, hint, partitions)
+            parts += _as_hinted(shards, whole, hint, partitions)
         elif shards:
-            whole.candidate += _like_neighbours(shards, whole, wholes) or _side_by_side(shards, whole, partitions)
+            parts += neighbours.cut_alike(shards, whole) or _side_by_side(shards, whole, partitions)
         full = [held for held in helds if held.shape == whole.shape]
-        reordered = _like_neighbours(full, whole, wholes) if full and full[0].constant is not None else None
-        whole.candidate += reordered or [Part(held, everything, Basis.NAME) for held in full]
-        placed = {part.held for part in whole.candidate}
-        yield whole, [held for held in helds if held not in placed]
+        reordered = neighbours.cut_alike(full, whole) if full and full[0].constant is not None else None
+        everything = Region.everything(whole.shape)
+        parts += reordered or [Part(held, everything, Basis.NAME) for held in full]
+        neighbours.parts[whole] = Parts(parts)
+    return neighbours.parts
 
 
 def _as_hinted(helds: list[Held], whole: Whole, hint: Hint, partitions: Sequence[Partition]) -> list[Part]:
@@ -50,29 +58,42 @@ def _side_by_side(helds: list[Held], whole: Whole, partitions: Sequence[Partitio
     return [Part(held, region, basis) for held, region in (regions or {}).items()]
 
 
-def _like_neighbours(helds: list[Held], whole: Whole, wholes: Sequence[Whole]) -> list[Part] | None:
+class _Neighbours:
     """A bias is cut as its weight is. A constant with no weight is cut as the nearest tensor of its length is."""
-    is_whole = helds[0].shape == whole.shape
-    dim = 0 if is_whole and len(whole.shape) == 1 else split_dim(helds[0].shape, whole.shape)
-    if dim is None:
+
+    def __init__(self, found: Mapping[Whole, Parts]) -> None:
+        self.parts = dict(found)
+        self._wholes = list(found)
+        self._positions = {whole: at for at, whole in enumerate(found)}
+        self._by_module: dict[str, list[Whole]] = defaultdict(list)
+        for whole in found:
+            self._by_module[whole.module].append(whole)
+
+    def cut_alike(self, helds: list[Held], whole: Whole) -> Parts | None:
+        is_whole = helds[0].shape == whole.shape
+        dim = 0 if is_whole and len(whole.shape) == 1 else split_dim(helds[0].shape, whole.shape)
+        if dim is None:
+            return None
+        in_module = (other for other in self._by_module[whole.module] if len(other.shape) > len(whole.shape))
+        in_model = self._nearest(whole) if helds[0].constant is not None and not is_whole else ()
+        for other in itertools.chain(itertools.islice(in_module, _MOST_NEIGHBOURS), in_model):
+            for other_dim, length in enumerate(other.shape[:1] if is_whole else other.shape):
+                if length == whole.shape[dim] and (parts := _cut_as(helds, whole, dim, self.parts[other], other_dim)):
+                    return parts
         return None
-    nearby = [each for each in wholes if each.module == whole.module and len(each.shape) > len(whole.shape)]
-    if helds[0].constant is not None and not is_whole:
-        at = wholes.index(whole)
-        nearby += [each for _, each in sorted(enumerate(wholes), key=lambda pair: abs(pair[0] - at))]
-    for other in nearby:
-        for other_dim, length in enumerate(other.shape[:1] if is_whole else other.shape):
-            if length == whole.shape[dim] and (parts := _cut_alike(helds, whole, dim, other, other_dim)):
-                return parts
-    return None
+
+    def _nearest(self, whole: Whole) -> Iterator[Whole]:
+        at = self._positions[whole]
+        positions = (at + sign * gap for gap in range(1, _MOST_NEIGHBOURS) for sign in (-1, 1))
+        return (self._wholes[position] for position in positions if 0 <= position < len(self._wholes))
 
 
-def _cut_alike(helds: list[Held], whole: Whole, dim: int, other: Whole, other_dim: int) -> Parts | None:
-    by_rank = {rank: part for part in other.candidate if not part.region.is_flat for rank in part.held.ranks}
-    parts = Parts()
+def _cut_as(helds: list[Held], whole: Whole, dim: int, others: Parts, other_dim: int) -> Parts | None:
+    by_rank = {rank: part for part in others if not part.region.is_flat for rank in part.held.ranks}
+    parts = []
     for held in helds:
         model = by_rank.get(held.ranks[0])
         if model is None or len(held.shape) != len(whole.shape) or model.held.shape[other_dim] != held.shape[dim]:
             return None
         parts.append(Part(held, Region.along(whole.shape, dim, model.region.axes[other_dim]), Basis.SIBLING))
-    return parts if parts.cover(whole.shape) else None
+    return Parts(parts) if Parts(parts).cover(whole.shape) else None

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from refshard.training.matching.held import Held
 from refshard.training.matching.wholes import Whole
@@ -12,10 +12,13 @@ _FIRST_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def renumber(
-    helds: Sequence[Held], wholes: Sequence[Whole], named: Callable[[Held], Whole | None]
+    helds: Sequence[Held], wholes: Sequence[Whole], found: Collection[Whole], named: Callable[[Held], Whole | None]
 ) -> dict[Held, Whole]:
-    """Where the reference has numbers that no rank has, ranks with different tensors are taken to follow each other."""
-    claimed = {named(held) for held in helds} | {whole for whole in wholes if whole.candidate}
+    """Where the reference has numbers that no rank has, ranks with different tensors are taken to follow each other.
+
+    `found` has the whole tensors that values have placed.
+    """
+    claimed = {named(held) for held in helds} | set(found)
     homes: dict[Held, Whole] = {}
     for number in (_LAST_NUMBER, _FIRST_NUMBER):
         lists: dict[str, tuple[list[Whole], list[Held]]] = defaultdict(lambda: ([], []))
@@ -25,7 +28,7 @@ def renumber(
             if held not in homes and not held.declared.layer_name:
                 lists[number.sub("#", held.name, count=1)][1].append(held)
         for theirs, ours in lists.values():
-            if ours and not claimed.issuperset(theirs) and not any(whole.candidate for whole in theirs):
+            if ours and not claimed.issuperset(theirs) and not any(whole in found for whole in theirs):
                 homes |= _in_order(ours, theirs)
     return homes
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 from refshard.dtypes import Array
@@ -11,7 +11,8 @@ from refshard.training.matching.held import Held, alike
 from refshard.training.matching.hints import Hints
 from refshard.training.matching.splitting import split_regions, split_shape
 from refshard.training.pieces import Piece, assemble
-from refshard.training.records.schema import START
+from refshard.training.records.reader import Record
+from refshard.training.records.schema import START, Update
 from refshard.training.regions import Region, covered
 
 
@@ -33,17 +34,38 @@ class Part:
     basis: Basis
 
 
-class Parts(list[Part]):
+class Parts(tuple[Part, ...]):
     """One run's parts of a whole tensor."""
 
     def values(self, step: int) -> list[Piece]:
-        return _within((part, part.held.values(step)) for part in self)
+        """What a script does to its weights just to save them, it often does on rank 0 alone. Then only that counts."""
+        touched = Parts(part for part in self if part.held.is_touched_last(step))
+        parts = touched if touched and touched.cover(touched[0].region.shape) else self
+        return _within((part, part.held.values(step)) for part in parts)
 
     def gradients(self, step: int) -> list[Piece]:
         return _within((part, part.held.gradients(step)) for part in self)
 
+    def states(self, step: int, key: str) -> list[Piece]:
+        return _within((part, part.held.states(step, key)) for part in self)
+
+    def updates(self, step: int) -> list[tuple[int, Update]]:
+        """With the rank of each."""
+        return [pair for part in self for pair in part.held.updates(step).items()]
+
+    def in_run(self, record: Record) -> "Parts":
+        """The same parts in another run of the same program."""
+        return Parts(
+            Part(Held(record, part.held.name, part.held.ranks), part.region, part.basis)
+            for part in self
+            if part.held.name in record.start[part.held.ranks[0]].values
+        )
+
     def cover(self, shape: Sequence[int]) -> bool:
         return bool(self) and bool(covered(shape, [part.region for part in self]).all())
+
+
+_NO_PARTS = Parts()
 
 
 def _within(found: Iterable[tuple[Part, list[Piece]]]) -> list[Piece]:
@@ -51,14 +73,14 @@ def _within(found: Iterable[tuple[Part, list[Piece]]]) -> list[Piece]:
     return [piece for piece in pieces if piece.region.size]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Whole:
     """One parameter or buffer of the reference."""
 
     name: str
     shape: tuple[int, ...]
     reference: Parts
-    candidate: Parts = field(default_factory=Parts)
+    candidate: Parts = _NO_PARTS
 
     @property
     def first(self) -> Held:
@@ -75,11 +97,6 @@ class Whole:
     @property
     def module(self) -> str:
         return self.first.name.rpartition(".")[0]
-
-    @property
-    def is_redrawn(self) -> bool:
-        """Whether the candidate's starting values were not found among the reference's."""
-        return any(part.basis is not Basis.VALUES and part.held.constant is None for part in self.candidate)
 
     def start(self) -> Array:
         pieces = self.reference.values(START)

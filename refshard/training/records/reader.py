@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import math
 import os
-from functools import cached_property, lru_cache
+from collections import OrderedDict
+from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,8 +33,22 @@ from refshard.training.records.schema import (
 MAX_RANKS = 65_536
 MAX_JSON_BYTES = 2**28
 MAX_ELEMENTS = 2**34
-_OPEN_FILES = 16
+# The pages of an open file stay in memory.
+_OPEN_FILES, _OPEN_BYTES = 4096, 2**28
 T = TypeVar("T")
+
+
+class Ending(Enum):
+    """Why a record has no more steps."""
+
+    COMPLETE = "it has the steps that were asked for"
+    FINISHED = "the script came to its end"
+    CUT_SHORT = "the job crashed or was killed"
+    UNKNOWN = "the record does not say"
+
+
+def has_every_rank(folder: Path, world_size: int) -> bool:
+    return all(header_file(rank_folder(folder, rank)).is_file() for rank in range(world_size))
 
 
 class Record:
@@ -54,9 +71,11 @@ class Record:
                 f"{missing[0]}. Copy the rank-* folders of every host into it."
             )
         self.headers = [self._header(rank) for rank in self.ranks]
-        self.steps = min(map(self._whole_steps, self.ranks))
+        self.steps_by_rank = [self._whole_steps(rank) for rank in self.ranks]
+        self.steps = min(self.steps_by_rank)
         self._loaded: dict[int, list[Step]] = {}
-        self._open = lru_cache(_OPEN_FILES)(lambda path: safe_open(path, framework="numpy"))
+        self._open_files: OrderedDict[tuple[int, int, int], tuple[Any, int]] = OrderedDict()
+        self._open_bytes = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         return Record, (self.folder,)
@@ -77,19 +96,64 @@ class Record:
         """Whether an optimizer took a step. If none did, step 1 holds the whole run."""
         return self.steps > 0 and any(part.updates for part in self.step(1))
 
+    @cached_property
+    def taken_steps(self) -> list[int]:
+        """The steps that no gradient scaler skipped."""
+        return [step for step in range(1, self.steps + 1) if not any(part.is_skipped for part in self.step(step))]
+
+    @cached_property
+    def modules_run(self) -> list[set[str]]:
+        """For each rank, the modules that were a part of any training step."""
+        steps = [self.step(step) for step in range(1, self.steps + 1)]
+        return [{name for parts in steps for call in parts[rank].calls for name in call.modules} for rank in self.ranks]
+
+    @cached_property
+    def touched_last(self) -> list[set[str]]:
+        return [set(part.touched_last) for part in self.step(self.steps)]
+
+    @cached_property
+    def ending(self) -> Ending:
+        if not self.headers[0].steps_asked:
+            return Ending.UNKNOWN
+        if len(self.taken_steps) >= self.headers[0].steps_asked:
+            return Ending.COMPLETE
+        has_finished = any(header.final_step == self.steps for header in self.headers)
+        return Ending.FINISHED if has_finished else Ending.CUT_SHORT
+
+    def bytes_per_step(self) -> int:
+        """Those of the last step's weights that are trained, gradients and activations."""
+        tensors: set[tuple[int, Stored]] = set()
+        for rank, part in enumerate(self.step(self.steps)):
+            tensors.update((rank, stored) for name, stored in part.values.items() if name in part.updates)
+            tensors.update((rank, stored) for update in part.updates.values() for stored in update.gradients)
+            pairs = ((activation.value, activation.gradient) for activation in part.activations)
+            tensors.update((rank, stored) for pair in pairs for stored in pair if stored)
+        return sum(math.prod(stored.shape) * as_dtype(stored.dtype).itemsize for _, stored in tensors)
+
     def load(self, rank: int, stored: Stored) -> Array:
-        path = tensor_file(rank_folder(self.folder, rank), stored.step, stored.file)
         dtype = as_dtype(stored.dtype)  # This also teaches numpy bfloat16, which the reader asks for by name.
         try:
-            array: Array = self._open(path).get_tensor(stored.key)
+            array: Array = self._opened(rank, stored.step, stored.file).get_tensor(stored.key)
+            if array.shape != stored.shape + (2,) * (dtype.kind == "c"):
+                raise TypeError("it holds a tensor of another shape than its step says")
         except (SafetensorError, OSError, TypeError, AttributeError) as error:
-            raise self.damaged(f"{path.relative_to(self.folder)} cannot be read: {error}") from error
-        if array.shape != stored.shape + (2,) * (dtype.kind == "c"):
-            raise self.damaged(f"{path.relative_to(self.folder)} holds a tensor of another shape than its step says")
+            path = tensor_file(rank_folder(Path(), rank), stored.step, stored.file)
+            raise self.damaged(f"{path} cannot be read: {error}") from error
         return np.asarray(array[..., 0] + 1j * array[..., 1] if dtype.kind == "c" else array, DTYPES[dtype.name])
 
     def damaged(self, why: str) -> InputError:
         return InputError(f"The record {quoted(str(self.folder))} is damaged: {why}.")
+
+    def _opened(self, rank: int, step: int, file: int) -> Any:
+        key = rank, step, file
+        if key not in self._open_files:
+            while self._open_bytes > _OPEN_BYTES or len(self._open_files) >= _OPEN_FILES:
+                self._open_bytes -= self._open_files.popitem(last=False)[1][1]
+            path = tensor_file(rank_folder(self.folder, rank), step, file)
+            self._open_files[key] = safe_open(path, framework="numpy"), path.stat().st_size
+            self._open_bytes += self._open_files[key][1]
+        self._open_files.move_to_end(key)
+        return self._open_files[key][0]
 
     def _whole_steps(self, rank: int) -> int:
         folder = rank_folder(self.folder, rank)

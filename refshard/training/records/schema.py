@@ -59,6 +59,34 @@ class Declared:
     """Whether `Step.own_gradients` has it in every step in which autograd reaches it."""
     layer_name: str | None = None
     """Its name with Megatron's global layer numbers, where a pipeline stage counts its layers from 0."""
+    is_optimized: bool = False
+    """Whether an optimizer holds it, or a copy of it."""
+    is_spare: bool = False
+    """Whether it belongs to a model that the script has neither called nor optimized, such as a moving average."""
+    is_gathered: bool = False
+    """Whether FSDP shards it, and gathers it for each use."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One call of a random op."""
+
+    site: str
+    """A hash of the script's call stack."""
+    values: str
+    """A hash of the shape and the first few results."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a tensor got its starting value."""
+
+    kinds: tuple[str, ...]
+    """Some of `drawn`, `loaded`, `computed` (from constants), `unset` (never written) and `received` (from a rank)."""
+    draws: tuple[Draw, ...] = ()
+    drawn_at: Place | None = None
+    restored_at: Place | None = None
+    """The call of `load_state_dict` that put it in the place of other values."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +96,23 @@ class Update:
     place: Place | None
     settings: dict[str, str]
     gradients: tuple[Stored, ...]
+    optimizer: str = ""
+    """Its class's name."""
+    may_reduce: bool = False
+    """Whether its step is the script's own code, which can communicate."""
+    has_overflowed: bool = False
+    """Whether a gradient scaler found infinities here."""
+    is_skipped: bool = False
+    """Whether the scaler skipped the update. A run that follows another skips where that one did."""
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """What the optimizer keeps for one parameter, once the step is over."""
+
+    tensors: dict[str, tuple[Stored, ...]]
+    """Those that have a value for each element of the parameter."""
+    counts: dict[str, int]
 
 
 @dataclass
@@ -115,7 +160,16 @@ class Step:
 
     values: dict[str, Stored] = field(default_factory=dict)
     """Parameters and buffers, once the step is over."""
+    late: list[str] = field(default_factory=list)
+    """Parameters whose values arrived during the next forward pass, and were read after it."""
+    touched_last: list[str] = field(default_factory=list)
+    """Parameters that the script wrote to between its last step and its end, as it does after no other step."""
     updates: dict[str, Update] = field(default_factory=dict)
+    states: dict[str, OptimizerState] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """At the start, if they were traced."""
+    unused_draws: list[Draw] = field(default_factory=list)
+    """At the start: those that went into no parameter or buffer, or were overwritten there."""
     own_gradients: dict[str, Stored] = field(default_factory=dict)
     """Evenly spaced elements of what autograd gave each parameter here, before any reduction."""
     activations: list[Activation] = field(default_factory=list)
@@ -125,12 +179,23 @@ class Step:
     """This rank's process groups. One that has no name is keyed `#0`, `#1`..."""
     random_modules: list[str] = field(default_factory=list)
     """Modules that drew random numbers, though dropout was off."""
+    narrow_types: list[str] = field(default_factory=list)
+    """The floats of under 32 bits that it reduced over ranks or, if its rounding is disturbed, computed in."""
+    dropout: dict[str, str] = field(default_factory=dict)
+    """The highest rate of dropout that each module asked for. It is 0 in evaluation mode."""
     unrecorded: dict[str, str] = field(default_factory=dict)
     """Why each of these tensors could not be copied."""
     has_meshes: bool = False
     """Whether the script has made a `DeviceMesh`, and so may have DTensors."""
+    is_redrawn: bool = False
+    """Whether the script built its model again before this step, and drew new weights for it."""
     is_trimmed: bool = False
     """Whether activations were left out for their size."""
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether a gradient scaler skipped every update. Such a step does not count among those asked for."""
+        return bool(self.updates) and all(update.is_skipped for update in self.updates.values())
 
 
 @dataclass(frozen=True)
@@ -144,6 +209,14 @@ class Header:
     torch: str
     tf32: bool
     tensors: dict[str, Declared]
+    steps_asked: int = 0
+    """0 in a record that does not say."""
+    final_step: int | None = None
+    """The last step, once the script has come to its own end."""
+    epoch_ends: tuple[tuple[int, ...], ...] = ()
+    """For each `DataLoader`, how many batches it had given each time that it ran out."""
+    loader_lengths: tuple[int, ...] = ()
+    """What `len` gave for each dataset's loader, in the order in which the script asked."""
 
 
 def rank_folder(record: Path, rank: int) -> Path:

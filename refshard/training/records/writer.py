@@ -20,6 +20,8 @@ from refshard.training.records.schema import (
 )
 
 _FILE_BYTES = 2**25
+# Opening a file costs a look at each of its tensors.
+_FILE_TENSORS = 256
 
 
 class RankWriter:
@@ -39,7 +41,7 @@ class RankWriter:
         stored = Stored(self.step, self._file, key, array.shape, array.dtype.name, sharding)
         self._pending[key] = _as_written(array)
         self._pending_bytes += array.nbytes
-        if self._pending_bytes >= _FILE_BYTES:
+        if self._pending_bytes >= _FILE_BYTES or len(self._pending) >= _FILE_TENSORS:
             self._flush()
         return stored
 

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils.data import dataloader
 
 from refshard.dtypes import Array, as_dtype
@@ -36,9 +38,65 @@ def on_module_call(wrapper: Callable[..., Any]) -> None:
     intercept(nn.Module, "_call_impl", wrapper)
 
 
-def on_batch(replace: Callable[[object, Any], Any]) -> None:
-    """`replace(dataset, batch)` gives the batch that a `DataLoader` hands on."""
-    intercept(dataloader._BaseDataLoaderIter, "__next__", lambda original, it: replace(it._dataset, original(it)))
+def on_batch(wrapper: Callable[[object, Callable[[], Any]], Any]) -> None:
+    """`wrapper(dataset, fetch)` gives the batch that a `DataLoader` hands on, or raises `StopIteration`."""
+    intercept(dataloader._BaseDataLoaderIter, "__next__", lambda fetch, it: wrapper(it._dataset, lambda: fetch(it)))
+
+
+def on_scaled_step(decide: Callable[[Any, bool], bool]) -> None:
+    """`decide(optimizer, has_overflowed)` says whether a `GradScaler` is to skip that optimizer's step."""
+    stepping: dict[int, dict[str, Any]] = {}
+
+    def settle(optimizer: Any, *more_flags: torch.Tensor) -> None:
+        flags = [*stepping.pop(id(optimizer))["found_inf_per_device"].values(), *more_flags]
+        has_overflowed = any(flag.item() for flag in flags)
+        is_skipped = decide(optimizer, has_overflowed)
+        for flag in flags if is_skipped != has_overflowed else ():
+            flag.fill_(is_skipped)
+
+    def step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler.is_enabled():
+            stepping[id(optimizer)] = scaler._per_optimizer_states[id(optimizer)]
+        try:
+            return original(scaler, optimizer, *args, **kwargs)
+        finally:
+            stepping.pop(id(optimizer), None)
+
+    def step_unless_overflowed(
+        original: Callable[..., Any], scaler: Any, optimizer: Any, *rest: Any, **more: Any
+    ) -> Any:
+        if id(optimizer) in stepping:
+            settle(optimizer)
+        return original(scaler, optimizer, *rest, **more)
+
+    def before_fused_step(optimizer: Any, *_: object) -> None:
+        """A fused optimizer is always called, and is told of the overflow."""
+        if id(optimizer) in stepping and torch.is_tensor(getattr(optimizer, "found_inf", None)):
+            settle(optimizer, optimizer.found_inf)
+
+    intercept(torch.amp.GradScaler, "step", step)
+    intercept(torch.amp.GradScaler, "_maybe_opt_step", step_unless_overflowed)
+    register_optimizer_step_pre_hook(before_fused_step)
+
+
+def initialise_lazily(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Do now what a lazy module's own hook would do as the call begins."""
+    module._infer_parameters(module, args, kwargs)
+
+
+def is_lazy_module(module: nn.Module) -> bool:
+    return "_initialize_hook" in vars(module)
+
+
+def keep_mode(mode: TorchDispatchMode, is_on: bool) -> None:
+    """Put a dispatch mode under those that are active, so that it outlives their `with` blocks; or take it out."""
+    stack = _get_current_dispatch_mode_stack()
+    users = [active for active in stack if getattr(active, "_mode_key", None) is None]
+    if (mode in users) != is_on:
+        for _ in users:
+            _pop_mode()
+        for active in [mode, *users] if is_on else [active for active in users if active is not mode]:
+            _push_mode(active)
 
 
 def is_in_backward() -> bool:
@@ -56,8 +114,13 @@ def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
 
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module | None]]:
+    """A child that a module has twice is listed under both names."""
+    return list(module._modules.items())
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
-    return buffer not in module._non_persistent_buffers_set
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,14 +145,15 @@ def copy_in(local: torch.Tensor, values: Array) -> None:
 
 
 def sharded_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
-    """FSDP2's shards of the parameters that it has gathered, and so replaced in their modules for now."""
+    """FSDP2's shards of a module's parameters. While it has them gathered, their modules hold other tensors."""
     state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
     groups = getattr(state, "_fsdp_param_groups", None)
     for group in filter(None, [getattr(state, "_fsdp_param_group", None)] if groups is None else groups):
-        for each in (each for each in group.fsdp_params if each.sharded_state.name != "SHARDED"):
-            info = each._module_info
-            owners = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names])
-            yield from ((owner, name, each.sharded_param) for owner, name in owners)
+        for parameter in group.fsdp_params:
+            info = parameter._module_info
+            for owner, name in zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]):
+                is_sharded = parameter.sharded_state.name == "SHARDED"
+                yield owner, name, getattr(owner, name) if is_sharded else parameter.sharded_param
 
 
 class FlatPiece(NamedTuple):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from refshard.training import Comparison
 from refshard.training.matching.hints import HintsLike, read_hints
 from refshard.training.wording import describe
-from refshard_sim.capture.training.settings import DEFAULT_STEPS
 from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.ranks.shipping import pack_call
 from refshard_sim.views import Workspace
-from refshard_sim.watch.compare import compare_jobs
+from refshard_sim.watch.compare.launching import Launcher
+from refshard_sim.watch.compare.planner import Request, compare_jobs
 
 __tracebackhide__ = True
 
@@ -22,19 +22,20 @@ def assert_trains_alike(
     train: Callable[..., object],
     *args: object,
     nproc: int = 4,
-    steps: int = DEFAULT_STEPS,
+    steps: int | None = None,
     reference: Callable[..., object] | None = None,
     reference_args: Sequence[object] | None = None,
     reference_nproc: int = 1,
     same_data: bool = False,
     hints: HintsLike = None,
+    strict: bool = False,
     device: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
     keep: str | os.PathLike[str] | None = None,
 ) -> Comparison:
     """Assert that `train(*args)` trains on `nproc` ranks as it does on one. The default process group is ready.
 
-    It fails for a finding, and also if any parameter could not be compared. The other arguments are those of
+    It fails for a finding, and also if there is no verdict. The other arguments are those of
     `refshard compare`, with the function `reference` in the place of another script.
     """
     calls = [(train, args), (reference or train, args if reference_args is None else tuple(reference_args))]
@@ -44,7 +45,9 @@ def assert_trains_alike(
             file = workspace.folder / f"call-{at}"
             file.write_bytes(pack_call(*call))
             jobs.append(Job(_CALLER, (str(file),), ranks, module=True, device=device))
-        comparison = compare_jobs(workspace, jobs[0], jobs[1], steps, same_data, read_hints(hints), timeout, None)
+        is_one_program = reference is None and reference_args is None
+        request = Request(jobs[0], jobs[1], is_one_program, steps, same_data, read_hints(hints), strict)
+        comparison = compare_jobs(Launcher(workspace, timeout), request)
     if comparison.exit_status:
         raise AssertionError("\n".join(describe(comparison)))
     return comparison

@@ -16,9 +16,10 @@ import torch
 from refshard.errors import FullDiskError, InputError, as_own_fault, is_full_disk
 from refshard.text import quoted
 from refshard.training.records.schema import rank_folder
+from refshard.training.runs import check_steps
 from refshard_sim.bridge.training import default_store
 from refshard_sim.capture.training.recorder import Recorder
-from refshard_sim.capture.training.settings import Jitter, Recording, check_steps
+from refshard_sim.capture.training.settings import Jitter, Recording
 from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.rank_main import run_as_main
 from refshard_sim.views.standalone import continue_in_view

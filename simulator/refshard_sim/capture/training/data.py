@@ -30,18 +30,42 @@ class Data:
         self._loader_feed = feed if feed and feed.source is Source.LOADER else None
         self._argument_feed = feed if feed and feed.source is Source.ARGUMENTS else None
         self._datasets: list[object] = []
+        self._measured: list[object] = []
         self._counts: Counter[object] = Counter()
         self._fed: dict[str, Array] = {}
+        self.epoch_ends: list[list[int]] = []
+        self.loader_lengths: list[int] = []
 
     def _next(self, key: object) -> int:
         self._counts[key] += 1
         return self._counts[key] - 1
 
+    def _loader(self, dataset: object) -> int:
+        loader = _position(dataset, self._datasets)
+        self.epoch_ends += [[] for _ in range(loader + 1 - len(self.epoch_ends))]
+        return loader
+
+    def fetch(self, dataset: object, next_batch: Callable[[], Any]) -> Any:
+        """A fed loader runs out where the ranks' did, so that epochs and schedules line up."""
+        loader = self._loader(dataset)
+        given, ends = self._counts[loader], self.epoch_ends[loader]
+        try:
+            if self._loader_feed and given not in ends[-1:] and self._loader_feed.ends_epoch(loader, given):
+                raise StopIteration
+            return next_batch()
+        except StopIteration:
+            ends.append(given)
+            raise
+
+    def length(self, dataset: object, own: int) -> int:
+        at = _position(dataset, self._measured)
+        self.loader_lengths[at : at + 1] = [min([own, *self.loader_lengths[at : at + 1]])]
+        return self._loader_feed.loader_length(at, own) if self._loader_feed else own
+
     def batch(self, dataset: object, batch: Any, step: Step, store: Store) -> Any:
-        if not any(each is dataset for each in self._datasets):
-            self._datasets.append(dataset)
-        loader = next(at for at, each in enumerate(self._datasets) if each is dataset)
-        if self._loader_feed and (arrays := self._loader_feed.batch(loader, self._next(loader))):
+        loader = self._loader(dataset)
+        index = self._next(loader)
+        if self._loader_feed and (arrays := self._loader_feed.batch(loader, index)):
             batch = with_tensors(batch, arrays)
         step.batches.append(Batch(loader, _stored(batch, store)))
         return batch
@@ -51,7 +75,10 @@ class Data:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         while (inner := wrapped_by(module)) is not None:
             module = inner
-        names = [*_positional_names(type(module).forward), *(f"#{at}" for at in range(len(args)))]
+        names = [
+            *_positional_names(inspect.getattr_static(type(module), "forward")),
+            *(f"#{at}" for at in range(len(args))),
+        ]
         named = dict(zip(names, args)) | kwargs
         if self._argument_feed:
             self._fed = self._argument_feed.call(call.module, number, self._next((call.module, number))) or {}
@@ -73,7 +100,15 @@ def _stored(value: Any, store: Store) -> dict[str, Stored]:
     return {path: each for path, each in found.items() if each}
 
 
+def _position(dataset: object, seen: list[object]) -> int:
+    """Datasets are numbered in the order in which they are met."""
+    if not any(other is dataset for other in seen):
+        seen.append(dataset)
+    return next(at for at, other in enumerate(seen) if other is dataset)
+
+
 @functools.cache
-def _positional_names(forward: Callable[..., Any]) -> list[str]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
+def _positional_names(forward: Any) -> list[str]:
+    """A scripted module's `forward` is no Python function, and its arguments go by number."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:] if inspect.isfunction(forward) else []
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]

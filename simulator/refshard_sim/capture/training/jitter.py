@@ -42,8 +42,13 @@ class JitterMode(TorchDispatchMode):
         self._offsets = random.Random(jitter.seed)
         generator = torch.Generator().manual_seed(jitter.seed)
         self._table = torch.rand(2 * _TABLE_SIZE, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
-        self._factors: dict[object, torch.Tensor] = {}
+        self._factors: dict[tuple[torch.dtype, torch.device, float], torch.Tensor] = {}
         self._kinds: dict[object, str] = {}
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """Those of the results that it has moved."""
+        return {dtype for dtype, _, _ in self._factors}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types or ASYNC_TENSOR in types:

@@ -3,13 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from refshard.errors import InputError
-from refshard.text import quoted
-from refshard.training.feeding import Feed
-from refshard.training.matching.matcher import Matching
-
-DEFAULT_STEPS = 3
-MAX_STEPS = 1000
+from refshard.training.following import Following
 
 
 @dataclass(frozen=True)
@@ -27,13 +21,9 @@ class Jitter:
 class Recording:
     folder: Path
     steps: int
-    follow: Matching | None = None
-    feed: Feed | None = None
+    following: Following | None = None
     jitter: Jitter | None = None
+    keeps_dropout: bool = False
+    traces_origins: bool = False
     may_be_killed: bool = False
     """Whether to write a step as soon as it looks whole, and not only once the next begins."""
-
-
-def check_steps(steps: int) -> None:
-    if not isinstance(steps, int) or not 1 <= steps <= MAX_STEPS:
-        raise InputError(f"Cannot record {quoted(steps)} steps: give a number from 1 to {MAX_STEPS:,}.")

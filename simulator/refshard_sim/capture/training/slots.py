@@ -34,10 +34,16 @@ class Slot:
     sharding: Sharding | None = None
     """For FSDP1, whose tensors do not say it themselves."""
     links: list[Link] = field(default_factory=list)
+    owner: nn.Module | None = None
 
     @property
     def is_trained(self) -> bool:
-        return any(link.tensor.requires_grad or link.is_copy for link in self.links)
+        return not self.declared.is_spare and any(link.tensor.requires_grad or link.is_copy for link in self.links)
+
+    @property
+    def is_bare_copy(self) -> bool:
+        """Whether neither a module nor an optimizer holds it."""
+        return self.owner is None and not self.links
 
     def read(self) -> tuple[Array, Sharding | None] | None:
         tensor = self.tensor()
@@ -46,13 +52,22 @@ class Slot:
         array, sharding = copy_out(tensor)
         return array, self.sharding or sharding
 
-    def stretch(self, link: Link, shape: tuple[int, ...]) -> Sharding | None:
-        """Which part of this parameter, whose local shape is given, a link stands for."""
-        if link.within is None:
+    def stretch(self, link: Link) -> Sharding | None:
+        """Which part of this parameter a link stands for."""
+        if link.within is None or (parameter := self.tensor()) is None:
             return self.sharding
-        whole = self.sharding or Sharding(shape, span=(0, 0))
+        whole = self.sharding or Sharding(tuple(parameter.shape), span=(0, 0))
         start = whole.span[0] + link.start
         return replace(whole, span=(start, start + link.within.stop - link.within.start))
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
+def is_plain_parameter(tensor: torch.Tensor | None) -> bool:
+    """Whether autograd gives this tensor a plain gradient. A scripted module's parameters are bare tensors."""
+    return tensor is not None and type(tensor) in (nn.Parameter, torch.Tensor) and tensor.requires_grad
 
 
 def itself(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -81,17 +96,20 @@ def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[Slot]:
         for key, at in own.items():
             piece = pieces[at]
             link = Link(piece.flat, piece.within) if piece.view is None else Link(piece.view)
-            add(("flat", at), Slot(join(name, key), Declared("parameter"), piece.local, piece.sharding, [link]))
+            declared = Declared("parameter", is_gathered=True)
+            add(("flat", at), Slot(join(name, key), declared, piece.local, piece.sharding, [link], module))
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             tensor = gathered.get((id(module), key), parameter)
-            if key not in own and id(tensor) not in flats and not tensor.is_meta:
+            if key not in own and id(tensor) not in flats and has_values(tensor):
                 declared = _declared(tensor, layers.get(name) and join(layers[name], key))
-                add(id(tensor), Slot(join(name, key), declared, itself(tensor), links=[Link(tensor)]))
+                declared = replace(declared, is_gathered=(id(module), key) in gathered)
+                add(id(tensor), Slot(join(name, key), declared, itself(tensor), None, [Link(tensor)], module))
         for key, buffer in module.named_buffers(recurse=False):
-            if not buffer.is_meta:
+            if has_values(buffer):
                 layer_name = layers.get(name) and join(layers[name], key)
                 declared = Declared("buffer", persistent=is_persistent(module, key), layer_name=layer_name)
-                add(id(buffer), Slot(join(name, key), declared, functools.partial(getattr, module, key, None)))
+                read = functools.partial(getattr, module, key, None)
+                add(id(buffer), Slot(join(name, key), declared, read, owner=module))
     return list(found.values())
 
 
@@ -99,7 +117,7 @@ def _declared(parameter: torch.Tensor, layer_name: str | None) -> Declared:
     dim = getattr(parameter, "partition_dim", None) if getattr(parameter, "tensor_model_parallel", True) else None
     dim = dim if isinstance(dim, int) and dim >= 0 else None
     stride = int(getattr(parameter, "partition_stride", 1))
-    is_watched = type(parameter) is nn.Parameter and parameter.requires_grad
+    is_watched = is_plain_parameter(parameter)
     return Declared(
         "parameter", is_watched=is_watched, partition_dim=dim, partition_stride=stride, layer_name=layer_name
     )

@@ -36,7 +36,12 @@ def test_other_samples_are_no_finding_and_the_way_on_is_given(compared):
     comparison = compared(DRAWN_BY_RANK)
     assert (comparison.exit_status, comparison.findings) == (2, [])
     assert "the ranks saw 10 and the reference 5, with 5 in common" in comparison.inconclusive
-    assert "--same-data" in comparison.inconclusive and "--reference-args" in comparison.inconclusive
+    assert "Pass --same-data" in comparison.inconclusive
+
+
+def test_feeding_is_not_advised_where_it_would_not_work(compared):
+    message = compared(DRAWN_BY_RANK, "by-hand").inconclusive
+    assert "--same-data" not in message and "--reference-args" in message
 
 
 @pytest.mark.parametrize(
@@ -72,3 +77,47 @@ def test_other_samples_that_give_nearly_the_same_gradient_are_no_pass(compared):
 
 def test_the_order_of_samples_does_not_matter(compared):
     assert compared(FROM_A_LOADER, "shared-out").exit_status == 0
+
+
+EPOCHS = """
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+samples = TensorDataset(torch.randn(13, 6), torch.randn(13, 4))
+sampler = DistributedSampler(samples, rank=0 if is_wrong else rank)
+loader = DataLoader(samples, 8 // world if "shared-out" in sys.argv else 4, sampler=sampler)
+model = DDP(mlp())
+optimizer = torch.optim.AdamW(model.parameters())
+by_step = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * len(loader))
+by_epoch = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+for epoch in range(3):
+    sampler.set_epoch(epoch)
+    for x, y in loader:
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        by_step.step()
+    by_epoch.step()
+"""
+
+
+def test_a_fed_loader_has_the_ranks_epochs(passes):
+    assert passes(EPOCHS, same_data=True, steps=None).steps == 6
+
+
+def test_a_samplers_padding_at_an_epochs_end_needs_no_flag(passes):
+    assert "pads or cuts" in passes(EPOCHS, "shared-out", steps=None).notes[0]
+
+
+def test_feeding_does_not_hide_ranks_that_all_get_the_same_samples(first_finding):
+    finding = first_finding(EPOCHS, same_data=True)
+    assert (finding.kind, finding.cause, finding.ranks) == ("samples", "same-samples", (0, 1))
+
+
+def test_samples_that_no_module_is_given_are_no_grounds_for_a_finding(compared):
+    script = """
+    weight = torch.randn(6, 4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+    (torch.randn(5, 6, generator=data.manual_seed(rank)) @ weight).square().mean().backward()
+    average([weight])
+    optimizer.step()
+    """
+    assert "may just see different samples" in compared(script).inconclusive

@@ -1,6 +1,7 @@
 """Scripts that go silently wrong. `make compare` runs all the planted ones, in every precision."""
 
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -21,7 +22,8 @@ CAUSES = {
     "sequence_parallel_norm_not_reduced": "Summed over ranks 0,1 it equals the reference",
     "tied_embedding_not_synced": "Summed over ranks 0,1 it equals the reference",
 }
-SAMPLED_FAULTS = ("off-by-a-thousandth", "never-leaves-no-sync", "update-not-gathered", "positions-start-at-zero")
+# One of each kind of finding and cause, on as few ranks as there are.
+SAMPLED_FAULTS = {(one.kind, one.cause): one for one in sorted(FAULTS, key=lambda one: one.nproc)[::-1]}
 SAMPLED_RIGHT = {
     "zero/chunks": "bfloat16",
     "zero/fsdp1": "float32",
@@ -42,10 +44,19 @@ def test_reported_faults_are_found_and_their_fixes_pass(name):
     assert fixed.exit_status == 0, describe(fixed)
 
 
-@pytest.mark.parametrize("program", [each for each in FAULTS if each.fault in SAMPLED_FAULTS], ids=str)
+@pytest.mark.parametrize("program", SAMPLED_FAULTS.values(), ids=str)
 def test_planted_faults(program):
-    comparison = program.compare(steps=1)
-    assert program.is_named_by(comparison.findings[0]), describe(comparison)
+    comparison = program.compare(steps=max(1, program.step))
+    assert program.mistakes_in(comparison) == [], describe(comparison)
+
+
+def test_the_sweep_can_fail_in_bfloat16():
+    program = next(one for one in FAULTS if one.fault == "sum-for-mean")
+    comparison = program.compare("bfloat16", steps=1)
+    assert program.mistakes_in(comparison, "bfloat16") == []
+    assert program._replace(name="embed.weight").mistakes_in(comparison, "bfloat16")
+    assert program._replace(cause="summed").mistakes_in(comparison, "bfloat16")
+    assert program.mistakes_in(replace(comparison, findings=[]), "bfloat16")
 
 
 @pytest.mark.parametrize("program", [each for each in RIGHT if str(each) in SAMPLED_RIGHT], ids=str)

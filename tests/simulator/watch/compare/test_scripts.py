@@ -15,7 +15,8 @@ from refshard_sim import standin
 from refshard_sim.capture.training.settings import Recording
 from refshard_sim.ranks.script import Job, run_job
 from refshard_sim.testing import assert_trains_alike
-from refshard_sim.watch import compare_script, programs
+from refshard_sim.watch import compare_script
+from refshard_sim.watch.compare import launching
 
 EXAMPLE = Path(__file__).parents[4] / "examples/missing_all_reduce.py"
 
@@ -79,8 +80,6 @@ def test_a_closure_two_optimizers_and_a_bare_tensor(compared):
 
 def test_a_gpu_script_with_its_own_dropout_and_no_seed(compared):
     script = """
-    dist.destroy_process_group()
-    dist.init_process_group("nccl")
     torch.cuda.set_device(rank)
     data = torch.randn(3, 8, 6).cuda()
     torch.seed()
@@ -91,7 +90,7 @@ def test_a_gpu_script_with_its_own_dropout_and_no_seed(compared):
             model(own(batch)).square().mean().backward()
         optimizer.step()
     """
-    comparison = compared(script)
+    comparison = compared(script, backend="nccl")
     assert comparison.exit_status == 0 and "was given theirs" in comparison.notes[0], describe(comparison)
     assert comparison.notes[-1] == standin.NOTICE
 
@@ -136,7 +135,7 @@ def test_a_bias_that_only_one_rank_adds_may_go_stale_on_the_others(compared):
 def test_other_random_numbers_are_no_finding(compared):
     noisy = "class Noise(nn.Module):\n    def forward(self, x): return x + torch.randn_like(x)\n"
     comparison = compared(noisy + LOOP.replace("mlp()", "nn.Sequential(mlp(), Noise())").format("pass"), steps=1)
-    assert comparison.exit_status == 2 and "1 draws random numbers" in comparison.inconclusive
+    assert comparison.exit_status == 2 and "module 1 draws random numbers" in comparison.inconclusive
 
 
 def test_a_relu_that_rounds_the_other_way_is_no_finding(compared):
@@ -195,7 +194,7 @@ def test_an_error_on_the_ranks_alone_is_a_finding_and_one_in_the_reference_is_no
 
 
 def test_a_fault_of_the_recorder_is_ours(compared, monkeypatch):
-    monkeypatch.setattr(programs, "Recording", lambda folder, steps: Recording(folder, "planted"))
+    monkeypatch.setattr(launching, "Recording", lambda folder, *_: Recording(folder, "planted"))
     with pytest.raises(CheckerError, match="fault in refshard"):
         compared(LOOP.format("pass"))
 
@@ -242,7 +241,11 @@ def test_a_job_that_is_killed_leaves_the_step_that_it_had_just_taken(tmp_path):
     )
     job = Job("refshard", ("record", "--out", str(tmp_path / "record"), str(script)), module=True)
     assert run_job(job, output=io.StringIO()).endings[0].kind == "crash"
-    assert compare_records(tmp_path / "record", tmp_path / "record").compared == ["weight", "bias"]
+    crashed = compare_records(tmp_path / "record", tmp_path / "record")
+    assert crashed.exit_status == 2 and "crashed or was killed after 1 step" in crashed.inconclusive
+    assert "--steps 1" in crashed.inconclusive
+    first_step = compare_records(tmp_path / "record", tmp_path / "record", steps=1)
+    assert (first_step.exit_status, first_step.compared) == (0, ["weight", "bias"])
 
 
 def test_a_record_from_torchrun_is_judged_against_a_kept_one(cli, tmp_path):

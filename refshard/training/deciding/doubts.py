@@ -1,0 +1,182 @@
+"""Whether a difference could be of our own making: from a guess about the start, the samples or a layout."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from refshard.training.alignment import Alignment
+from refshard.training.feeding import Source
+from refshard.training.matching.hints import pattern_for
+from refshard.training.matching.wholes import Basis, Whole
+from refshard.training.measuring.activations import PointKey
+from refshard.training.measuring.gaps import Gap
+from refshard.training.measuring.measurements import Measurements
+from refshard.training.wording import format_module, format_names, format_share
+
+SHARP = 1e-3
+WHOLE_BATCH = (
+    "Give the reference the ranks' whole batch: with --reference-args, if an argument sets its size, or by drawing one "
+    "batch for all ranks and giving each its slice."
+)
+
+
+class Obstacle(NamedTuple):
+    """Why there is no verdict, with a next step. The planner goes by `kind` to see whether another run would help."""
+
+    kind: str
+    message: str
+    name: str | None = None
+
+
+def start_obstacle(alignment: Alignment) -> Obstacle | None:
+    start, runs = alignment.start, alignment.runs
+    if alignment.is_start_shared:
+        return None
+    names = format_names([whole.name for whole in start.unexplained or start.drawn])
+    if not runs.is_followed and not any(part.origins for part in runs.candidate.start):
+        why = "Record both from the same checkpoint, or let `refshard compare` run the script."
+    elif start.unexplained:
+        why = (
+            "It is not known to be drawn at random in both. Make the whole of it in one way on every rank, then cut it."
+        )
+    else:
+        why = "The reference cannot be given the ranks' here. Draw the whole tensors from one seed, and then cut them."
+    return Obstacle("start", f"the runs start from different values of {names}. {why}")
+
+
+def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """`gaps` are those that differ at this step. There are none if it is the outputs that do."""
+    if gaps and all(gap.kind in ("parameter", "optimizer-state") for gap in gaps):
+        return own_randomness(measurements) or _guessed_order(measurements, gaps)
+    return (
+        other_samples(measurements, step)
+        or own_randomness(measurements)
+        or _redrawn(measurements, step)
+        or _random_modules(measurements, step)
+        or _unfed_labels(measurements, step)
+        or _guessed_order(measurements, gaps)
+        or _guessed_blocks(measurements, step)
+        or _unseen_samples(measurements, step, gaps)
+    )
+
+
+def other_samples(measurements: Measurements, step: int) -> Obstacle | None:
+    data, runs = measurements.data(step), measurements.runs
+    if not data.is_seen or data.has_same_samples or _enters_alike(measurements, step):
+        return None
+    message = f"the two runs see different samples at step {step}: {data.describe_samples()}."
+    taken = sum(earlier < step for earlier in measurements.alignment.taken_steps)
+    if taken:
+        message += f" They agree up to there, which --steps {taken} shows."
+    # If the script can be run again, the planner adds the way on, once it has tried feeding the reference.
+    return Obstacle(
+        "samples", message if runs.is_followed else f"{message} Record both with the same samples in each step."
+    )
+
+
+def _enters_alike(measurements: Measurements, step: int) -> bool:
+    """A layer that is called directly may be given masked or shifted tokens, and still put out the same."""
+    trace, module = measurements.trace(step), measurements.data(step).reference[0].module
+    key = PointKey(module, "output", "")
+    found = trace.compare(key) if module and key in trace.reference else None
+    return found is not None and found.holds and found.allowance < SHARP
+
+
+def own_randomness(measurements: Measurements) -> Obstacle | None:
+    gap = measurements.unrepeatable
+    if gap is None:
+        return None
+    return Obstacle(
+        "randomness",
+        f"the script does not repeat itself: between two runs on one rank, the gradient of {gap.whole.name} at step "
+        f"{gap.step} moves by about {format_share(gap.jitter / (gap.size or gap.jitter))}, which would hide a fault. "
+        "Seed what it draws, such as `np.random.default_rng()`, with a fixed number.",
+    )
+
+
+def _redrawn(measurements: Measurements, step: int) -> Obstacle | None:
+    """A model that is built again in mid-run is not given the ranks' weights."""
+    is_redrawn = any(part.is_redrawn for part in measurements.runs.reference.step(step))
+    if not is_redrawn or measurements.trace(step).forward is None:
+        return None
+    message = (
+        f"before step {step} the script builds its model again, and the two runs draw other weights for it. Seed all "
+        f"ranks alike just before that, or pass --steps {sum(at < step for at in measurements.alignment.taken_steps)}."
+    )
+    return Obstacle("start", message)
+
+
+def _random_modules(measurements: Measurements, step: int) -> Obstacle | None:
+    """Dropout is off, but a module may draw other random numbers, which no two plans draw alike."""
+    records = measurements.runs.reference, measurements.runs.candidate
+    drawing = [module for record in records for part in record.step(step) for module in part.random_modules]
+    parting = measurements.trace(step).forward if drawing else None
+    if parting is None or parting.is_explained:
+        return None
+    return Obstacle(
+        "randomness",
+        f"{format_module(drawing[0])} draws random numbers in its forward pass, and the runs part at "
+        f"{format_module(parting.module or '')}. Turn that noise off in both runs.",
+    )
+
+
+def _unfed_labels(measurements: Measurements, step: int) -> Obstacle | None:
+    """A loss that is written by hand has labels that are out of a feed's reach, and differs for that reason alone."""
+    runs = measurements.runs
+    calls = [call for part in runs.candidate.step(step) for call in part.calls]
+    feed = runs.following and runs.following.feed
+    if not feed or feed.source is Source.LOADER or any(call.targets for call in calls):
+        return None
+    if not measurements.trace(step).parts_at_the_loss:
+        return None
+    return Obstacle("samples", "the reference's labels could not be fed.")
+
+
+def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """Other samples leave no pattern, so one shows a fault even where the samples cannot be seen."""
+    if not gaps or measurements.data(step).is_seen or measurements.trace(step).enters_alike:
+        return None
+    if any(gap.mismatch or gap.drift or measurements.pattern(gap) for gap in gaps):
+        return None
+    return Obstacle(
+        "unseen-samples",
+        f"the {gaps[0].kind} of {gaps[0].whole.name} differs at step {step}, but no module is given data as an "
+        "argument, so the runs may just see different samples. Pass each batch to an nn.Module, where it can be "
+        "compared.",
+    )
+
+
+def _guessed_order(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | None:
+    """A wrong guess at a shard's place looks just like a wrong script."""
+    for gap in gaps:
+        pattern = measurements.pattern(gap) if gap.wrong and _is_guessed(gap.whole) else None
+        if pattern and pattern.cause == "permutation":
+            return _ask_for_hint(gap.whole)
+    return None
+
+
+def _guessed_blocks(measurements: Measurements, step: int) -> Obstacle | None:
+    whole = doubtful_layout(measurements, step)
+    return _ask_for_hint(whole) if whole and whole.candidate[0].basis is not Basis.PARTITION else None
+
+
+def doubtful_layout(measurements: Measurements, step: int) -> Whole | None:
+    """A tensor that no values placed, if the forward passes part just where a wrong place for it would make them."""
+    guessed = [whole for whole in measurements.alignment.wholes if _is_guessed(whole, Basis.PARTITION)]
+    parting = measurements.trace(step).forward if guessed else None
+    after = set(parting.after) if parting and not parting.is_explained else set()
+    return next((whole for whole in guessed if whole.module in after), None)
+
+
+def _is_guessed(whole: Whole, *also: Basis) -> bool:
+    return any(part.basis in (Basis.SHAPE, *also) for part in whole.candidate)
+
+
+def _ask_for_hint(whole: Whole) -> Obstacle:
+    message = (
+        f"nothing says which part of {whole.name} each rank holds, so it was taken to be cut into plain blocks, and "
+        "with that the runs differ. Either it is fused, or the script is wrong. Say how it is cut with --hints FILE, "
+        "as in "
+        f'{{"version": 1, "tensors": {{"{pattern_for(whole.name)}": {{"stride": 1}}}}}} for plain blocks, or with '
+        '"sections": [32, 8, 8] for a fused QKV.'
+    )
+    return Obstacle("layout", message, whole.name)

@@ -1,0 +1,104 @@
+"""Faults that our own help would hide: turning dropout off, and feeding the reference the ranks' samples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from refshard.numerics.noise import distance
+from refshard.training.comparison import Finding
+from refshard.training.groups import format_ranks
+from refshard.training.matching.held import digest
+from refshard.training.measuring.gaps import Gap
+from refshard.training.measuring.measurements import Measurements
+from refshard.training.pieces import copies, ranks_of
+from refshard.training.records.reader import Record
+from refshard.training.wording import format_module
+
+
+def hidden_faults(measurements: Measurements, step: int, differing: Sequence[Gap]) -> Finding | None:
+    """What is wrong at a step in which all else agrees."""
+    if differing:
+        return None
+    return _other_dropout(measurements, step) or _other_masks(measurements, step) or _same_samples(measurements, step)
+
+
+def _other_dropout(measurements: Measurements, step: int) -> Finding | None:
+    """Ranks that ask for another rate than the reference, as a model that was left in evaluation mode does."""
+    runs, names = measurements.runs, measurements.alignment.matching.modules
+    expected = {module: rate for part in runs.reference.step(step) for module, rate in part.dropout.items()}
+    found: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank, part in enumerate(runs.candidate.step(step)):
+        for own, rate in part.dropout.items():
+            if (module := names.translate(rank, own)) in expected and module is not None and rate != expected[module]:
+                found[module, rate].append(rank)
+    for (module, rate), ranks in found.items():
+        headline = f"step {step}: the dropout of {format_module(module)} differs on {format_ranks(ranks)}"
+        why = f"Its rate is {rate} there, and {expected[module]} in the reference."
+        if "0" in (rate, expected[module]):
+            why += " Is the model left in evaluation mode in one of them?"
+        return Finding("dropout", module, step, tuple(ranks), headline, "settings", why)
+    return None
+
+
+def _other_masks(measurements: Measurements, step: int) -> Finding | None:
+    """Replicas whose gradients are equal with dropout off, and not with it on."""
+    record = measurements.runs.with_dropout
+    if record is None or step > record.steps:
+        return None
+    for gap in measurements.by_step[step]:
+        if gap.kind != "gradient" or gap.drift:
+            continue
+        for first, *others in copies(gap.whole.candidate.in_run(record).gradients(step)):
+            values = first.load() if others else None
+            apart = [
+                piece for piece in others if values is not None and distance(piece.load(), values) > gap.whole_allowance
+            ]
+            if apart:
+                ranks = ranks_of([first, *apart])
+                headline = (
+                    f"step {step}: with dropout on, the gradient of {gap.whole.name} differs on {format_ranks(ranks)}"
+                )
+                why = (
+                    "They hold replicas of it, which agree while dropout is off, so they draw different masks for an "
+                    "activation that they share.\nSeed the ranks of a tensor-parallel group alike for that dropout."
+                )
+                return Finding("gradient", gap.whole.name, step, ranks, headline, "replicas-differ", why)
+    return None
+
+
+def _same_samples(measurements: Measurements, step: int) -> Finding | None:
+    """Data-parallel ranks that do the very same work. The reference, fed what they saw, would agree with them."""
+    runs = measurements.runs
+    if not (runs.following and runs.following.feed) or step != min(2, measurements.alignment.last_step):
+        return None
+    holdings: dict[int, list[object]] = defaultdict(list)
+    for whole in measurements.alignment.wholes:
+        for part in whole.candidate if whole.kind == "parameter" else ():
+            for piece in part.held.values(step):
+                for rank in piece.ranks:
+                    holdings[rank].append(
+                        (whole.name, part.region.key, part.held.declared.is_gathered or piece.region.key)
+                    )
+    twins: dict[object, list[int]] = defaultdict(list)
+    for rank, held in holdings.items():
+        if work := _work(runs.candidate, rank, step):
+            twins[tuple(held), work].append(rank)
+    ranks = next((ranks for ranks in twins.values() if len(ranks) > 1), None)
+    if ranks is None:
+        return None
+    headline = f"{format_ranks(ranks)} train on the same samples"
+    why = (
+        "They hold the same model and compute the same activations, so all but one of them add nothing.\n"
+        "Give the sampler each rank's own number, or seed each rank's data differently."
+    )
+    return Finding("samples", None, step, tuple(ranks), headline, "same-samples", why)
+
+
+def _work(record: Record, rank: int, last_step: int) -> tuple[bytes, ...]:
+    """A hash of each tensor that passes between a rank's modules, in the first steps."""
+    parts = [record.step(step)[rank] for step in range(1, last_step + 1)]
+    tensors = [stored for part in parts for call in part.calls for stored in (*call.arguments.values(), *call.targets)]
+    activations = [activation for part in parts for activation in part.activations]
+    if not tensors or any(part.is_trimmed for part in parts):
+        return ()
+    tensors += [stored for activation in activations for stored in (activation.value, activation.gradient) if stored]
+    return tuple(digest(record.load(rank, stored)) for stored in dict.fromkeys(tensors))

@@ -1,0 +1,118 @@
+"""The verdict: FAIL for a difference that no guess of ours could have made, and PASS only on evidence."""
+
+from dataclasses import dataclass
+
+from refshard.training.comparison import Caution, Finding
+from refshard.training.deciding.doubts import Obstacle, doubt_about, start_obstacle
+from refshard.training.deciding.evidence import Evidence, evidence_of
+from refshard.training.deciding.helps import hidden_faults
+from refshard.training.deciding.steps import ending_fault, ending_obstacle, failure_of, skipped_step
+from refshard.training.measuring.gaps import Gap
+from refshard.training.measuring.measurements import Measurements
+from refshard.training.measuring.outputs import Output
+from refshard.training.wording import format_share
+
+EDGE = 2.0
+"""A difference with no pattern must be this many times its allowance to be a finding."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """FAIL if anything differs, NO VERDICT if there is an obstacle, and otherwise PASS."""
+
+    measurements: Measurements
+    evidence: Evidence
+    step: int
+    """The last that was looked at."""
+    faults: tuple[Finding, ...] = ()
+    """Differences that speak for themselves."""
+    gaps: tuple[Gap, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    obstacle: Obstacle | None = None
+
+    @property
+    def is_fail(self) -> bool:
+        return bool(self.faults or self.gaps or self.outputs)
+
+    @property
+    def warnings(self) -> tuple[Caution, ...]:
+        return self.measurements.alignment.start.warnings + (
+            () if self.is_fail or self.obstacle else self.evidence.warnings
+        )
+
+
+def decide(measurements: Measurements) -> Verdict:
+    alignment, evidence = measurements.alignment, evidence_of(measurements)
+    if alignment.start.faults:
+        return Verdict(measurements, evidence, 0, alignment.start.faults)
+    obstacle = start_obstacle(alignment)
+    verdict = Verdict(measurements, evidence, 0, obstacle=obstacle) if obstacle else _by_steps(measurements, evidence)
+    # A crash that the reference gets past is certain, whatever is in doubt about the steps before it.
+    if not verdict.is_fail and (failure := failure_of(measurements.runs)):
+        return Verdict(measurements, evidence, verdict.step, (failure,))
+    return verdict
+
+
+def _by_steps(measurements: Measurements, evidence: Evidence) -> Verdict:
+    alignment = measurements.alignment
+    marginal: Gap | None = None
+    for step, gaps in measurements.by_step.items():
+        if not all(gap.is_finite for gap in gaps if gap.kind != "buffer"):
+            break
+        differing = tuple(gap for gap in gaps if gap.differs)
+        outputs = tuple(output for output in measurements.outputs if output.agreement and not output.agreement.holds)
+        if fault := skipped_step(measurements, step, differing) or hidden_faults(measurements, step, differing):
+            return Verdict(measurements, evidence, step, (fault,))
+        if (differing or outputs) and (doubt := doubt_about(measurements, step, differing)):
+            return Verdict(measurements, evidence, step, obstacle=doubt)
+        if outputs or any(_is_clear(measurements, gap) for gap in differing):
+            return Verdict(measurements, evidence, step, gaps=differing, outputs=outputs)
+        marginal = marginal or next(iter(differing), None)
+    last = alignment.last_step
+    if evidence.obstacle is None or evidence.obstacle.kind == "evidence":
+        fault = skipped_step(measurements, last + 1, ()) or ending_fault(measurements)
+        if fault:
+            return Verdict(measurements, evidence, last, (fault,))
+    obstacle = (marginal and _at_the_edge(measurements, marginal)) or _first(
+        evidence.obstacle, ending_obstacle(measurements)
+    )
+    return Verdict(measurements, evidence, marginal.step if marginal else last, obstacle=obstacle)
+
+
+def _first(of_evidence: Obstacle | None, of_ending: Obstacle | None) -> Obstacle | None:
+    """A run that was cut short explains why there is too little evidence."""
+    return of_ending if of_ending and (of_evidence is None or of_evidence.kind == "evidence") else of_evidence
+
+
+def _is_clear(measurements: Measurements, gap: Gap) -> bool:
+    is_exact = gap.mismatch is not None and not gap.mismatch.is_harmless
+    return is_exact or gap.error > EDGE * gap.whole_allowance or measurements.pattern(gap) is not None
+
+
+def could_be_ties(verdict: Verdict) -> bool:
+    """Whether what differs first could come from a near tie that fell the other way."""
+    measurements = verdict.measurements
+    if verdict.faults or (verdict.obstacle and verdict.obstacle.kind not in ("edge", "unseen-samples")):
+        return False
+    wrong = [
+        gap for gap in measurements.by_step.get(verdict.step, ()) if gap.wrong and gap.kind in ("gradient", "buffer")
+    ]
+    patterns = (measurements.pattern(gap) for gap in wrong if gap.pieces)
+    is_unexplained = any(found is None or found.cause in ("replicas-differ", "unexpected") for found in patterns)
+    return is_unexplained or bool(verdict.outputs)
+
+
+def _at_the_edge(measurements: Measurements, gap: Gap) -> Obstacle:
+    runs = measurements.runs
+    if runs.roundoff > 2.0**-20:
+        way_on = "Run the script in float32, where rounding is far smaller."
+    elif not runs.jittered:
+        way_on = "Record the reference again with --jitter and pass that as --noise, which measures the rounding."
+    else:
+        way_on = "Run the script in float64, where rounding is far smaller."
+    return Obstacle(
+        "edge",
+        f"at step {gap.step} the {gap.kind} of {gap.whole.name} is off by "
+        f"{format_share(gap.error / (gap.size or gap.error))}, with no pattern, where rounding explains "
+        f"{format_share(gap.whole_allowance / (gap.size or gap.error))}. That is too close to call. {way_on}",
+    )

@@ -1,1 +1,0 @@
-"""Deciding whether two records show the same training, and if not, where and why they part."""

@@ -1,0 +1,156 @@
+"""Whether two runs saw the same samples, and paired them with the same labels, positions and masks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from refshard.dtypes import Array
+from refshard.training.comparison import Parting
+from refshard.training.matching.held import digest
+from refshard.training.matching.matcher import Matching
+from refshard.training.matching.names import ModuleNames, parent
+from refshard.training.pieces import declared_pieces
+from refshard.training.records.reader import Record
+from refshard.training.records.schema import Call, Stored
+from refshard.training.wording import format_module
+
+TARGET = "the loss's target"
+
+
+class SeenCall(NamedTuple):
+    """The data of one top-level call. The samples are its first tensor."""
+
+    module: str
+    tensors: dict[str, Array]
+
+    @property
+    def samples(self) -> Array:
+        return next(iter(self.tensors.values()))
+
+
+@dataclass(frozen=True)
+class Data:
+    """What each run gave the model in one step, with copies on other ranks left out."""
+
+    reference: list[SeenCall]
+    candidate: list[SeenCall]
+
+    @property
+    def is_seen(self) -> bool:
+        return bool(self.reference and self.candidate)
+
+    @cached_property
+    def has_same_samples(self) -> bool:
+        ours, theirs = _unique(self.candidate), _unique(self.reference)
+        if {each.shape[1:] for each in ours} == {each.shape[1:] for each in theirs} and _rows(ours) == _rows(theirs):
+            return True
+        values, wanted = _counts(ours), _counts(theirs)
+        # Ranks may pad otherwise than the reference, so one value may occur any number of times.
+        extra, lacking = values - wanted, wanted - values
+        if len(extra.keys() | lacking.keys()) <= 1:
+            return True
+        is_cut = {each.shape[1:] for each in ours}.isdisjoint(other.shape[1:] for other in theirs)
+        is_every_row = sum(len(each) for each in ours if each.ndim) > sum(len(each) for each in theirs if each.ndim)
+        return is_cut and is_every_row and not extra and values.total() >= lacking.total()
+
+    def differs_by_fewer_than(self, count: int) -> bool:
+        """Whether one run has all of the other's samples, and fewer than this many more."""
+        ours, theirs = _rows(_unique(self.candidate)), _rows(_unique(self.reference))
+        return (ours <= theirs or theirs <= ours) and abs(len(ours) - len(theirs)) < count
+
+    def describe_samples(self) -> str:
+        ours, theirs = _rows(_unique(self.candidate)), _rows(_unique(self.reference))
+        return f"the ranks saw {len(ours):,} and the reference {len(theirs):,}, with {len(ours & theirs):,} in common"
+
+    def mispairing(self) -> Parting | None:
+        """The first tensor that goes with other samples than it does in the reference."""
+        for key in list(self.reference[0].tensors)[1:]:
+            ours, theirs = _pairs(self.candidate, key), _pairs(self.reference, key)
+            for how in ours.keys() & theirs.keys():
+                known = {sample for sample, _ in theirs[how]}
+                if any(sample in known for sample, _ in ours[how] - theirs[how]):
+                    what = key if key == TARGET else f"the argument {key} of {format_module(self.reference[0].module)}"
+                    line = f"The runs first part in the data: the same samples are paired with other values of {what}."
+                    return Parting("data", self.reference[0].module, None, (line,), is_explained=True, cause="data")
+        lost = _counts(_unique(self.reference)) - _counts(_unique(self.candidate))
+        if len(lost) > 1:
+            line = (
+                f"The runs first part in the data: {lost.total():,} of the samples' elements reach no rank, as when "
+                "labels are shifted after the sequence is split."
+            )
+            return Parting("data", self.reference[0].module, None, (line,), is_explained=True, cause="data")
+        return None
+
+
+def data_of(matching: Matching, reference: Record, step: int, most_calls: int | None = None) -> Data:
+    """The calls that count are those which ran the reference's first layer, since later stages take activations.
+
+    With `most_calls`, only so many of each rank's count.
+    """
+    owners = {parent(name) for whole in matching.wholes if whole.kind == "parameter" for name in whole.first.names}
+    ran = [module for part in reference.step(step) for call in part.calls for module in call.modules]
+    entry = next((module for module in ran if module in owners), None)
+    theirs = _seen(reference, step, entry, None)
+    first_key = next(iter(theirs[0].tensors)) if theirs else None
+    ours = _seen(matching.candidate, step, entry, matching.modules, most_calls)
+    ours = ours or _seen(matching.candidate, step, None, None, most_calls)
+    for at, call in enumerate(ours):
+        if first_key in call.tensors:
+            ours[at] = SeenCall(call.module, {first_key: call.tensors[first_key]} | call.tensors)
+    return Data(theirs, ours)
+
+
+def _seen(
+    record: Record, step: int, entry: str | None, names: ModuleNames | None, most_calls: int | None = None
+) -> list[SeenCall]:
+    found: dict[object, SeenCall] = {}
+    for rank, part in enumerate(record.step(step)):
+        for call in part.calls[:most_calls]:
+            ran = (names.translate(rank, module) if names else module for module in call.modules)
+            if call.arguments and (entry is None or entry in ran):
+                tensors = _load(record, rank, call)
+                key = tuple((name, each.shape, digest(each)) for name, each in tensors.items())
+                found |= {key: SeenCall(call.module, tensors)} if tensors else {}
+    return list(found.values())
+
+
+def _load(record: Record, rank: int, call: Call) -> dict[str, Array]:
+    """Samples have at least one dim. A DTensor counts as the rank's own shard of it."""
+    stored: dict[str, Stored] = {key: each for key, each in call.arguments.items() if each.shape}
+    stored = dict(sorted(stored.items(), key=lambda item: not item[0].endswith("input_ids")))
+    stored |= {TARGET: call.targets[0]} if stored and call.targets else {}
+    pieces = {key: declared_pieces(record, [(rank, each)]) for key, each in stored.items()}
+    return {key: each[0].load().astype(np.complex128).real for key, each in pieces.items() if each}
+
+
+def _unique(calls: Sequence[SeenCall]) -> list[Array]:
+    return list({(call.samples.shape, digest(call.samples)): call.samples for call in calls}.values())
+
+
+def _rows(arrays: Sequence[Array]) -> set[bytes]:
+    return {digest(row) for each in arrays for row in each}
+
+
+def _counts(arrays: Sequence[Array]) -> Counter[float]:
+    values, counts = np.unique(np.nan_to_num(np.concatenate([each.reshape(-1) for each in arrays])), return_counts=True)
+    return Counter(dict(zip(values.tolist(), counts.tolist())))
+
+
+def _pairs(calls: Sequence[SeenCall], key: str) -> dict[object, set[tuple[object, object]]]:
+    """Which values go with which samples: by row, and by position in the sequence where they have one each."""
+    pairs: dict[object, set[tuple[object, object]]] = {}
+    for call in (call for call in calls if key in call.tensors):
+        samples, other = call.samples, call.tensors[key]
+        if other.size % len(samples) == 0 and (other.shape[:1] == samples.shape[:1] or key == TARGET):
+            rows = other.reshape(len(samples), -1)
+            how: object = "rows", samples.shape[1:], rows.shape[1:]
+            pairs.setdefault(how, set()).update(zip(map(digest, samples), map(digest, rows)))
+        if samples.ndim > 1 and other.ndim and other.size in (samples.shape[1], len(samples) * samples.shape[1]):
+            by_position = np.broadcast_to(other.reshape(-1, samples.shape[1]), samples.shape[:2]).reshape(-1)
+            positions = samples.reshape(len(by_position), -1)
+            pairs.setdefault(positions.shape[1], set()).update(zip(map(bytes, positions), by_position.tolist()))
+    return pairs

@@ -1,0 +1,207 @@
+"""The first place at which two runs part: a module, in the forward or the backward pass."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from refshard.numerics.noise import magnitude
+from refshard.training.comparison import Parting
+from refshard.training.groups import format_groups, format_ranks
+from refshard.training.matching.names import ModuleNames, is_inside, lineage
+from refshard.training.measuring.activations import (
+    Agreement,
+    PointKey,
+    agreement,
+    distinct,
+    goes_with_its_values,
+    points_of,
+)
+from refshard.training.measuring.patterns import is_near
+from refshard.training.records.schema import Place
+from refshard.training.runs import Runs
+from refshard.training.wording import format_module, format_place
+
+_SAMPLED_ROWS = 16
+
+
+class Trace:
+    """One step's activations in both runs, compared as they are asked for."""
+
+    def __init__(self, runs: Runs, names: ModuleNames, step: int) -> None:
+        self._runs = runs
+        calls = [call for part in runs.reference.step(step) for call in part.calls]
+        order = list(dict.fromkeys(module for call in calls for module in call.modules))
+        self.reference = points_of(runs.reference, step, order)
+        self.candidate = points_of(runs.candidate, step, order, names)
+        self._jittered = [points_of(record, step, order) for record in (*runs.jittered, *runs.tipped)]
+        self._agreements: dict[tuple[PointKey, bool], Agreement | None] = {}
+
+    def compare(self, key: PointKey, backward: bool = False) -> Agreement | None:
+        if key in self.candidate and (key, backward) not in self._agreements:
+            jittered = [each[key] for each in self._jittered if key in each]
+            found = agreement(self._runs, self.reference[key], self.candidate[key], jittered, backward)
+            self._agreements[key, backward] = self._paired(key, found) if backward and found else found
+        return self._agreements.get((key, backward))
+
+    def _paired(self, key: PointKey, found: Agreement) -> Agreement:
+        """Gradients agree in any order, so those of two microbatches could have been swapped."""
+        forward = self.compare(key) if found.holds and not found.summed_over else None
+        if forward is None or not forward.holds or forward.summed_over:
+            return found
+        if goes_with_its_values(self.reference[key], self.candidate[key], 2 * (found.allowance + forward.allowance)):
+            return found
+        detail = "has the reference's values, but they go to other samples or microbatches"
+        return found._replace(error=math.inf, cause="permutation", detail=detail)
+
+    def _comparable(self, keys: Sequence[PointKey], backward: bool) -> list[tuple[PointKey, Agreement]]:
+        """A scalar is left out: a rank's loss need not be the reference's, nor their mean."""
+        found = [(key, self.compare(key, backward)) for key in keys if self.reference[key].first.value.shape]
+        return [(key, each) for key, each in found if each]
+
+    def place(self, key: PointKey) -> Place | None:
+        return self.candidate.get(key, self.reference[key]).first.place
+
+    def _title(self, key: PointKey) -> str:
+        return f"the {key.point} of {format_module(key.module)}{format_place(self.place(key))}"
+
+    @cached_property
+    def forward_points(self) -> list[tuple[PointKey, Agreement]]:
+        return self._comparable(list(self.reference), backward=False)
+
+    @cached_property
+    def forward(self) -> Parting | None:
+        """A difference counts only if it lasts: ranks may lay out a module's insides in any way that ends well."""
+        points = self.forward_points
+        healed = {key.module for key, each in points if key.point == "output" and each.holds}
+        if not points or points[-1][1].holds:
+            return self._never_summed(*points[-1]) if points and self._is_unsummed(points[-1][1]) else None
+        at = next(
+            at
+            for at, (key, each) in enumerate(points)
+            if not each.holds and (at == len(points) - 1 or healed.isdisjoint(lineage(key.module)))
+        )
+        key, found = points[at]
+        lines = [f"The runs first part in the forward pass, at {self._title(key)}."]
+        if found.detail:
+            lines.append(f"There it {found.detail}.")
+        before, last = next(((other, each) for other, each in reversed(points[:at]) if each.holds), (None, None))
+        if before and last and last.summed_over and not found.detail:
+            lines.append(f"Before that, {self._title(before)} {_once_summed(last)}.")
+        elif before:
+            lines.append(f"Up to {self._title(before)}, they agree.")
+        is_explained = bool(found.detail or (last and last.summed_over))
+        cause = "summed" if is_explained and not found.detail else found.cause
+        keys = list(self.reference)
+        between = keys[keys.index(before) if before else 0 : keys.index(key)]
+        after = tuple(each.module for each in between if each.point == "output")
+        return Parting("forward", key.module, self.place(key), tuple(lines), is_explained, after, cause)
+
+    def _is_unsummed(self, last: Agreement) -> bool:
+        """Whether the last output is a partial sum that goes into the loss as it is."""
+        backward = self._backward_points
+        return last.summed_over is not None and bool(backward) and not backward[0][1].holds
+
+    def _never_summed(self, key: PointKey, found: Agreement) -> Parting:
+        line = f"The runs first part in the forward pass: {self._title(key)} {_once_summed(found)}."
+        return Parting("forward", key.module, self.place(key), (line,), is_explained=True, cause="summed")
+
+    @cached_property
+    def _backward_points(self) -> list[tuple[PointKey, Agreement]]:
+        keys = [key for key, point in self.reference.items() if point.first.gradient]
+        order = {key: (self.reference[key].first.backward_order, -at) for at, key in enumerate(keys)}
+        return self._comparable(sorted(keys, key=order.__getitem__), backward=True)
+
+    def backward(self, module: str) -> Parting | None:
+        """Where the gradient that reaches `module` went wrong, or None if it arrives right."""
+        points = self._backward_points
+        owners = [at for at, (key, _) in enumerate(points) if key.point == "output" and is_inside(module, key.module)]
+        if not owners:
+            return None
+        at = owner = max(owners, key=lambda each: len(points[each][0].module))
+        scale = points[0][1].factor
+
+        def is_right(each: Agreement) -> bool:
+            return each.holds and not each.summed_over and is_near(each.factor, scale, 2 * each.allowance)
+
+        if is_right(points[at][1]):
+            return None
+        while at and not is_right(points[at - 1][1]):
+            at -= 1
+        key, found = points[at]
+        if found.holds and at == 0:  # Right once summed from the start, as under a loss that ranks share out.
+            key, found = next((each for each in points[: owner + 1] if not each[1].holds), (key, found))
+            if found.holds:
+                return None
+        return self._backward_parting(key, found, scale, points[at - 1][0] if at else None)
+
+    def _backward_parting(self, key: PointKey, found: Agreement, scale: float, before: PointKey | None) -> Parting:
+        lines = [f"The runs first part in the backward pass, at the gradient of {self._title(key)}."]
+        cause = "unknown"
+        if found.holds and found.summed_over:
+            cause = "summed"
+            lines.append(f"That gradient {_once_summed(found)}.")
+        elif found.holds:
+            lines.append(f"From there on, gradients are {found.factor / scale:.4g} times what those before lead to.")
+        elif found.cause == "permutation":
+            cause = found.cause
+            lines.append(f"That gradient {found.detail}.")
+        elif before is None and not found.detail:
+            weights = self._weights_by_rank(key, found.allowance)
+            cause = "sample-weights" if weights else cause
+            lines.append(weights or "That is the first gradient, so look at the loss.")
+        if before:
+            lines.append(f"Back to {self._title(before)}, they agree.")
+        return Parting("backward", key.module, self.place(key), tuple(lines), is_explained=found.holds, cause=cause)
+
+    def _weights_by_rank(self, key: PointKey, allowance: float) -> str | None:
+        """Whether each rank's rows are the reference's times a factor of that rank's own."""
+        point = self.candidate.get(key)
+        theirs = distinct(self.reference[key].load(backward=True))
+        if point is None or len({each.shape[-1] for each in theirs}) > 1:
+            return None
+        rows = np.concatenate([each.reshape(-1, each.shape[-1]) for each in theirs]).astype(np.float64)
+        lengths = np.linalg.norm(rows, axis=1)
+        weights: dict[str, list[int]] = {}
+        for ranks, arrays in point.load(backward=True).items():
+            for array in (each for each in arrays if each.any()):
+                own = array.reshape(-1, array.shape[-1]).astype(np.float64)
+                own = own[own.any(axis=1)][:_SAMPLED_ROWS]
+                if own.shape[1] != rows.shape[1] or own.shape[1] < 2:
+                    return None
+                nearest = (own @ rows.T / np.where(lengths, lengths, 1)).argmax(axis=1)
+                factor = magnitude(own) / (magnitude(rows[nearest]) or 1)
+                if magnitude(own - factor * rows[nearest]) > 2 * allowance * magnitude(own):
+                    return None
+                weights.setdefault(f"{factor:.3g}", []).extend(ranks)
+        if len(weights) < 2:
+            return None
+        shown = ", ".join(f"{factor} on {format_ranks(ranks)}" for factor, ranks in list(weights.items())[:4])
+        return (
+            f"The loss weighs samples unequally, by {shown}, where the reference has 1.\n"
+            "That is what a mean over each rank's or microbatch's own count of tokens does: divide by the total count."
+        )
+
+    @property
+    def enters_alike(self) -> bool:
+        """Whether the first tensor that any module is given, or puts out, agrees."""
+        return any(found.holds for _, found in self.forward_points[:1])
+
+    @property
+    def parts_at_the_loss(self) -> bool:
+        """Whether the forward passes agree, and the gradient that comes back to a top-level call's result does not."""
+        first = self._backward_points[:1]
+        tops = {key.module for key, point in self.reference.items() if point.first.is_top}
+        return self.forward is None and any(key.module in tops and not found.holds for key, found in first)
+
+    @property
+    def is_backward_right(self) -> bool:
+        points = self._backward_points
+        return bool(points) and all(each.holds for _, each in points)
+
+
+def _once_summed(found: Agreement) -> str:
+    assert found.summed_over is not None
+    groups, title = format_groups(found.summed_over.groups), found.summed_over.title
+    return f"is right only once summed over {groups}: an all-reduce over {title} may be missing after it"

@@ -1,0 +1,228 @@
+"""One rank's record while it is being made: the start, the step that is open, and when a step is over.
+
+    forward, backward | optimizer.step() | forward, backward | optimizer.step()
+    <------------- step 1 ------------->  ^                  ^
+                                          its weights        those that have changed since are read again
+
+A step ends when the next forward pass begins, since ZeRO and mixed precision bring the updated weights to the model
+only after `step()` returns. Some bring them later still, layer by layer as that pass goes.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import NoReturn, Protocol
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from refshard.training.following import Leader
+from refshard.training.records.schema import FORMAT, START, VERSION, Header, Origin, Step
+from refshard.training.records.writer import RankWriter
+from refshard_sim.bridge.snapshots import DTYPE_NAMES
+from refshard_sim.bridge.training import local_of, process_groups
+from refshard_sim.capture.training.activations import Activations
+from refshard_sim.capture.training.data import Data
+from refshard_sim.capture.training.jitter import JitterMode
+from refshard_sim.capture.training.optimizers import Optimizers
+from refshard_sim.capture.training.origins import Origins
+from refshard_sim.capture.training.settings import Recording
+from refshard_sim.capture.training.slots import Slot
+from refshard_sim.capture.training.weights import Weights, tensors_of
+
+MAX_SKIPPED_STEPS = 48
+"""A gradient scaler halves its scale at each, so one that still skips then never will stop."""
+_SMALL_MODEL = 2**22
+"""The elements up to which the optimizer's state is recorded at every step, and not only at the last."""
+
+
+class Host(Protocol):
+    """What has launched the rank."""
+
+    @property
+    def has_real_gpu(self) -> bool: ...
+
+    def note_progress(self) -> None: ...
+
+    def complete(self, has_met_choices: bool) -> None:
+        """This rank's record is whole. Other ranks may still need it to run on."""
+
+    def stop(self) -> NoReturn:
+        """No other rank needs this one any more."""
+
+    def fail(self, error: BaseException) -> NoReturn: ...
+
+
+class Journal:
+    def __init__(self, recording: Recording, host: Host) -> None:
+        self.rank, self._world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.recording, self.host, self._pid = recording, host, os.getpid()
+        self._writer = RankWriter(recording.folder, self.rank)
+        self._writer.step = START + 1
+        leader = Leader(recording.following, self.rank) if recording.following else None
+        self.weights = Weights(self._writer, leader, is_read_twice=recording.may_be_killed)
+        self.optimizers = Optimizers(self._writer, self.weights, leader)
+        self.data = Data(recording.following.feed if recording.following else None)
+        self.jitter = recording.jitter and JitterMode(recording.jitter)
+        self.origins: Origins | None = None
+        self.meshes: list[DeviceMesh] = []
+        self.step = Step()
+        self.activations = Activations(self._writer, self.step, self.guard)
+        self.stepped: list[Optimizer] = []
+        """The optimizers that have had their turn in the open step."""
+        self.is_start_final = self.is_complete = False
+        self._start, self._is_start_written = Step(), False
+        self._previous: Step | None = None
+        """The step before, while its weights may still be on their way."""
+        self._late: set[str] = set()
+        """The parameters that have come late in any step."""
+        self._always_touched: set[str] | None = None
+        """Those that the script has written to after the optimizer in every step so far."""
+        self._unusual: set[str] = set()
+        """Those that it has written to after the last step, and does not always."""
+        self._taken, self._has_every_step = 0, False
+
+    @property
+    def number(self) -> int:
+        return self._writer.step
+
+    @property
+    def is_own_process(self) -> bool:
+        """False in a fork, such as a `DataLoader`'s worker."""
+        return os.getpid() == self._pid
+
+    @property
+    def is_recording(self) -> bool:
+        return not (self.is_complete or self._has_every_step) and self.is_own_process
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Our own work: a fault in it is not the script's, and it is not disturbed."""
+        was_active = bool(self.jitter and self.jitter.is_active)
+        try:
+            if self.jitter:
+                self.jitter.is_active = False
+            yield
+        except Exception as error:
+            self.is_complete = True  # Leaving must not pass for the script's own end.
+            self.host.fail(error)
+        if self.jitter:
+            self.jitter.is_active = was_active or bool(self.weights.slots)
+
+    def note_type(self, dtype: torch.dtype) -> None:
+        if dtype in (torch.float16, torch.bfloat16) and DTYPE_NAMES[dtype] not in self.step.narrow_types:
+            self.step.narrow_types.append(DTYPE_NAMES[dtype])
+
+    def trace_origins(self, is_on: bool) -> None:
+        if self.origins:
+            self.origins.trace(is_on)
+
+    def origins_of(self, slots: Sequence[Slot]) -> dict[str, Origin]:
+        """Ops are not traced during training, so what seems to come from outside then is of no known origin."""
+        tensors = {slot.name: tensor for slot in slots if (tensor := slot.tensor()) is not None}
+        found = {name: self.origins and self.origins.origin_of(tensor) for name, tensor in tensors.items()}
+        is_start = self.number == START + 1
+        return {name: origin for name, origin in found.items() if origin and (is_start or "loaded" not in origin.kinds)}
+
+    def forget_models(self) -> None:
+        self.optimizers.stop_watching()
+        self.weights.forget()
+
+    def restart(self) -> None:
+        """What has run so far was a trial."""
+        self.forget_models()
+        self._start = Step()
+        for noted in (self.step.calls, self.step.activations, self.step.random_modules, self.step.dropout):
+            noted.clear()
+
+    def record_start(self, new: Sequence[Slot]) -> None:
+        self.optimizers.watch()
+        if self.origins:
+            self._start.origins |= self.origins_of(new)
+            self._start.unused_draws = self.origins.unused_draws(self._start.origins.values())
+        self.weights.record(new, self._start, START)
+        self._is_start_written = False
+
+    def after_update(self) -> None:
+        if self.weights.is_updated_in_place(self.step):
+            self.weights.note_update()
+            if self.recording.may_be_killed:
+                self._write_step(is_last=self._taken + 1 >= self.recording.steps)
+
+    def end_step(self) -> None:
+        self.activations.is_open = False
+        self._taken += not self.step.is_skipped
+        is_stuck = self.number - self._taken >= MAX_SKIPPED_STEPS
+        self._has_every_step = self._taken >= self.recording.steps or is_stuck or not self.stepped
+        touched = self._note_touched()
+        self._write_step(self._has_every_step)
+        # Only a job that may bring weights late runs one more pass, to see them come.
+        is_whole = self.weights.is_updated_in_place(self.step) and not (self._late or touched)
+        is_over = self._has_every_step and (is_whole or is_stuck or not self.stepped)
+        self._writer.step, self._previous, self.step, self.stepped = self.number + 1, self.step, Step(), []
+        self.activations = Activations(self._writer, self.step, self.guard)
+        if is_over:
+            self._complete()
+
+    def _note_touched(self) -> set[str]:
+        touched = self.weights.touched_since_update()
+        self._unusual = set() if self._always_touched is None else touched - self._always_touched
+        if not self.step.is_skipped:
+            self._always_touched = touched - self._unusual
+        return touched
+
+    def settle_previous_step(self) -> None:
+        """A backward pass is over, so every weight that its forward pass needed has come."""
+        previous, self._previous = self._previous, None
+        if previous is not None and self.weights.record_late(previous, self.number - 1):
+            self._writer.write_step(self.number - 1, previous)
+            self._late.update(previous.late)
+        if self._has_every_step:
+            self._complete()
+
+    def finish(self) -> None:
+        """The script has ended well."""
+        if self.is_complete or not self.is_own_process:
+            return
+        if not self._has_every_step and (self.stepped or self.number == START + 1):
+            self._note_touched()
+            self._write_step(is_last=True)
+            self._writer.step, self._previous = self.number + 1, self.step
+        if (last := self._previous) is not None and (self._late or self._unusual):
+            pending = self._late - self._unusual  # No pass is left to bring them.
+            last.values = {name: stored for name, stored in last.values.items() if name not in pending}
+            last.late, last.touched_last = sorted(pending), sorted(self._unusual)
+            self._writer.write_step(self.number - 1, last)
+        self._write_header(final_step=self.number - 1)
+        self._complete()
+
+    def _write_step(self, is_last: bool) -> None:
+        number, step = self.number, self.step
+        self.weights.update_roles()
+        self.weights.record(list(self.weights.slots.values()), step, number)
+        size = sum(local_of(tensor).numel() for optimizer in self.stepped for _, tensor in tensors_of(optimizer))
+        self.optimizers.record_states(self.stepped, step, with_tensors=is_last or size <= _SMALL_MODEL)
+        step.groups = process_groups(self.meshes) if number == START + 1 else {}
+        for dtype in self.jitter.dtypes if self.jitter else ():
+            self.note_type(dtype)
+        step.has_meshes = bool(self.meshes)
+        if not self._is_start_written:
+            self._writer.write_step(START, self._start)
+            self._is_start_written = True
+        self._writer.write_step(number, step)
+        self._write_header()
+
+    def _write_header(self, final_step: int | None = None) -> None:
+        tensors = {name: slot.declared for name, slot in self.weights.slots.items()}
+        tf32 = self.host.has_real_gpu and torch.get_float32_matmul_precision() != "highest"
+        run = FORMAT, VERSION, self.rank, self._world_size, str(torch.__version__), tf32
+        loaders = tuple(map(tuple, self.data.epoch_ends)), tuple(self.data.loader_lengths)
+        self._writer.write_header(Header(*run, tensors, self.recording.steps, final_step, *loaders))
+
+    def _complete(self) -> None:
+        if not self.is_complete:
+            self.is_complete = True
+            self.optimizers.stop_watching()
+            self.trace_origins(False)
+            self.host.complete(bool(self.jitter and self.jitter.has_met_choices))

@@ -1,0 +1,145 @@
+"""Recording what optimizers receive and keep, and replacing their gradients with those of the run that is followed."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from refshard.errors import RefshardError
+from refshard.numerics.noise import working
+from refshard.training.following import Leader
+from refshard.training.records.schema import OptimizerState, Step, Stored, Update, sample_stride
+from refshard.training.records.writer import RankWriter
+from refshard_sim.bridge.training import copy_in, copy_out, local_of
+from refshard_sim.capture.training.modules import caller
+from refshard_sim.capture.training.slots import Link, Slot, is_plain_parameter
+from refshard_sim.capture.training.weights import Weights, tensors_of
+
+_GRADIENTS = ("grad", "decoupled_grad", "main_grad")
+# Not every key of a parameter group: scripts also keep their ranks and shard sizes there.
+_SETTINGS = (
+    "lr", "weight_decay", "decoupled_weight_decay", "momentum", "dampening", "nesterov", "betas", "beta", "beta1",
+    "beta2", "eps", "alpha", "rho", "amsgrad", "centered", "maximize", "lr_decay", "momentum_decay", "ns_steps",
+    "bias_correction", "correct_bias", "clip_threshold", "max_grad_norm", "trust_coefficient",
+)  # fmt: skip
+
+
+class Optimizers:
+    """The optimizers' side of each step."""
+
+    def __init__(self, writer: RankWriter, weights: Weights, leader: Leader | None) -> None:
+        self._writer, self._weights, self._leader = writer, weights, leader
+        self._own_gradients: dict[str, torch.Tensor] = {}
+        self._hooks: dict[str, Any] = {}
+
+    def watch(self) -> None:
+        """Sample what autograd gives each parameter, before anything reduces it."""
+        for slot in self._weights.slots.values():
+            if slot.name not in self._hooks and is_plain_parameter(tensor := slot.tensor()) and tensor is not None:
+                self._hooks[slot.name] = tensor.register_hook(functools.partial(self._sample_gradient, slot.name))
+
+    def stop_watching(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+        self._hooks, self._own_gradients = {}, {}
+
+    def _sample_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and type(gradient) is torch.Tensor and not gradient.is_sparse:
+            sample = gradient.detach().reshape(-1)[:: sample_stride(gradient.numel())]
+            sample = sample.to(torch.promote_types(sample.dtype, torch.float32))
+            self._own_gradients[name] = sample + self._own_gradients.get(name, 0)
+
+    def _linked(self, optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor, Slot, Link]]:
+        for group, tensor in tensors_of(optimizer):
+            yield from ((group, tensor, slot, link) for slot, link in self._weights.linked_to(tensor))
+
+    def should_skip(self, optimizer: Optimizer, has_overflowed: bool) -> bool:
+        """A run that follows another skips the same steps, since where float16 overflows depends on the plan."""
+        names = [slot.name for _, _, slot, _ in self._linked(optimizer)]
+        is_skipped = self._leader.is_skipped(names, self._writer.step) if self._leader else None
+        return has_overflowed if is_skipped is None else is_skipped
+
+    def record_gradients(self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool) -> None:
+        kind = type(optimizer)
+        may_reduce = not getattr(kind.step, "__module__", "").startswith("torch.optim")
+        update = Update(caller(), {}, (), kind.__name__, may_reduce, has_overflowed, is_skipped)
+        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
+        settings: dict[int, dict[str, str]] = {}
+        for group, tensor, slot, link in self._linked(optimizer):
+            if id(group) not in settings:
+                settings[id(group)] = {key: _format_setting(group[key]) for key in _SETTINGS if key in group}
+            gradients = step.updates[slot.name].gradients if slot.name in step.updates else ()
+            try:
+                if not is_skipped and (gradient := _gradient_of(tensor)) is not None:
+                    gradients += (self._record_gradient(slot, link, gradient, 1 if scale is None else float(scale)),)
+            except RefshardError as error:
+                step.unrecorded[slot.name] = f"its gradient cannot be copied, as {error}"
+                continue
+            step.updates[slot.name] = replace(update, settings=settings[id(group)], gradients=gradients)
+        step.own_gradients |= {name: self._writer.store(copy_out(own)[0]) for name, own in self._own_gradients.items()}
+        self._own_gradients = {}
+
+    def _record_gradient(self, slot: Slot, link: Link, gradient: torch.Tensor, scale: float) -> Stored:
+        gradient = _part_for(link, gradient)
+        array, sharding = copy_out(gradient)
+        if scale != 1:
+            array = working(array) / scale
+        stored = self._writer.store(array, sharding or slot.stretch(link))
+        if self._leader and not gradient.is_sparse and array.size:
+            values = self._leader.gradient(slot.name, self._writer.step, stored, array)
+            if values is not None:
+                copy_in(local_of(gradient), working(values) if scale == 1 else working(values) * scale)
+        return stored
+
+    def record_states(self, optimizers: Sequence[Optimizer], step: Step, with_tensors: bool) -> None:
+        """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
+        step.states = {}
+        for optimizer in optimizers:
+            for _, tensor, slot, link in self._linked(optimizer):
+                kept = getattr(optimizer, "state", {}).get(tensor)
+                for key, value in kept.items() if isinstance(kept, dict) else ():
+                    state = step.states.setdefault(slot.name, OptimizerState({}, {}))
+                    if key == "step":
+                        state.counts[key] = int(value)
+                    elif with_tensors and (stored := self._record_state(slot, link, value)):
+                        state.tensors[str(key)] = (*state.tensors.get(str(key), ()), stored)
+
+    def _record_state(self, slot: Slot, link: Link, value: Any) -> Stored | None:
+        if not (torch.is_tensor(value) and value.is_floating_point() and type(value) is type(link.tensor.data)):
+            return None
+        if value.shape != link.tensor.shape or local_of(value).shape != local_of(link.tensor).shape:
+            return None
+        try:
+            array, sharding = copy_out(_part_for(link, value))
+        except RefshardError:  # As for quantised state: the updates that it leads to are compared.
+            return None
+        return self._writer.store(array, sharding or slot.stretch(link))
+
+
+def has_no_gradient(optimizer: Optimizer) -> bool:
+    gradients = (_gradient_of(tensor) for _, tensor in tensors_of(optimizer))
+    return not any(gradient.is_sparse or local_of(gradient).any() for gradient in gradients if gradient is not None)
+
+
+def is_wrapper(optimizer: Optimizer) -> bool:
+    """One that steps other optimizers may still reduce, unscale or clip the gradients first."""
+    values = [item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value])]
+    return any(isinstance(value, Optimizer) and value is not optimizer for value in values)
+
+
+def _gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return next((found for key in _GRADIENTS if (found := getattr(tensor, key, None)) is not None), None)
+
+
+def _part_for(link: Link, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if link.within is None else local_of(tensor).reshape(-1)[link.within]
+
+
+def _format_setting(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_format_setting, value))})"
+    is_number = isinstance(value, float) or (torch.is_tensor(value) and value.numel() == 1)
+    return f"{float(value):.6g}" if is_number else str(value)

@@ -1,0 +1,313 @@
+"""Which runs a verdict needs. The judge starts none: it says what stands in a verdict's way, and the planner answers.
+
+always                               the reference for one step, which shows what its tensors are
+                                     the candidate, untouched
+                                     the reference following it, and again with its rounding disturbed
+the script has dropout               the candidate for one step with dropout on
+more noise than the dtype explains   the reference again, undisturbed
+a difference with no pattern         the reference twice more, with near ties tipped
+other samples                        the reference fed the candidate's
+a layout that was guessed            the reference under other guesses
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from refshard.errors import RefshardError, UnavailableError, own_faults
+from refshard.text import counted, format_bytes
+from refshard.training.comparison import Comparison
+from refshard.training.deciding.doubts import WHOLE_BATCH, Obstacle, doubtful_layout
+from refshard.training.deciding.steps import failure_finding
+from refshard.training.deciding.verdict import Verdict, could_be_ties
+from refshard.training.feeding import Feed, Source, feeds
+from refshard.training.following import Following
+from refshard.training.matching.hints import Hint, Hints, pattern_for
+from refshard.training.matching.matcher import match
+from refshard.training.measuring.samples import data_of
+from refshard.training.pieces import copies
+from refshard.training.pipeline import judge, judge_repeated, report
+from refshard.training.records.reader import Ending, Record
+from refshard.training.records.schema import START
+from refshard.training.runs import DEFAULT_STEPS, Runs, check_steps, roundoff_of
+from refshard.training.start.check import Start, check_start
+from refshard_sim import standin
+from refshard_sim.capture.training.settings import Jitter
+from refshard_sim.ranks.script import Job, warm_up
+from refshard_sim.views import View
+from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
+from refshard_sim.watch.compare.wrong_ops import with_wrong_op
+
+MOST_GUESSES = 12
+"""Layouts that are tried for fused tensors. Every other reason for a further run arises a fixed number of times."""
+_FUSED_STRIDES = (2, 3)
+_RECORD_BYTES = 2**30
+"""What the default number of steps may take of the disk, for each run of the reference."""
+_FEWEST_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    candidate: Job
+    reference: Job
+    is_one_program: bool
+    steps: int | None
+    same_data: bool
+    hints: Hints
+    strict: bool
+
+
+def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = None) -> Comparison:
+    check_steps(request.steps)
+    warm_up(max(request.candidate.nproc, request.reference.nproc))
+    reference, first_step = _first_step(launcher, request)
+    steps, notes = (request.steps, []) if request.steps else _default_steps(first_step)
+    run = launcher.launch(RunSpec("candidate", request.candidate, steps), output)
+    if run.record is None or not run.record.steps:
+        assert run.failure is not None
+        if run.failure.kind == "nothing":
+            raise UnavailableError(
+                f"The run on {counted(request.candidate.nproc, 'rank')} left no record.\n{run.failure.text}"
+            )
+        finding = failure_finding(run.failure, reference.nproc, 0)
+        return Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch, findings=[finding])
+    with own_faults("while comparing the runs", passing=RefshardError):
+        planner = _Planner(launcher, replace(request, reference=reference), steps, first_step, run, run.record)
+        verdict, plan = planner.settle()
+        notes += planner.notes_on(verdict, plan)
+        comparison = report(verdict, [*notes, standin.NOTICE] if run.has_used_stand_in else notes)
+    first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
+    comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
+    return comparison.strictly() if request.strict else comparison
+
+
+def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
+    """A script that declines a host with one GPU is tried again as one rank on a host with the candidate's."""
+    reference, gpus = request.reference, request.candidate.nproc // request.candidate.nnodes
+    has_fewer_gpus = reference.device is None and gpus > reference.nproc
+    failures = []
+    for job in [reference, replace(reference, gpus=gpus)] if has_fewer_gpus else [reference]:
+        run = launcher.launch(RunSpec("reference-first-step", job, 1))
+        if run.record and run.record.steps:
+            return job, run.record
+        failures += [run.failure] if run.failure else []
+    failure = next((failure for failure in failures if failure.kind != "nothing"), failures[0])
+    raise UnavailableError(
+        f"The reference fails on {counted(reference.nproc, 'rank')}, so there is nothing to compare with. If the "
+        f"script's arguments ask for more ranks, replace them with --reference-args.\n{failure.text}"
+    )
+
+
+def _default_steps(first_step: Record) -> tuple[int, list[str]]:
+    """As many as fit on a laptop's disk, with a note if that is fewer than usual."""
+    size = first_step.bytes_per_step()
+    steps = max(_FEWEST_STEPS, min(DEFAULT_STEPS, _RECORD_BYTES // max(size, 1)))
+    note = (
+        f"Each step of this model takes {format_bytes(size)} to record, so {steps} were asked for, and not "
+        f"{DEFAULT_STEPS}. --steps asks for more."
+    )
+    return steps, [note] if steps < DEFAULT_STEPS else []
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What the reference is given, and for how many steps."""
+
+    hints: Hints
+    start: Start
+    steps: int
+    feed: Feed | None = None
+
+
+class _Planner:
+    """The further runs for one record of the candidate."""
+
+    def __init__(
+        self, launcher: Launcher, request: Request, steps: int, first_step: Record, run: Run, candidate: Record
+    ) -> None:
+        self._launcher, self._request, self._steps = launcher, request, steps
+        self._first_step, self._candidate, self._failure = first_step, candidate, run.failure
+        self._with_dropout: Run | None = None
+        self._views: dict[Record, View] = {}
+        self._guesses_left = MOST_GUESSES
+        is_narrower = roundoff_of(candidate) > roundoff_of(first_step)
+        self._least_roundoff = roundoff_of(candidate) if is_narrower else 0.0
+
+    def settle(self) -> tuple[Verdict, _Plan]:
+        plan = _Plan(
+            self._request.hints, check_start(match(self._first_step, self._candidate, self._request.hints)), self._steps
+        )
+        if plan.start.faults:
+            return judge(Runs(self._first_step, self._candidate, 1), plan.start), plan
+        data = data_of(plan.start.matching, self._first_step, 1)
+        # If the first samples differ, one step will most likely show it.
+        is_brief = data.is_seen and not data.has_same_samples and not self._failure
+        verdict, plan = self._attempt(replace(plan, steps=1)) if is_brief else self._with_guesses(plan)
+        if is_brief and not _has_other_samples(verdict):
+            verdict, plan = self._with_guesses(replace(plan, steps=self._steps))
+        return self._with_same_data(verdict, plan) if _has_other_samples(verdict) else (verdict, plan)
+
+    def _with_same_data(self, unfed: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
+        """Feed the reference. Without --same-data that is a trial, so that the flag is advised only if it works."""
+        assert unfed.obstacle is not None
+        # A sampler pads or cuts an epoch's last batch so that the ranks can share it, which is no reason to stop.
+        data = unfed.measurements.data(unfed.step)
+        is_padding = unfed.step > 1 and data.is_seen and data.differs_by_fewer_than(self._candidate.world_size)
+        trouble = "Its batches come neither from a DataLoader nor as its top module's arguments."
+        for feed in feeds(self._first_step, self._candidate):
+            is_asked = self._request.same_data or (is_padding and feed.source is Source.LOADER)
+            trial = replace(plan, feed=feed, steps=self._steps if is_asked else self._steps_to(unfed))
+            try:
+                verdict, trial = self._with_guesses(trial) if is_asked else self._attempt(trial)
+            except UnavailableError as error:
+                trouble = f"With {feed.source.value} replaced, it fails.\n{error}"
+                continue
+            if _has_other_samples(verdict):
+                self._drop(verdict)
+                trouble = f"It takes data from elsewhere than {feed.source.value} and its loss function's targets."
+            elif is_asked:
+                return verdict, trial
+            else:
+                message = f"{unfed.obstacle.message} Pass --same-data to feed the reference what the ranks saw."
+                return replace(unfed, obstacle=Obstacle("samples", message)), plan
+        message = f"{unfed.obstacle.message} {WHOLE_BATCH}"
+        if self._request.same_data:
+            message += f"\n--same-data cannot feed this reference. {trouble}"
+        return replace(unfed, obstacle=Obstacle("samples", message)), plan
+
+    def _with_guesses(self, plan: _Plan) -> tuple[Verdict, _Plan]:
+        """Where ranks drew a weight themselves, any layout under which the runs agree is a right one."""
+        verdict, plan = self._attempt(plan)
+        while better := self._better_layout(verdict, plan):
+            verdict, plan = better
+            if not (verdict.is_fail or verdict.obstacle) or (verdict.obstacle and verdict.obstacle.kind != "layout"):
+                verdict, plan = self._attempt(replace(plan, steps=self._steps))
+        return verdict, plan
+
+    def _better_layout(self, verdict: Verdict, plan: _Plan) -> tuple[Verdict, _Plan] | None:
+        for guess in self._fused_guesses(verdict, plan):
+            if not self._guesses_left:
+                break
+            self._guesses_left -= 1
+            outcome = self._attempt(guess)
+            if _agreement(outcome[0]) > _agreement(verdict):
+                return outcome
+            self._drop(outcome[0])
+        return None
+
+    def _fused_guesses(self, verdict: Verdict, plan: _Plan) -> Iterator[_Plan]:
+        name = verdict.obstacle.name if verdict.obstacle and verdict.obstacle.kind == "layout" else None
+        whole = next((whole for whole in plan.start.matching.wholes if whole.name == name), None)
+        whole = whole or (doubtful_layout(verdict.measurements, verdict.step) if verdict.gaps else None)
+        if whole is None or plan.hints.for_tensor(whole.name):
+            return
+        lengths = [own for own, full in zip(whole.candidate[0].held.shape, whole.shape) if own != full]
+        for stride in (stride for stride in _FUSED_STRIDES if lengths and lengths[0] % stride == 0):
+            hints = replace(plan.hints, tensors=plan.hints.tensors | {pattern_for(whole.name): Hint(stride=stride)})
+            start = check_start(match(plan.start.matching.reference, self._candidate, hints))
+            if not start.faults:
+                yield replace(plan, hints=hints, start=start, steps=self._steps_to(verdict))
+
+    def _steps_to(self, verdict: Verdict) -> int:
+        """How many steps reach the one at which a verdict stopped."""
+        return max(1, sum(step <= verdict.step for step in self._candidate.taken_steps))
+
+    def _attempt(self, plan: _Plan) -> tuple[Verdict, _Plan]:
+        """A verdict under one plan. The plan comes back with any tensors that the first step did not show."""
+        reference, record = self._follow("reference", plan, plan.steps)
+        if plan.start.matching.is_outgrown_by(record):
+            plan = replace(plan, start=check_start(match(record, self._candidate, plan.hints)))
+            reference, record = self._follow("reference", plan, plan.steps)
+        jittered, jittered_record = self._follow(
+            "reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff)
+        )
+        is_whole = plan.steps == self._steps
+        runs = Runs(
+            record,
+            self._candidate,
+            plan.steps,
+            _following(plan),
+            (jittered_record,),
+            with_dropout=self._dropout_record(plan.start) if is_whole else None,
+            is_one_program=self._request.is_one_program,
+            reference_failure=reference.failure
+            or (jittered.failure if jittered_record.steps < self._candidate.steps else None),
+            candidate_failure=self._failure if is_whole else None,
+        )
+        verdict = judge(runs, plan.start)
+        if jittered.has_met_choices and could_be_ties(verdict):
+            # One input of a ReLU or a router that rounds the other way moves a gradient far more than rounding does.
+            jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
+            tipped = tuple(self._follow("reference-tipped", plan, self._shared(plan), jitter)[1] for jitter in jitters)
+            verdict = judge(replace(runs, tipped=tipped), plan.start)
+        noisy = [gap.step for gap in verdict.measurements.noisy_gradients if gap.step <= verdict.step]
+        if noisy and not _has_other_samples(verdict):
+            steps = sum(step <= max(noisy) for step in self._candidate.taken_steps)
+            verdict = judge_repeated(verdict, self._follow("reference-repeated", plan, steps)[1])
+        return verdict, plan
+
+    def _shared(self, plan: _Plan) -> int:
+        """The steps that the candidate has too."""
+        taken = self._candidate.taken_steps
+        ends_on_a_skip = self._candidate.steps not in taken[-1:]
+        return min(plan.steps, len(taken) + ends_on_a_skip)
+
+    def _follow(self, name: str, plan: _Plan, steps: int, jitter: Jitter | None = None) -> tuple[Run, Record]:
+        run = self._launcher.launch(RunSpec(name, self._request.reference, steps, _following(plan), jitter))
+        if run.record is None or not run.record.steps:
+            what = "with its rounding disturbed" if jitter else "from the ranks' weights"
+            raise UnavailableError(f"The reference fails {what}.\n{run.failure.text if run.failure else ''}")
+        self._views[run.record] = run.view
+        return run, run.record
+
+    def _drop(self, trial: Verdict) -> None:
+        """Free the disk of a trial that has led nowhere."""
+        runs = trial.measurements.runs
+        for record in filter(None, (runs.reference, runs.repeated, *runs.jittered, *runs.tipped)):
+            self._launcher.workspace.discard(self._views.pop(record))
+
+    def _dropout_record(self, start: Start) -> Record | None:
+        """Only replicas can show that ranks draw other masks than they should."""
+        parts = self._candidate.step(1)
+        has_dropout = any(rate != "0" for part in parts for rate in part.dropout.values())
+        pieces = (whole.candidate.values(START) for whole in start.matching.wholes if whole.kind == "parameter")
+        if self._with_dropout is None and has_dropout and any(len(copies(own)) < len(own) for own in pieces):
+            spec = RunSpec("candidate-with-dropout", self._request.candidate, 1, keeps_dropout=True)
+            self._with_dropout = self._launcher.launch(spec)
+        return self._with_dropout.record if self._with_dropout else None
+
+    def notes_on(self, verdict: Verdict, plan: _Plan) -> Iterator[str]:
+        guessed = {name: hint for name, hint in plan.hints.tensors.items() if name not in self._request.hints.tensors}
+        if guessed:
+            fused = ", ".join(f"{name} as {hint.stride} fused" for name, hint in guessed.items())
+            yield f"The runs agree further with {fused} matrices, each cut over the ranks."
+        if self._least_roundoff and verdict.step:
+            yield "The ranks compute or reduce in a narrower type than the reference, and are held to that."
+        if self._with_dropout and self._with_dropout.failure and not self._with_dropout.record:
+            yield f"With dropout on the ranks fail, so their masks were not checked.\n{self._with_dropout.failure.text}"
+        goes_on = self._candidate.ending is Ending.COMPLETE and self._candidate.headers[0].final_step is None
+        if goes_on and self._request.steps is None and not (verdict.is_fail or verdict.obstacle):
+            yield f"The script goes on after step {verdict.step}. To see what first acts later, raise --steps."
+        if plan.feed and not self._request.same_data:
+            yield "The ranks' sampler pads or cuts an epoch's last batch."
+        if plan.feed:
+            yield (
+                f"The reference was fed what the ranks saw, as {plan.feed.source.value}. Data-parallel ranks must get "
+                "different batches. Beyond that, the split of the data was not checked."
+            )
+
+
+def _following(plan: _Plan) -> Following:
+    return Following(plan.start.matching, plan.start.left_alone, plan.feed)
+
+
+def _has_other_samples(verdict: Verdict) -> bool:
+    return verdict.obstacle is not None and verdict.obstacle.kind == "samples"
+
+
+def _agreement(verdict: Verdict) -> tuple[float, float]:
+    """How far the runs get before they part: the step, and how many activations agree in it."""
+    if not verdict.gaps and not (verdict.obstacle and verdict.obstacle.kind == "layout"):
+        return verdict.step + 1, 0
+    trace = verdict.measurements.trace(verdict.step)
+    return verdict.step, sum(found.holds for _, found in trace.forward_points) if trace.forward else float("inf")

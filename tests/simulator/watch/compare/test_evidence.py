@@ -1,0 +1,222 @@
+"""A PASS needs values that could have shown a fault, in every step. Each NO VERDICT's way on is tried."""
+
+import pytest
+
+from refshard_sim.watch.compare import planner
+
+
+def test_twenty_steps_by_default_and_fewer_for_a_large_model(passes, monkeypatch):
+    comparison = passes("fit(DDP(mlp()))", steps=None)
+    assert comparison.steps == 20 and "goes on after step 20" in comparison.notes[0]
+    monkeypatch.setattr(planner, "_RECORD_BYTES", 16_000)
+    comparison = passes("fit(DDP(mlp()))", steps=None)
+    assert 3 <= comparison.steps < 20 and f"{comparison.steps} were asked for" in comparison.notes[0]
+
+
+def test_a_tensor_with_no_gradient_is_named_and_an_empty_one_is_not(passes):
+    script = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused, self.marker = mlp(), nn.Linear(4, 4), nn.Parameter(torch.empty(0))
+        def forward(self, x):
+            return self.used(x)
+    fit(DDP(Net(), find_unused_parameters=True))
+    """
+    [warning] = passes(script, warnings=["no-gradient"]).warnings
+    assert "unused.weight and unused.bias" in warning.message
+
+
+def test_parameters_that_are_empty_between_steps_are_no_pass(compared):
+    script = """
+    model = mlp()
+    shapes = {parameter: parameter.shape for parameter in model.parameters()}
+    shards = {parameter: own(parameter.detach().flatten()).clone().requires_grad_() for parameter in shapes}
+    def gather(*_):
+        for parameter, shape in shapes.items():
+            parameter.data = torch.empty(shape)
+            dist.all_gather_into_tensor(parameter.data.view(-1), shards[parameter].detach())
+    model.register_forward_pre_hook(gather)
+    optimizer = torch.optim.AdamW(shards.values())
+    for _ in range(3):
+        for parameter in shapes:
+            parameter.grad, parameter.data = None, torch.empty(0)
+        loss_of(model).backward()
+        average(shapes)
+        for parameter, shard in shards.items():
+            shard.grad = own(parameter.grad.flatten())
+        optimizer.step()
+    """
+    comparison = compared(script)
+    assert comparison.exit_status == 2 and "empty" in comparison.uncompared["0.weight"]
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("model = mlp()\nfit(lambda x: 0 * model(x), torch.optim.AdamW(model.parameters()))", "every gradient is zero"),
+        ("model = DDP(mlp())\nfit(model, torch.optim.SGD(model.parameters(), 0))", "no weight moves"),
+        ("with torch.no_grad():\n    mlp()(torch.full((2, 6), torch.nan))", "every output is zero or NaN"),
+    ],
+)
+def test_agreement_that_shows_nothing_is_no_pass(compared, script, words):
+    assert words in compared(script).inconclusive
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "fit(lambda x: model(x) * torch.nan, optimizer)",
+        "raise OSError('no such folder')",
+        "data.manual_seed(rank)\nfit(model, optimizer)",
+    ],
+)
+def test_trouble_in_a_later_step_is_no_pass_and_the_steps_before_it_can_be_judged(compared, passes, trouble):
+    script = (
+        f"model = DDP(mlp())\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\nfit(model, optimizer, 2)\n{trouble}"
+    )
+    assert "--steps 2" in compared(script, steps=4).inconclusive
+    passes(script, steps=2)
+
+
+def test_a_crash_after_some_steps_comes_second_to_a_fault_in_them(first_finding):
+    crash = first_finding("fit(DDP(mlp()), steps=2)\nassert world == 1", steps=4)
+    assert (crash.kind, crash.step) == ("error", 3)
+    assert first_finding("fit(mlp(), steps=2)\nassert world == 1", steps=4).cause == "averaged"
+
+
+@pytest.mark.parametrize(("skipped", "cause"), [(0, "skipped"), (1, "skipped"), (3, "stopped-early")])
+def test_a_step_that_one_rank_skips(first_finding, skipped, cause):
+    script = f"""
+    model = DDP(mlp())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(4):
+        loss_of(model).backward()
+        if not (rank and step == {skipped}):
+            optimizer.step()
+        optimizer.zero_grad()
+    """
+    finding = first_finding(script, steps=None)
+    assert (finding.kind, finding.cause, finding.step, finding.ranks) == ("steps", cause, skipped + 1, (1,))
+
+
+def test_what_rank_0_does_to_its_weights_for_an_evaluation_or_the_last_save_is_no_finding(passes):
+    script = """
+    model = DDP(mlp())
+    optimizer = torch.optim.AdamW(model.parameters())
+    fit(model, optimizer, 2)
+    if rank == 0:
+        kept = copy.deepcopy(model.module.state_dict())
+        model.module[0].weight.data.zero_()
+        with torch.no_grad():
+            model.module(torch.ones(1, 6))
+        model.module.load_state_dict(kept)
+    fit(model, optimizer, 2)
+    if rank == 0:
+        model.module[2].weight.data.zero_()
+    """
+    assert (passes(script, steps=2).steps, passes(script, steps=None).steps) == (2, 4)
+
+
+@pytest.mark.parametrize(("count", "words"), [(3, "3 is the count of microbatches"), (2, "0,1, and also the count of")])
+def test_a_factor_is_named_as_all_that_it_may_be(first_finding, count, words):
+    script = f"""
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range({count}):
+        (loss_of(model) / (1 if is_wrong else {count})).backward()
+    optimizer.step()
+    """
+    finding = first_finding(script)
+    assert finding.cause == "factor" and words in finding.message
+
+
+@pytest.mark.parametrize("fault", ["gradient.flip(0)", "gradient / 2", "gradient.relu()"])
+def test_a_fault_in_a_pipelines_backward_pass_is_placed_there(first_finding, fault):
+    script = f"""
+    layers = [nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 4)]
+    stage = nn.Sequential(*(layers if world == 1 else [layers[:2], layers[2:]][rank]))
+    optimizer, x = torch.optim.SGD(stage.parameters(), 0.1), torch.randn(8, 6)
+    if world == 1:
+        stage(x).square().mean().backward()
+    elif rank == 0:
+        dist.send((hidden := stage(x)).detach(), 1)
+        dist.recv(gradient := torch.empty(8, 6), 1)
+        hidden.backward({fault})
+    else:
+        dist.recv(x, 0)
+        stage(x.requires_grad_()).square().mean().backward()
+        dist.send(x.grad, 0)
+    optimizer.step()
+    """
+    finding = first_finding(script)
+    assert (finding.name, finding.parting.phase) == ("0.weight", "backward")
+
+
+def test_what_every_rank_does_to_its_shard_for_the_last_save_is_compared(first_finding):
+    script = """
+    from torch.distributed.fsdp import fully_shard
+    model = fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (world,)))
+    fit(model, steps=2)
+    shard = model[0].weight.to_local().data
+    shard /= shard.norm()
+    """
+    finding = first_finding(script, steps=None)
+    assert (finding.name, finding.step) == ("0.weight", 2)
+
+
+@pytest.mark.parametrize(
+    ("made", "update"),
+    [
+        ("{name: one.detach().clone() for name, one in named}", "ema[name] = ema[name].lerp(parameter.data, rate)"),
+        ("[one.detach().clone() for _, one in named]", "ema[at].lerp_(parameter.data, rate)"),
+    ],
+)
+def test_a_moving_average_that_is_no_module(passes, first_finding, made, update):
+    script = f"""
+    model = DDP(mlp()) if world > 1 else mlp()
+    named, optimizer = list(model.named_parameters()), torch.optim.AdamW(model.parameters(), 1e-2)
+    ema, sums, rate = {made}, [torch.zeros_like(one) for _, one in named], 0.2 if is_wrong else 0.1
+    for _ in range(3):
+        fit(model, optimizer, 1)
+        for at, (name, parameter) in enumerate(named):
+            {update}
+            sums[at] += rank
+    """
+    assert len(passes(script).compared) == 8
+    finding = first_finding(script)
+    assert (finding.name, finding.cause) == ("ema.0.weight", "factor") and "all-reduce" not in finding.message
+
+
+def test_a_count_of_each_ranks_own_is_a_finding_only_if_it_is_saved(passes, first_finding):
+    script = """
+    model = mlp()
+    model.register_buffer("hits", torch.zeros(4), persistent="wrong" in sys.argv)
+    model.register_forward_hook(lambda _, __, out: [model.hits.add_(out.detach().sum(0)), None][1])
+    fit(DDP(model, broadcast_buffers=False))
+    """
+    assert "hits" not in passes(script, warnings=["buffer-differs"]).compared
+    assert first_finding(script).name == "hits"
+
+
+def test_gradients_that_travel_in_a_narrower_type_are_held_to_it(passes):
+    script = """
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+    model = DDP(mlp())
+    if world > 1:
+        model.register_comm_hook(None, fp16_compress_hook)
+    fit(model)
+    """
+    assert "narrower type" in passes(script).notes[0]
+
+
+def test_a_learning_rate_that_makes_up_for_summed_gradients_is_mentioned(first_finding):
+    script = "model = DDP(mlp())\nmodel.module[2].weight.register_hook(lambda gradient: gradient * world)\n"
+    finding = first_finding(script + "fit(model, torch.optim.SGD(model.parameters(), 0.1 / world))")
+    assert finding.cause == "factor" and "lr is 0.05" in finding.message
+
+
+def test_weights_that_are_summed_over_the_ranks(first_finding):
+    script = "model = DDP(mlp())\nfit(model, steps=1)\ndist.all_reduce(model.module[0].weight.data)\nfit(model)"
+    finding = first_finding(script)
+    assert (finding.name, finding.cause) == ("0.weight", "factor") and "It is 2 times" in finding.message
