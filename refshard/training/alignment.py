@@ -24,6 +24,8 @@ class Alignment:
     """The tensors that both runs have whole, and from one start."""
     parameters_left_out: Mapping[str, str]
     buffers_left_out: Mapping[str, str]
+    unreadable: frozenset[str]
+    """Those of the parameters left out that a run could not copy."""
 
     @property
     def matching(self) -> Matching:
@@ -49,10 +51,9 @@ def align(runs: Runs, start: Start) -> Alignment:
         is_buffer = held.declared.in_module and held.declared.kind == "buffer"
         if not held.is_idle or (is_buffer and not held.declared.is_spare):
             left_out["buffer" if is_buffer else "parameter"].setdefault(held.name, reason)
-    for record in (runs.reference, runs.candidate):
-        for step in range(record.steps + 1):
-            for part in record.step(step):
-                left_out["parameter"] |= part.unrecorded
+    steps = (record.step(step) for record in (runs.reference, runs.candidate) for step in range(record.steps + 1))
+    unreadable = {name: why for parts in steps for part in parts for name, why in part.unrecorded.items()}
+    left_out["parameter"] |= unreadable
     wholes, odd_buffers = [], set(start.odd_buffers)
     for whole in matching.wholes:
         # Ranks may well keep a copy that is no module in a form that is not recognised.
@@ -64,12 +65,15 @@ def align(runs: Runs, start: Start) -> Alignment:
             missed[whole.name] = "it starts with other values on the ranks than in the reference"
         else:
             wholes.append(whole)
-    return Alignment(runs, start, _last_step(runs), tuple(wholes), left_out["parameter"], left_out["buffer"])
+    return Alignment(
+        runs, start, _last_step(runs), tuple(wholes), left_out["parameter"], left_out["buffer"], frozenset(unreadable)
+    )
 
 
 def _last_step(runs: Runs) -> int:
     """The last that every run has, of those asked for. Runs part for good where only one skips a step."""
-    last = min(record.steps for record in (runs.reference, runs.candidate, *runs.jittered[: runs.is_followed]))
+    needed = (runs.reference, runs.candidate, *(runs.jittered if runs.is_followed else ()))
+    last = min(record.steps for record in needed)
     if runs.steps is not None and len(runs.candidate.taken_steps) >= runs.steps:
         last = min(last, runs.candidate.taken_steps[runs.steps - 1])
     skipped_by_one = set(runs.reference.taken_steps) ^ set(runs.candidate.taken_steps)

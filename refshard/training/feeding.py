@@ -1,5 +1,6 @@
 """The data that the candidate's ranks saw, put together for the reference."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -130,3 +131,10 @@ def feeds(reference: Record, candidate: Record) -> Iterator[Feed]:
 
 def _with_data(calls: Sequence[Call]) -> list[Call]:
     return [call for call in calls if call.arguments]
+
+
+def is_at_an_epochs_end(record: Record, step: int) -> bool:
+    """Whether one of rank 0's loaders runs out with this step. Some scripts fetch a batch ahead."""
+    given = Counter(batch.loader for earlier in range(1, step + 1) for batch in record.step(earlier)[0].batches)
+    ends = record.headers[0].epoch_ends
+    return any(given[loader] - end in (0, 1) for loader, own in enumerate(ends) for end in own if given[loader] > 1)

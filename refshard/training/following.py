@@ -82,7 +82,7 @@ class Leader:
             return None
         whole, part = self._parts[name]
         pieces = whole.candidate.values(step)
-        is_unchanged = all(stored.step < step for piece in pieces for _, stored in piece.terms)
+        is_unchanged = all(theirs.step < step for piece in pieces for _, theirs in piece.terms)
         if not pieces or (step != START and is_unchanged and (whole.kind == "buffer" or stored.step < step)):
             return None
         if not whole.first.declared.persistent and not _are_replicas_equal(pieces):

@@ -70,7 +70,7 @@ def report(verdict: Verdict, notes: Sequence[str] = ()) -> Comparison:
     uncompared = dict(evidence.uncompared) if verdict.step else {}
     if obstacle and obstacle.kind == "layout" and obstacle.name:
         uncompared[obstacle.name] = "which part each rank holds is a guess"
-    taken = sum(step <= verdict.step for step in measurements.alignment.taken_steps)
+    taken = runs.candidate.taken_through(verdict.step)
     return Comparison(
         runs.candidate.world_size,
         runs.reference.world_size,
@@ -130,7 +130,7 @@ def _notes(verdict: Verdict) -> Iterator[str]:
             f"The optimizer receives the gradients of {format_names(reduced)} unreduced. Reduced, they are the "
             "reference's, and every replica makes the right update."
         )
-    if skipped := sum(step <= verdict.step for step in measurements.by_step.keys() - set(alignment.taken_steps)):
+    if skipped := verdict.step - runs.candidate.taken_through(verdict.step):
         yield f"A gradient scaler skipped {counted(skipped, 'step')} in both runs, which were not counted."
     if any(part.is_trimmed for part in runs.candidate.step(verdict.step)) and verdict.gaps:
         yield "Activations were left out for their size, so the place where the runs part is less exact."

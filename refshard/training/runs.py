@@ -7,6 +7,7 @@ from refshard.dtypes import DTYPES, is_floating
 from refshard.errors import InputError
 from refshard.numerics.rounding import unit_roundoff
 from refshard.text import quoted
+from refshard.training.feeding import Feed
 from refshard.training.following import Following
 from refshard.training.groups import Partition, partitions
 from refshard.training.records.reader import Record
@@ -64,6 +65,15 @@ class Runs:
     def roundoff(self) -> float:
         """The coarsest rounding in either run."""
         return max(map(roundoff_of, (self.reference, self.candidate, *self.jittered)))
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether that is coarser than float32's."""
+        return self.roundoff > unit_roundoff("float32")
+
+    @property
+    def feed(self) -> Feed | None:
+        return self.following.feed if self.following else None
 
 
 def roundoff_of(record: Record) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from refshard.numerics.rounding import unit_roundoff
 from refshard.training.alignment import Alignment
 from refshard.training.feeding import Source
 from refshard.training.matching.hints import pattern_for
@@ -10,9 +11,11 @@ from refshard.training.matching.wholes import Basis, Whole
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
+from refshard.training.runs import Runs
 from refshard.training.wording import format_module, format_names, format_share
 
-SHARP = 1e-3
+SHARP, BLUNT = 1e-3, 0.5
+"""Relative allowances: one within which no other samples come, and one within which almost anything does."""
 WHOLE_BATCH = (
     "Give the reference the ranks' whole batch: with --reference-args, if an argument sets its size, or by drawing one "
     "batch for all ranks and giving each its slice."
@@ -25,6 +28,17 @@ class Obstacle(NamedTuple):
     kind: str
     message: str
     name: str | None = None
+
+
+def sharper(runs: Runs) -> str:
+    """The way to a smaller allowance."""
+    if runs.is_narrow:
+        return "Run the script in float32, where rounding is far smaller."
+    if not runs.jittered:
+        return "Record the reference again with --jitter and pass that as --noise, which measures the rounding."
+    if runs.roundoff > unit_roundoff("float64"):
+        return "Run the script in float64, where rounding is far smaller."
+    return "Lower its learning rate or its depth: it magnifies even float64's rounding."
 
 
 def start_obstacle(alignment: Alignment) -> Obstacle | None:
@@ -64,7 +78,7 @@ def other_samples(measurements: Measurements, step: int) -> Obstacle | None:
     if not data.is_seen or data.has_same_samples or _enters_alike(measurements, step):
         return None
     message = f"the two runs see different samples at step {step}: {data.describe_samples()}."
-    taken = sum(earlier < step for earlier in measurements.alignment.taken_steps)
+    taken = runs.candidate.taken_through(step - 1)
     if taken:
         message += f" They agree up to there, which --steps {taken} shows."
     # If the script can be run again, the planner adds the way on, once it has tried feeding the reference.
@@ -100,31 +114,41 @@ def _redrawn(measurements: Measurements, step: int) -> Obstacle | None:
         return None
     message = (
         f"before step {step} the script builds its model again, and the two runs draw other weights for it. Seed all "
-        f"ranks alike just before that, or pass --steps {sum(at < step for at in measurements.alignment.taken_steps)}."
+        f"ranks alike just before that, or pass --steps {measurements.runs.candidate.taken_through(step - 1)}."
     )
     return Obstacle("start", message)
 
 
 def _random_modules(measurements: Measurements, step: int) -> Obstacle | None:
-    """Dropout is off, but a module may draw other random numbers, which no two plans draw alike."""
-    records = measurements.runs.reference, measurements.runs.candidate
+    """Dropout is off, but a script may draw other random numbers, which no two plans draw alike."""
+    runs = measurements.runs
+    records = (record for record in (runs.reference, runs.candidate, *runs.jittered) if step <= record.steps)
     drawing = [module for record in records for part in record.step(step) for module in part.random_modules]
-    parting = measurements.trace(step).forward if drawing else None
-    if parting is None or parting.is_explained:
+    theirs, ours = (record.step(step)[0].drawn_to for record in (runs.reference, runs.candidate))
+    if not drawing and not (theirs and theirs != ours):
         return None
-    return Obstacle(
-        "randomness",
-        f"{format_module(drawing[0])} draws random numbers in its forward pass, and the runs part at "
-        f"{format_module(parting.module or '')}. Turn that noise off in both runs.",
+    trace = measurements.trace(step)
+    parting = trace.forward
+    if parting is not None and not parting.is_explained:
+        where = format_module(parting.module or "")
+    elif not drawing and trace.parts_at_the_loss:
+        where = "the loss"
+    else:
+        return None
+    who = (
+        f"{format_module(drawing[0])} draws random numbers in its forward pass"
+        if drawing
+        else "the script draws random numbers between its modules"
     )
+    message = f"{who}, and the runs part at {where}. Turn that noise off in both runs."
+    return Obstacle("randomness", message)
 
 
 def _unfed_labels(measurements: Measurements, step: int) -> Obstacle | None:
     """A loss that is written by hand has labels that are out of a feed's reach, and differs for that reason alone."""
     runs = measurements.runs
     calls = [call for part in runs.candidate.step(step) for call in part.calls]
-    feed = runs.following and runs.following.feed
-    if not feed or feed.source is Source.LOADER or any(call.targets for call in calls):
+    if not runs.feed or runs.feed.source is Source.LOADER or any(call.targets for call in calls):
         return None
     if not measurements.trace(step).parts_at_the_loss:
         return None

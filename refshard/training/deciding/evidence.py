@@ -10,7 +10,9 @@ from refshard.numerics.noise import MARGIN
 from refshard.text import counted
 from refshard.training.alignment import has_overflowed
 from refshard.training.comparison import Caution
-from refshard.training.deciding.doubts import SHARP, Obstacle, other_samples, own_randomness
+from refshard.training.deciding.doubts import BLUNT, SHARP, Obstacle, other_samples, own_randomness, sharper
+from refshard.training.deciding.helps import same_samples
+from refshard.training.deciding.steps import is_length_explained
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements, has_loose_tensors
@@ -18,15 +20,19 @@ from refshard.training.measuring.replicas import Reduction
 from refshard.training.records.reader import Ending
 from refshard.training.wording import format_names, format_share
 
-_BLUNT = 0.5
 _MOST_ROUNDINGS = 2**17
 """How many of the dtype's roundings a typical gradient's allowance may be: about 1% in float32."""
 _EMPTY = "it is empty between steps, and its values are kept elsewhere"
 _UNMOVED = "its gradient reaches the optimizer unreduced, and it never moves, which would show a reduction there"
-_GIVE_HINTS = "If the ranks have it under another name or in another layout, say so with --hints FILE."
+_UNTRACED = "its gradient reaches the optimizer in a tensor that could not be traced to it"
+_NOT_FOUND = "no part of it could be found on the ranks"
+_RESHAPED = "it changed its shape, or could not be copied, after the start"
 _WAYS_ON = {
     _EMPTY: "Keep the parameters whole for this check, as ZeRO's stages 1 and 2 do.",
     _UNMOVED: "Give it a learning rate above 0 within the steps that are compared.",
+    _UNTRACED: "Give the optimizer the model's parameters, or copies that start with their values.",
+    _NOT_FOUND: "Let the script take an optimizer step, so that its gradients are compared.",
+    _RESHAPED: "Pass a --steps that ends before it changes.",
 }
 
 
@@ -37,8 +43,13 @@ class Evidence:
     compared: tuple[str, ...]
     uncompared: Mapping[str, str]
     uncompared_buffers: Mapping[str, str]
-    warnings: tuple[Caution, ...]
     measurements: Measurements
+
+    @cached_property
+    def warnings(self) -> tuple[Caution, ...]:
+        found = _without_gradient, _harmless, _odd_steps
+        buffers = _odd_buffers(self.measurements, self.uncompared_buffers)
+        return *(warning for find in found for warning in find(self.measurements)), *buffers
 
     @cached_property
     def obstacle(self) -> Obstacle | None:
@@ -49,10 +60,10 @@ def evidence_of(measurements: Measurements) -> Evidence:
     alignment = measurements.alignment
     uncompared, buffers = dict(alignment.parameters_left_out), dict(alignment.buffers_left_out)
     for whole in measurements.untraced:
-        uncompared[whole.name] = "its gradient reaches the optimizer in a tensor that could not be traced to it"
+        uncompared[whole.name] = _UNTRACED
     for output in measurements.outputs:
         if output.agreement is None:
-            uncompared[output.title] = "no part of it could be found on the ranks"
+            uncompared[output.title] = _NOT_FOUND
     compared, has_loose = [], has_loose_tensors(alignment)
     for whole, gaps in measurements.by_tensor.items():
         missed = buffers if whole.kind == "buffer" else uncompared
@@ -60,8 +71,7 @@ def evidence_of(measurements: Measurements) -> Evidence:
             missed.setdefault(whole.name, reason)
         elif whole.name not in missed:
             compared.append(whole.name)
-    warnings = (*_without_gradient(measurements), *_harmless(measurements), *_odd_buffers(measurements, buffers))
-    return Evidence(tuple(compared), uncompared, buffers, (*warnings, *_odd_steps(measurements)), measurements)
+    return Evidence(tuple(compared), uncompared, buffers, measurements)
 
 
 def _why_not_compared(measurements: Measurements, whole: Whole, gaps: Sequence[Gap], has_loose: bool) -> str | None:
@@ -84,7 +94,7 @@ def _why_not_compared(measurements: Measurements, whole: Whole, gaps: Sequence[G
     is_late = any(held.name in record.step(last)[rank].late for record, held in helds for rank in held.ranks)
     if is_late and any(gap.kind == whole.kind for gap in gaps):
         return None
-    return "it changed its shape, or could not be copied, after the start"
+    return _RESHAPED
 
 
 def _without_gradient(measurements: Measurements) -> Iterator[Caution]:
@@ -149,12 +159,12 @@ def _odd_steps(measurements: Measurements) -> Iterator[Caution]:
             "not."
         )
         yield Caution("skipped-steps", message)
-    if runs.is_followed and runs.candidate.steps < runs.reference.steps:
-        message = (
-            f"The ranks end after {counted(runs.candidate.steps, 'step')}. Left to its own data, the reference takes "
-            "more."
-        )
-        yield Caution("fewer-steps", message)
+    if is_length_explained(runs):
+        why = "they take more data in each" if runs.feed else "one of them drops a last batch"
+        counts = f"The ranks take {counted(runs.candidate.steps, 'step')} and the reference {runs.reference.steps}"
+        yield Caution("fewer-steps", f"{counts}, as {why}.")
+    if not runs.feed and (twins := same_samples(measurements)):
+        yield Caution("same-samples", f"{twins.headline.capitalize()}. {twins.explanation}".replace("\n", " "))
 
 
 def _obstacles(evidence: Evidence) -> Iterator[Obstacle | None]:
@@ -169,8 +179,9 @@ def _obstacles(evidence: Evidence) -> Iterator[Obstacle | None]:
             yield other_samples(measurements, step)
     if evidence.uncompared:
         name, why = next(iter(evidence.uncompared.items()))
-        is_unplaced = name in measurements.alignment.parameters_left_out and not why.startswith(("it is a", "its grad"))
-        way_on = _WAYS_ON.get(why, _GIVE_HINTS if is_unplaced else "Turn off what does that to it, for this check.")
+        way_on = _WAYS_ON.get(why, "If the ranks have it under another name or layout, say so with --hints FILE.")
+        if name in measurements.alignment.unreadable:
+            way_on = "Keep it a plain tensor or a DTensor for this check."
         yield Obstacle("evidence", f"{counted(len(evidence.uncompared), 'tensor')} could not be compared. {way_on}")
     yield _per_rank_buffers(measurements)
     if measurements.runs.candidate.has_updates:
@@ -178,7 +189,7 @@ def _obstacles(evidence: Evidence) -> Iterator[Obstacle | None]:
     elif not any(found.is_telling for found in outputs):
         what = "every output is zero or NaN" if outputs else "no module put out a tensor"
         yield Obstacle("evidence", f"no optimizer took a step and {what}, so nothing was compared.")
-    elif min(found.allowance for found in outputs) > _BLUNT:
+    elif min(found.allowance for found in outputs) > BLUNT:
         yield Obstacle("evidence", "rounding is as large as the reference's own results. Run the script in float32.")
 
 
@@ -187,7 +198,7 @@ def _not_finite(measurements: Measurements) -> Obstacle | None:
     gap = next((gap for gap in gaps if not gap.is_finite), None)
     if gap is None:
         return None
-    taken = sum(step < gap.step for step in measurements.alignment.taken_steps)
+    taken = measurements.runs.candidate.taken_through(gap.step - 1)
     way_on = f", or pass --steps {taken} to judge the steps before" if taken else ""
     message = (
         f"at step {gap.step} the reference's own {gap.kind} of {gap.whole.name} holds NaN or infinity, so agreeing "
@@ -242,14 +253,11 @@ def _blurred(measurements: Measurements) -> Obstacle | None:
     """Noise far above what the dtype explains, in most steps."""
     runs = measurements.runs
     typical = statistics.median_low(_typical_allowances(measurements, is_untipped=bool(runs.tipped)).values())
-    if typical <= min(_BLUNT, max(_MOST_ROUNDINGS * runs.roundoff, SHARP)):
+    if typical <= min(BLUNT, max(_MOST_ROUNDINGS * runs.roundoff, SHARP)):
         return None
-    if runs.roundoff > 2.0**-20:
-        way_on = "Run the script in float32."
-    elif runs.is_followed:
-        way_on = "The script magnifies its rounding. Run it in float64."
-    else:
-        way_on = "Seed all that the script draws, and pass --steps 1, since the weights of two records drift apart."
+    way_on = sharper(runs)
+    if not runs.is_followed:
+        way_on += " The weights of two records drift apart, so a lower --steps helps too."
     return Obstacle(
         "evidence", f"an error of {format_share(typical)} in a typical gradient would pass for noise. {way_on}"
     )

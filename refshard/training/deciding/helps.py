@@ -13,12 +13,16 @@ from refshard.training.pieces import copies, ranks_of
 from refshard.training.records.reader import Record
 from refshard.training.wording import format_module
 
+_STEPS_OF_SAMPLES = 2
+
 
 def hidden_faults(measurements: Measurements, step: int, differing: Sequence[Gap]) -> Finding | None:
     """What is wrong at a step in which all else agrees."""
     if differing:
         return None
-    return _other_dropout(measurements, step) or _other_masks(measurements, step) or _same_samples(measurements, step)
+    is_due = measurements.runs.feed and step == min(_STEPS_OF_SAMPLES, measurements.alignment.last_step)
+    found = _other_dropout(measurements, step) or _other_masks(measurements, step)
+    return found or (same_samples(measurements) if is_due else None)
 
 
 def _other_dropout(measurements: Measurements, step: int) -> Finding | None:
@@ -65,10 +69,11 @@ def _other_masks(measurements: Measurements, step: int) -> Finding | None:
     return None
 
 
-def _same_samples(measurements: Measurements, step: int) -> Finding | None:
+def same_samples(measurements: Measurements) -> Finding | None:
     """Data-parallel ranks that do the very same work. The reference, fed what they saw, would agree with them."""
-    runs = measurements.runs
-    if not (runs.following and runs.following.feed) or step != min(2, measurements.alignment.last_step):
+    runs, step = measurements.runs, min(_STEPS_OF_SAMPLES, measurements.alignment.last_step)
+    samples = [_samples(runs.candidate, rank, step) for rank in runs.candidate.ranks]
+    if len(set(filter(None, samples))) == sum(map(bool, samples)):
         return None
     holdings: dict[int, list[object]] = defaultdict(list)
     for whole in measurements.alignment.wholes:
@@ -78,10 +83,13 @@ def _same_samples(measurements: Measurements, step: int) -> Finding | None:
                     holdings[rank].append(
                         (whole.name, part.region.key, part.held.declared.is_gathered or piece.region.key)
                     )
-    twins: dict[object, list[int]] = defaultdict(list)
+    alike: dict[object, list[int]] = defaultdict(list)
     for rank, held in holdings.items():
-        if work := _work(runs.candidate, rank, step):
-            twins[tuple(held), work].append(rank)
+        alike[tuple(held), samples[rank] or rank].append(rank)
+    twins: dict[object, list[int]] = defaultdict(list)
+    for at, group in enumerate(group for group in alike.values() if len(group) > 1):
+        for rank in group:
+            twins[at, _activations(runs.candidate, rank, step) or rank].append(rank)
     ranks = next((ranks for ranks in twins.values() if len(ranks) > 1), None)
     if ranks is None:
         return None
@@ -93,12 +101,16 @@ def _same_samples(measurements: Measurements, step: int) -> Finding | None:
     return Finding("samples", None, step, tuple(ranks), headline, "same-samples", why)
 
 
-def _work(record: Record, rank: int, last_step: int) -> tuple[bytes, ...]:
-    """A hash of each tensor that passes between a rank's modules, in the first steps."""
+def _samples(record: Record, rank: int, last_step: int) -> tuple[bytes, ...]:
+    """A hash of each tensor that a rank's modules and loss functions are given in the first steps."""
+    calls = (call for step in range(1, last_step + 1) for call in record.step(step)[rank].calls)
+    tensors = (stored for call in calls for stored in (*call.arguments.values(), *call.targets))
+    return tuple(digest(record.load(rank, stored)) for stored in tensors)
+
+
+def _activations(record: Record, rank: int, last_step: int) -> tuple[bytes, ...]:
+    """The same of each tensor that passes between its modules; nothing, if some were left out."""
     parts = [record.step(step)[rank] for step in range(1, last_step + 1)]
-    tensors = [stored for part in parts for call in part.calls for stored in (*call.arguments.values(), *call.targets)]
-    activations = [activation for part in parts for activation in part.activations]
-    if not tensors or any(part.is_trimmed for part in parts):
-        return ()
-    tensors += [stored for activation in activations for stored in (activation.value, activation.gradient) if stored]
-    return tuple(digest(record.load(rank, stored)) for stored in dict.fromkeys(tensors))
+    pairs = ((activation.value, activation.gradient) for part in parts for activation in part.activations)
+    tensors = dict.fromkeys(stored for pair in pairs for stored in pair if stored)
+    return () if any(part.is_trimmed for part in parts) else tuple(digest(record.load(rank, one)) for one in tensors)

@@ -1,5 +1,6 @@
 """Whether both runs, and all of the candidate's ranks, took the same steps: none skipped, and none cut short."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from refshard.text import counted
 from refshard.training.alignment import has_overflowed
 from refshard.training.comparison import Finding, Parting
 from refshard.training.deciding.doubts import Obstacle
+from refshard.training.feeding import is_at_an_epochs_end
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
@@ -99,7 +101,9 @@ def ending_fault(measurements: Measurements) -> Finding | None:
     if max(candidate.steps_by_rank) > last and any(candidate.step(last)[rank].updates for rank in ended):
         headline = f"the script takes only {counted(last, 'step')} on {format_ranks(ended)}, and more on the others"
         return Finding("steps", None, last + 1, tuple(ended), headline, "stopped-early")
-    if not runs.is_one_program or (runs.following and runs.following.feed) or reference.steps == candidate.steps:
+    if not runs.is_one_program or reference.steps == candidate.steps or is_length_explained(runs):
+        return None
+    if runs.feed and reference.ending is Ending.FINISHED:
         return None
     if ended and reference.steps > last:
         headline = f"the ranks stop after {counted(last, 'step')}, and the reference takes {_count(reference)}"
@@ -152,17 +156,32 @@ def ending_obstacle(measurements: Measurements) -> Obstacle | None:
             "steps", f"with its rounding disturbed, the reference ends after {counted(taken, 'step')}.{way_on}"
         )
     shorter = min(reference, candidate, key=lambda record: record.steps)
-    if reference.steps == candidate.steps or shorter.ending is Ending.COMPLETE or is_shorter_as_fed(measurements):
+    if reference.steps == candidate.steps or shorter.ending is Ending.COMPLETE or is_length_explained(runs):
         return None
     return Obstacle("steps", f"the reference takes {_count(reference)}, and the ranks {_count(candidate)}.{way_on}")
 
 
-def is_shorter_as_fed(measurements: Measurements) -> bool:
-    """Whether the ranks end sooner just because they take more data in a step than the reference would."""
-    runs = measurements.runs
-    is_fed = runs.following is not None and runs.following.feed is not None
-    most = (runs.candidate.steps + 1) * runs.candidate.world_size
-    return is_fed and runs.candidate.ending is Ending.FINISHED and runs.candidate.steps < runs.reference.steps <= most
+def is_length_explained(runs: Runs) -> bool:
+    """Whether two runs that both came to their end may differ in length by as much as they do."""
+    shorter, longer = sorted((runs.candidate, runs.reference), key=lambda record: record.steps)
+    if shorter.steps == longer.steps or not shorter.ending is longer.ending is Ending.FINISHED:
+        return False
+    if runs.feed and shorter is runs.candidate and longer.steps <= most_steps_as_fed(shorter):
+        return True
+    # `drop_last` drops a last batch in one run and not in the other. It is short, or was filled by padding.
+    first, last = (_batch_size(longer, step) for step in (1, longer.steps))
+    is_remainder = last < first or (longer is runs.candidate and is_at_an_epochs_end(shorter, shorter.steps))
+    return longer.steps == shorter.steps + 1 and is_remainder and is_at_an_epochs_end(longer, longer.steps)
+
+
+def _batch_size(record: Record, step: int) -> int:
+    """The elements that rank 0's modules are given."""
+    return sum(math.prod(stored.shape) for call in record.step(step)[0].calls for stored in call.arguments.values())
+
+
+def most_steps_as_fed(candidate: Record) -> int:
+    """The ranks take more data in a step than the reference would, and so may be through it sooner."""
+    return (candidate.steps + 1) * candidate.world_size
 
 
 def _has_all_steps(measurements: Measurements) -> bool:

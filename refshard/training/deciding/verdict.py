@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from refshard.training.comparison import Caution, Finding
-from refshard.training.deciding.doubts import Obstacle, doubt_about, start_obstacle
+from refshard.training.deciding.doubts import Obstacle, doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of
 from refshard.training.deciding.helps import hidden_faults
 from refshard.training.deciding.steps import ending_fault, ending_obstacle, failure_of, skipped_step
@@ -103,16 +103,10 @@ def could_be_ties(verdict: Verdict) -> bool:
 
 
 def _at_the_edge(measurements: Measurements, gap: Gap) -> Obstacle:
-    runs = measurements.runs
-    if runs.roundoff > 2.0**-20:
-        way_on = "Run the script in float32, where rounding is far smaller."
-    elif not runs.jittered:
-        way_on = "Record the reference again with --jitter and pass that as --noise, which measures the rounding."
-    else:
-        way_on = "Run the script in float64, where rounding is far smaller."
     return Obstacle(
         "edge",
         f"at step {gap.step} the {gap.kind} of {gap.whole.name} is off by "
         f"{format_share(gap.error / (gap.size or gap.error))}, with no pattern, where rounding explains "
-        f"{format_share(gap.whole_allowance / (gap.size or gap.error))}. That is too close to call. {way_on}",
+        f"{format_share(gap.whole_allowance / (gap.size or gap.error))}. That is too close to call. "
+        f"{sharper(measurements.runs)}",
     )

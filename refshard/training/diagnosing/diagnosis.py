@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from refshard.text import counted
 from refshard.training.comparison import Finding, Parting
+from refshard.training.deciding.doubts import BLUNT
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.diagnosing.tensors import in_backward_order, tensor_findings
 from refshard.training.groups import format_ranks
@@ -14,8 +15,6 @@ from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.outputs import Output
 from refshard.training.records.schema import START, Place
 from refshard.training.wording import format_module, format_names, format_place, format_share
-
-_BLUNT = 0.5
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,18 @@ def _parting(measurements: Measurements, first: Finding, gap: Gap | None) -> Par
     if found and found.phase == "forward" and (odd := measurements.alignment.start.odd_buffers):
         line = f"The buffer {format_names([whole.name for whole in odd])} differs from the start, which may be why."
         return replace(found, lines=(*found.lines, line))
+    if found and found.phase == "forward" and (name := _reordered(measurements, found)):
+        line = f"On the ranks {name} starts with the reference's values in another order, as if it were transposed."
+        return replace(found, lines=(*found.lines, line), cause="permutation")
     return found or _after_backward(measurements, first, gap, module)
+
+
+def _reordered(measurements: Measurements, parting: Parting) -> str | None:
+    """A weight of the module at which the runs part, which the ranks have whole, but not in the reference's order."""
+    for whole in (whole for whole in measurements.alignment.wholes if whole.module == parting.module):
+        if any(part.held.shape == whole.shape and not part.region.is_everything for part in whole.candidate):
+            return whole.name
+    return None
 
 
 def _forward(measurements: Measurements, step: int) -> Parting | None:
@@ -84,7 +94,7 @@ def _forward(measurements: Measurements, step: int) -> Parting | None:
     gradients = [gap for gap in measurements.by_step[step] if gap.kind == "gradient"]
     last = in_backward_order(measurements.runs, gradients)
     in_last_layer = [gap for gap in last if gap.whole.module == last[0].whole.module]
-    is_telling = any(gap.whole_allowance < gap.size * _BLUNT / 10 for gap in in_last_layer)
+    is_telling = any(gap.whole_allowance < gap.size * BLUNT / 10 for gap in in_last_layer)
     is_right = is_telling and not any(gap.differs for gap in in_last_layer)
     return None if is_right else measurements.trace(step).forward
 
@@ -119,7 +129,7 @@ def _after_backward(measurements: Measurements, first: Finding, gap: Gap | None,
 
 
 def _is_every_gradient_wrong(gaps: Sequence[Gap]) -> bool:
-    return all(gap.differs for gap in gaps if gap.kind == "gradient" and gap.whole_allowance < _BLUNT * gap.size)
+    return all(gap.differs for gap in gaps if gap.kind == "gradient" and gap.whole_allowance < BLUNT * gap.size)
 
 
 def _step_place(gap: Gap) -> Place | None:

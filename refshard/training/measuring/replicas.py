@@ -16,7 +16,6 @@ from refshard.training.measuring.gaps import STATE, Gap
 from refshard.training.runs import Runs
 from refshard.training.wording import format_share
 
-_NARROW = 2.0**-20
 _TELLING_STEPS = 3
 
 
@@ -78,4 +77,4 @@ def with_replicas_judged(runs: Runs, gaps: Sequence[Gap], reduction: Reduction |
 def _is_rounding(runs: Runs, gradient: Gap, apart: float) -> bool:
     """A narrow type's allowance is wide enough for other samples, so there replicas may differ only in a last digit."""
     is_all_rounding = gradient.whole_allowance >= gradient.size
-    return runs.roundoff < _NARROW or is_all_rounding or apart <= 2 * runs.roundoff * gradient.size
+    return not runs.is_narrow or is_all_rounding or apart <= 2 * runs.roundoff * gradient.size

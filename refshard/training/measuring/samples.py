@@ -48,6 +48,10 @@ class Data:
         ours, theirs = _unique(self.candidate), _unique(self.reference)
         if {each.shape[1:] for each in ours} == {each.shape[1:] for each in theirs} and _rows(ours) == _rows(theirs):
             return True
+        shapes = {array.shape[1:] for array in (*ours, *theirs)}
+        if len(shapes) == 1 and shapes != {()}:
+            # Rows of one length are padded alike. Counting values would take all one-hot rows for the same.
+            return _varied_rows(ours) == _varied_rows(theirs) != set()
         values, wanted = _counts(ours), _counts(theirs)
         # Ranks may pad otherwise than the reference, so one value may occur any number of times.
         extra, lacking = values - wanted, wanted - values
@@ -133,6 +137,10 @@ def _unique(calls: Sequence[SeenCall]) -> list[Array]:
 
 def _rows(arrays: Sequence[Array]) -> set[bytes]:
     return {digest(row) for each in arrays for row in each}
+
+
+def _varied_rows(arrays: Sequence[Array]) -> set[bytes]:
+    return {digest(row) for array in arrays for row in array if np.ptp(row)}
 
 
 def _counts(arrays: Sequence[Array]) -> Counter[float]:

@@ -1,5 +1,6 @@
 """Reading a record, one tensor at a time. Nothing in it is run or imported."""
 
+import bisect
 import itertools
 import json
 import math
@@ -100,6 +101,10 @@ class Record:
     def taken_steps(self) -> list[int]:
         """The steps that no gradient scaler skipped."""
         return [step for step in range(1, self.steps + 1) if not any(part.is_skipped for part in self.step(step))]
+
+    def taken_through(self, step: int) -> int:
+        """The value of --steps that reaches this step."""
+        return bisect.bisect_right(self.taken_steps, step)
 
     @cached_property
     def modules_run(self) -> list[set[str]]:

@@ -179,6 +179,8 @@ class Step:
     """This rank's process groups. One that has no name is keyed `#0`, `#1`..."""
     random_modules: list[str] = field(default_factory=list)
     """Modules that drew random numbers, though dropout was off."""
+    drawn_to: str = ""
+    """A hash of where the random generators stand at the optimizer's step, if they moved after the first call."""
     narrow_types: list[str] = field(default_factory=list)
     """The floats of under 32 bits that it reduced over ranks or, if its rounding is disturbed, computed in."""
     dropout: dict[str, str] = field(default_factory=dict)

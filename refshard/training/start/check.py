@@ -89,8 +89,10 @@ def _twins(matching: Matching, drawn: Sequence[Whole]) -> tuple[list[Finding], l
             faults.append(_finding(other, Fault(tuple(sorted(ranks)), "clones", text)))
         else:
             names.append(other.name)
-    message = f"Other ranks' layers start with the same values as {format_names(names or [''])}. {advice}"
-    return faults, [Caution("same-start", message, names[0])] if names else []
+    if not names:
+        return faults, []
+    message = f"Other ranks' layers start with the same values as {format_names(names)}. {advice}"
+    return faults, [Caution("same-start", message, names[0])]
 
 
 def _holders(whole: Whole) -> set[int]:

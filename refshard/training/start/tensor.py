@@ -12,6 +12,7 @@ import numpy as np
 from refshard.dtypes import Array, as_dtype
 from refshard.numerics.noise import assumed_noise, distance, fit, magnitude, working
 from refshard.numerics.rounding import unit_roundoff
+from refshard.training.comparison import relative
 from refshard.training.groups import format_indices, format_ranks
 from refshard.training.matching.wholes import Basis, Parts, Whole
 from refshard.training.pieces import Piece, copies, ranks_of
@@ -22,6 +23,8 @@ from refshard.training.wording import format_place
 
 FEW_ELEMENTS = 8
 _SIGMAS = 6
+_BY_CHANCE = 1e-7
+"""The norms of two draws of n elements are r times apart about once in r**n."""
 _LIKE_SPREAD = 1.25
 
 
@@ -134,11 +137,8 @@ class TensorStart:
         return "missing", "Its memory was never written there. After `to_empty`, initialise or load every tensor."
 
     def _was_not_loaded(self, ours: Origin, theirs: Origin) -> tuple[str, str] | None:
-        is_lacking = ("loaded" in theirs.kinds, bool(theirs.restored_at)) > (
-            "loaded" in ours.kinds,
-            bool(ours.restored_at),
-        )
-        if not is_lacking or "loaded" in ours.kinds:
+        is_loaded_there = "loaded" in ours.kinds or (ours.restored_at is not None and "loaded" not in theirs.kinds)
+        if is_loaded_there or not ("loaded" in theirs.kinds or theirs.restored_at):
             return None
         return "not-loaded", (
             f"The reference loads it{format_place(theirs.restored_at)}, and there it is still {_describe(ours)}.\n"
@@ -210,7 +210,8 @@ class TensorStart:
     def _other_spread(self) -> Fault | None:
         """A layer that scales its draw by its own fan-in is wider by up to the root of the number of shards."""
         most = max(_LIKE_SPREAD, math.sqrt(self.nproc))
-        for pieces in [self.differing, *([piece] for piece in self.differing[1:] and self.differing)]:
+        one_by_one = [[piece] for piece in self.differing] if len(self.differing) > 1 else []
+        for pieces in (self.differing, *one_by_one):
             if (ratio := self.spread(pieces, most)) != 1:
                 text = f"It is drawn {ratio:.3g} times as wide as in the reference."
                 return Fault(ranks_of(pieces), "spread", text)
@@ -224,7 +225,11 @@ class TensorStart:
     def spread(self, pieces: Sequence[Piece], most: float = 1.05) -> float:
         """The pieces' standard deviation over the reference's, or 1 if chance could bring it within `most`."""
         actual, expected = self._samples(pieces)
-        if actual.size < FEW_ELEMENTS or not (actual.std() and expected.std()):
+        if actual.size < FEW_ELEMENTS:
+            ratio = relative(magnitude(actual), magnitude(expected)) or 1.0
+            is_beyond_chance = abs(math.log(ratio)) > math.log(most) - math.log(_BY_CHANCE) / actual.size
+            return ratio if is_beyond_chance else 1.0
+        if not (actual.std() and expected.std()):
             return 1.0
         ratio = float(actual.std() / expected.std())
         return ratio if abs(math.log(ratio)) > math.log(most) + _SIGMAS / math.sqrt(actual.size) else 1.0

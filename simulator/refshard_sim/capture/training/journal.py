@@ -71,6 +71,8 @@ class Journal:
         self.activations = Activations(self._writer, self.step, self.guard)
         self.stepped: list[Optimizer] = []
         """The optimizers that have had their turn in the open step."""
+        self.first_generator_state = b""
+        """As the open step's first call began."""
         self.is_start_final = self.is_complete = False
         self._start, self._is_start_written = Step(), False
         self._previous: Step | None = None

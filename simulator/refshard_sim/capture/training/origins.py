@@ -77,10 +77,12 @@ class Origins(TorchDispatchMode):
         self._memories: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._draws: dict[str, list[Draw]] = {}
         self._restoring: Place | None = None
-        self._has_numpy_generator = False
+        self._has_numpy_generator = self._has_numpy_file = False
         self._numpy_state = _numpy_state()
         intercept(nn.Module, "load_state_dict", self._load_state_dict)
         intercept(np.random, "default_rng", self._new_numpy_generator)
+        for name in ("load", "fromfile", "loadtxt", "genfromtxt"):
+            intercept(np, name, self._read_with_numpy)
 
     def trace(self, is_on: bool) -> None:
         keep_mode(self, is_on)
@@ -113,6 +115,10 @@ class Origins(TorchDispatchMode):
 
     def _new_numpy_generator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_numpy_generator = True
+        return original(*args, **kwargs)
+
+    def _read_with_numpy(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_numpy_file = True
         return original(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -150,7 +156,8 @@ class Origins(TorchDispatchMode):
         if role == "unset":
             return frozenset({_Source("unset", garbage=_hash_of(result))})
         if role == "draw" or (role == "literal" and result.numel() > 1 and self._has_drawn_with_numpy()):
-            return self._drawn(result)
+            may_be_loaded = role == "literal" and self._has_numpy_file
+            return self._drawn(result) | _LOADED if may_be_loaded else self._drawn(result)
         if role in ("literal", "fill"):
             return _COMPUTED
         found = [sources for tensor in inputs for _, _, sources in self._read(tensor)]

@@ -31,7 +31,8 @@ from refshard_sim.capture.training.slots import Slot
 from refshard_sim.capture.training.stepping import Stepping
 
 MAX_CALLS = 4096
-"""Top-level calls in one step. A script with no optimizer is recorded up to here."""
+"""Top-level calls that are recorded in one step. A script with no optimizer ends there."""
+_MOST_CALLS_LEFT_OUT = 16 * MAX_CALLS
 _FEW_ELEMENTS = 8
 
 
@@ -45,6 +46,7 @@ class Recorder:
         self._path_rates: dict[str, float] = {}
         self._stack: list[str | None] = []
         self._is_in_loss = False
+        self._calls_left_out = 0
 
     def install(self) -> None:
         journal = self._journal
@@ -138,13 +140,17 @@ class Recorder:
             journal.step.calls[-1].modules.append(name)
             journal.activations.record(name, "input", (args, kwargs), place, is_top)
             # The innermost module that draws is the first to end, and the only one to be noted.
-            state = None if journal.step.random_modules else randomness.generator_state()
+            state = None if journal.step.random_modules else self._draws_so_far()
         result = forward(*args, **kwargs)
         with journal.guard():
             journal.activations.record(name, "output", result, place, is_top)
-            if state and not journal.step.random_modules and state != randomness.generator_state():
+            if state and not journal.step.random_modules and state != self._draws_so_far():
                 journal.step.random_modules.append(name)
         return result
+
+    def _draws_so_far(self) -> tuple[bytes, int]:
+        """A disturbed run sees every op, and so also the draws from a script's own generators."""
+        return randomness.generator_state(), self._journal.jitter.draws if self._journal.jitter else 0
 
     def _note_dropout(self, rate: float) -> None:
         step = self._journal.step
@@ -160,9 +166,11 @@ class Recorder:
     def _enter_model(self, module: nn.Module) -> str | None:
         """Begin a top-level call. It has no name if it is a dry run, or an evaluation between training steps."""
         journal, has_optimizers = self._journal, bool(self._stepping.living)
-        if (journal.stepped and self._stepping.current is None) or len(journal.step.calls) >= MAX_CALLS:
+        self._calls_left_out = self._calls_left_out + 1 if len(journal.step.calls) >= MAX_CALLS else 0
+        is_endless = self._calls_left_out > (_MOST_CALLS_LEFT_OUT if has_optimizers else 0)
+        if (journal.stepped and self._stepping.current is None) or is_endless:
             journal.end_step()
-        if not journal.is_recording or is_inferring_shapes():
+        if not journal.is_recording or len(journal.step.calls) >= MAX_CALLS or is_inferring_shapes():
             return None
         is_training = torch.is_grad_enabled()
         if not journal.is_start_final and (is_training or not self._weights.slots):
@@ -176,6 +184,7 @@ class Recorder:
             self._take_in(module)
         if is_training and not journal.step.calls:
             self._record_start(self._weights.take_in_spares())
+            journal.first_generator_state = randomness.generator_state()
         if journal.is_start_final and is_training:
             journal.trace_origins(False)
         return self._weights.models.name_of(module) if is_training or not has_optimizers else None
@@ -214,7 +223,11 @@ class Recorder:
 
     def _loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         journal = self._journal
-        is_for_call = journal.step.calls and not (self._stack or journal.stepped) and torch.is_grad_enabled()
+        is_for_call = (
+            journal.step.calls
+            and not (self._stack or journal.stepped or self._calls_left_out)
+            and torch.is_grad_enabled()
+        )
         if self._is_in_loss or not (journal.is_recording and is_for_call):
             return original(*args, **kwargs)
         with journal.guard():

@@ -1,6 +1,7 @@
 """What is recorded as the script steps its optimizers, directly or through a gradient scaler."""
 
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from refshard.training.records.schema import START
 from refshard_sim.bridge.training import intercept, on_scaled_step
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.optimizers import has_no_gradient, is_wrapper
+from refshard_sim.capture.training.randomness import generator_state
 from refshard_sim.capture.training.weights import tensors_of
 
 
@@ -115,6 +117,8 @@ class Stepping:
         if not journal.weights.knows(optimizer):
             self._take_in()
         journal.trace_origins(False)
+        if journal.step.calls and (state := generator_state()) != journal.first_generator_state:
+            journal.step.drawn_to = f"{zlib.crc32(state):x}"
         journal.optimizers.record_gradients(optimizer, journal.step, id(optimizer) in self._overflowed, is_skipped)
         self._overflowed.discard(id(optimizer))
         journal.stepped.append(optimizer)

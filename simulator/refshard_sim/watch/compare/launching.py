@@ -8,6 +8,7 @@ from typing import TextIO
 from refshard.errors import UnavailableError
 from refshard.text import counted
 from refshard.training.following import Following
+from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record, has_every_rank
 from refshard.training.records.schema import Place
 from refshard.training.runs import Failure
@@ -71,14 +72,34 @@ class Launcher:
 
         try:
             result = run_job(job, output=output or printed, timeout=self.timeout, on_message=note_complete)
-            failure = _failure(result, printed.getvalue())
+            failure = None if _is_of_our_making(result) else _failure(result, printed.getvalue())
         except _AllRecordedError:
             pass
         record = Record(recording.folder) if has_every_rank(recording.folder, job.nproc) else None
+        if not failure:
+            _require_steps_on_every_rank(record, [rank for rank in range(job.nproc) if rank not in facts])
         if record and not failure and not any(part.calls or part.updates for part in record.step(1)):
             text = _with_last_lines("It ran no module and no optimizer.", printed.getvalue())
             record, failure = None, Failure("nothing", tuple(range(job.nproc)), text, None)
         return Run(view, record, failure, *(any(column) for column in zip(*facts.values())))
+
+
+def _is_of_our_making(result: JobResult) -> bool:
+    """Whether ranks only lost peers that we had stopped, since those had taken every step that was asked for."""
+    kinds = {ending.kind for ending in result.endings}
+    return not result.interrupted and "stopped" in kinds and kinds <= {"stopped", "stranded"}
+
+
+def _require_steps_on_every_rank(record: Record | None, unfinished: list[int]) -> None:
+    """A rank with no optimizer has nothing to say where its steps end."""
+    idle = unfinished if record is None else []
+    if record and max(record.steps_by_rank) > 1 and record.steps:
+        idle = [rank for rank, part in enumerate(record.step(1)) if not part.updates]
+    if idle:
+        raise UnavailableError(
+            f"No optimizer steps on {format_ranks(idle)}, so its steps cannot be lined up with the other ranks'. Step "
+            "one there too, even if all of its parameters are frozen."
+        )
 
 
 def _failure(result: JobResult, printed: str) -> Failure:

@@ -18,9 +18,9 @@ from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
 from refshard.training.comparison import Comparison
 from refshard.training.deciding.doubts import WHOLE_BATCH, Obstacle, doubtful_layout
-from refshard.training.deciding.steps import failure_finding
+from refshard.training.deciding.steps import failure_finding, most_steps_as_fed
 from refshard.training.deciding.verdict import Verdict, could_be_ties
-from refshard.training.feeding import Feed, Source, feeds
+from refshard.training.feeding import Feed, Source, feeds, is_at_an_epochs_end
 from refshard.training.following import Following
 from refshard.training.matching.hints import Hint, Hints, pattern_for
 from refshard.training.matching.matcher import match
@@ -29,7 +29,7 @@ from refshard.training.pieces import copies
 from refshard.training.pipeline import judge, judge_repeated, report
 from refshard.training.records.reader import Ending, Record
 from refshard.training.records.schema import START
-from refshard.training.runs import DEFAULT_STEPS, Runs, check_steps, roundoff_of
+from refshard.training.runs import DEFAULT_STEPS, MAX_STEPS, Runs, check_steps, roundoff_of
 from refshard.training.start.check import Start, check_start
 from refshard_sim import standin
 from refshard_sim.capture.training.settings import Jitter
@@ -150,9 +150,7 @@ class _Planner:
     def _with_same_data(self, unfed: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
         """Feed the reference. Without --same-data that is a trial, so that the flag is advised only if it works."""
         assert unfed.obstacle is not None
-        # A sampler pads or cuts an epoch's last batch so that the ranks can share it, which is no reason to stop.
-        data = unfed.measurements.data(unfed.step)
-        is_padding = unfed.step > 1 and data.is_seen and data.differs_by_fewer_than(self._candidate.world_size)
+        is_padding = self._differs_only_by_padding(unfed)
         trouble = "Its batches come neither from a DataLoader nor as its top module's arguments."
         for feed in feeds(self._first_step, self._candidate):
             is_asked = self._request.same_data or (is_padding and feed.source is Source.LOADER)
@@ -174,6 +172,20 @@ class _Planner:
         if self._request.same_data:
             message += f"\n--same-data cannot feed this reference. {trouble}"
         return replace(unfed, obstacle=Obstacle("samples", message)), plan
+
+    def _differs_only_by_padding(self, unfed: Verdict) -> bool:
+        """A sampler pads or cuts an epoch's last batch so that the ranks can share it, which is no reason to stop."""
+        measurements, candidate = unfed.measurements, self._candidate
+        if measurements.runs.reference.steps != candidate.steps:
+            return False
+        for step in range(unfed.step, candidate.steps + 1):
+            data = measurements.data(step)
+            if not data.is_seen:
+                return False
+            is_last = is_at_an_epochs_end(candidate, step) or unfed.step < step == candidate.steps
+            if not (data.has_same_samples or (is_last and data.differs_by_fewer_than(candidate.world_size))):
+                return False
+        return True
 
     def _with_guesses(self, plan: _Plan) -> tuple[Verdict, _Plan]:
         """Where ranks drew a weight themselves, any layout under which the runs agree is a right one."""
@@ -210,14 +222,18 @@ class _Planner:
 
     def _steps_to(self, verdict: Verdict) -> int:
         """How many steps reach the one at which a verdict stopped."""
-        return max(1, sum(step <= verdict.step for step in self._candidate.taken_steps))
+        return max(1, self._candidate.taken_through(verdict.step))
 
     def _attempt(self, plan: _Plan) -> tuple[Verdict, _Plan]:
         """A verdict under one plan. The plan comes back with any tensors that the first step did not show."""
-        reference, record = self._follow("reference", plan, plan.steps)
+        steps = plan.steps
+        if plan.feed and plan.steps == self._steps > len(self._candidate.taken_steps):
+            # The ranks have ended, and only its own end shows whether the reference would have as soon.
+            steps = min(MAX_STEPS, max(steps, most_steps_as_fed(self._candidate) + 1))
+        reference, record = self._follow("reference", plan, steps)
         if plan.start.matching.is_outgrown_by(record):
             plan = replace(plan, start=check_start(match(record, self._candidate, plan.hints)))
-            reference, record = self._follow("reference", plan, plan.steps)
+            reference, record = self._follow("reference", plan, steps)
         jittered, jittered_record = self._follow(
             "reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff)
         )
@@ -242,7 +258,7 @@ class _Planner:
             verdict = judge(replace(runs, tipped=tipped), plan.start)
         noisy = [gap.step for gap in verdict.measurements.noisy_gradients if gap.step <= verdict.step]
         if noisy and not _has_other_samples(verdict):
-            steps = sum(step <= max(noisy) for step in self._candidate.taken_steps)
+            steps = self._candidate.taken_through(max(noisy))
             verdict = judge_repeated(verdict, self._follow("reference-repeated", plan, steps)[1])
         return verdict, plan
 
@@ -256,7 +272,8 @@ class _Planner:
         run = self._launcher.launch(RunSpec(name, self._request.reference, steps, _following(plan), jitter))
         if run.record is None or not run.record.steps:
             what = "with its rounding disturbed" if jitter else "from the ranks' weights"
-            raise UnavailableError(f"The reference fails {what}.\n{run.failure.text if run.failure else ''}")
+            way_on = "If the script checks its own numbers exactly, give that check a tolerance."
+            raise UnavailableError(f"The reference fails {what}. {way_on}\n{run.failure.text if run.failure else ''}")
         self._views[run.record] = run.view
         return run, run.record
 

@@ -121,3 +121,36 @@ def test_samples_that_no_module_is_given_are_no_grounds_for_a_finding(compared):
     optimizer.step()
     """
     assert "may just see different samples" in compared(script).inconclusive
+
+
+def test_padding_is_no_excuse_for_other_samples_in_later_epochs(compared):
+    script = EPOCHS.replace("sampler.set_epoch(epoch)", "sampler.set_epoch(0 if rank else epoch)")
+    assert "different samples" in compared(script, "shared-out", steps=None).inconclusive
+
+
+@pytest.mark.parametrize(("count", "sampler", "loader"), [(17, True, False), (15, False, True)])
+def test_a_last_batch_that_only_one_run_drops(passes, count, sampler, loader):
+    script = EPOCHS.replace("13", str(count)).replace("range(3)", "range(1)").replace("3 * len(loader)", "9")
+    script = script.replace("else rank)", f"else rank, drop_last={sampler})")
+    script = script.replace("sampler=sampler", f"sampler=sampler, drop_last={loader}")
+    passes(script, "shared-out", steps=None, warnings=["fewer-steps"])
+
+
+def test_feeding_does_not_hide_ranks_that_stop_early(passes, first_finding):
+    script = "data.manual_seed(rank)\nfit(DDP(mlp()), steps=({} if is_wrong else 24 // world))"
+    assert passes(script.format(0), same_data=True, steps=None, warnings=["fewer-steps"]).steps == 12
+    assert first_finding(script.format(5), same_data=True, steps=None).cause == "stopped-early"
+
+
+def test_ranks_that_all_have_the_references_samples_get_a_warning(passes):
+    passes("own = lambda tensor: tensor\nfit(DDP(mlp()))", warnings=["same-samples"])
+
+
+def test_other_one_hot_rows_are_other_samples(compared):
+    script = """
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(torch.eye(6)[rank : rank + 3]).square().mean().backward()
+    optimizer.step()
+    """
+    assert "different samples" in compared(script).inconclusive

@@ -2,6 +2,7 @@
 
 import pytest
 
+from refshard.errors import UnavailableError
 from refshard_sim.watch.compare import planner
 
 
@@ -220,3 +221,54 @@ def test_weights_that_are_summed_over_the_ranks(first_finding):
     script = "model = DDP(mlp())\nfit(model, steps=1)\ndist.all_reduce(model.module[0].weight.data)\nfit(model)"
     finding = first_finding(script)
     assert (finding.name, finding.cause) == ("0.weight", "factor") and "It is 2 times" in finding.message
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "second((hidden := first(x)) + torch.randn_like(hidden))",
+        "(out := second(first(x))) * (torch.rand_like(out) > 0.5)",
+        "second(noisy(first(x)))",
+    ],
+)
+def test_draws_between_modules_in_the_loss_or_from_a_generator_are_no_finding(compared, forward):
+    script = f"""
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.randn(x.shape, generator=generator)
+    generator = torch.Generator().manual_seed(rank)
+    first, noisy, second = DDP(nn.Linear(6, 6)), DDP(Noisy(6, 6)), DDP(nn.Linear(6, 4))
+    fit(lambda x: {forward}, torch.optim.SGD([*first.parameters(), *noisy.parameters(), *second.parameters()], 0.1))
+    """
+    assert "draws random numbers" in compared(script, steps=1).inconclusive
+
+
+def test_a_stage_with_no_optimizer_has_a_way_on_that_works(compared, passes):
+    script = """
+    frozen, trained = nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 4)
+    stage = nn.Sequential(*([frozen, trained] if world == 1 else [trained] if rank else [frozen]))
+    is_last = rank == world - 1
+    optimizer = torch.optim.SGD(stage.parameters(), 0.1) if is_last or "mended" in sys.argv else None
+    for x in torch.randn(4, 8, 6, generator=data):
+        if rank:
+            dist.recv(x, 0)
+        stage(x).square().mean().backward() if is_last else dist.send(stage(x), 1)
+        if optimizer:
+            optimizer.step()
+    """
+    with pytest.raises(UnavailableError, match="No optimizer steps on rank 0"):
+        compared(script, steps=None)
+    passes(script, "mended")
+
+
+def test_a_step_with_more_calls_than_are_recorded_still_ends_at_the_optimizer(first_finding):
+    script = """
+    from refshard_sim.capture.training import recorder
+    recorder.MAX_CALLS = 2
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        loss_of(model).backward()
+    optimizer.step()
+    """
+    assert first_finding(script).cause == "averaged"

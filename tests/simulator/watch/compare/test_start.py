@@ -229,3 +229,26 @@ def test_a_moving_average_that_is_copied_before_the_broadcast(first_finding):
     """
     finding = first_finding(script)
     assert (finding.name, finding.cause) == ("ema.0.bias", "replicas-differ")
+
+
+def test_what_numpy_may_have_loaded_is_not_taken_for_a_draw(compared):
+    script = """
+    import numpy as np
+    np.save(f"{rank}.npy", np.random.default_rng(0).normal(size=(2, 4, 12)).astype("float32"))
+    model = mlp()
+    model[2].weight.data = torch.from_numpy(np.load(f"{rank}.npy")[world - 1])
+    fit(DDP(model))
+    """
+    assert "different values of 2.weight" in compared(script).inconclusive
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("torch.manual_seed(world); model[2].bias.data.normal_(0, 500 if is_wrong else 1)", "spread"),
+        ("model[1].weight.data = model[1].weight.data.T.clone() if is_wrong else model[1].weight.data", "permutation"),
+    ],
+)
+def test_a_small_tensor_that_is_far_too_wide_and_a_square_one_that_is_transposed(first_finding, change, cause):
+    script = f"model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 4))\n{change}\nfit(DDP(model))"
+    assert first_finding(script).cause == cause
