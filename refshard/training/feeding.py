@@ -137,4 +137,4 @@ def is_at_an_epochs_end(record: Record, step: int) -> bool:
     """Whether one of rank 0's loaders runs out with this step. Some scripts fetch a batch ahead."""
     given = Counter(batch.loader for earlier in range(1, step + 1) for batch in record.step(earlier)[0].batches)
     ends = record.headers[0].epoch_ends
-    return any(given[loader] - end in (0, 1) for loader, own in enumerate(ends) for end in own if given[loader] > 1)
+    return any(given[loader] - end in (0, 1) for loader, own in enumerate(ends) for end in own if end)

@@ -11,17 +11,18 @@ from refshard.errors import InputError, RefshardError, own_faults
 from refshard.text import counted
 from refshard.training.alignment import align
 from refshard.training.comparison import Comparison, Measurement, relative
+from refshard.training.deciding.evidence import typical_allowances
 from refshard.training.deciding.verdict import Verdict, decide
 from refshard.training.diagnosing.diagnosis import diagnose
 from refshard.training.matching.hints import HintsLike, read_hints
 from refshard.training.matching.matcher import match
 from refshard.training.measuring.gaps import Gap
-from refshard.training.measuring.measurements import measure
+from refshard.training.measuring.measurements import Measurements, measure
 from refshard.training.measuring.replicas import Reduction
 from refshard.training.records.reader import Record
 from refshard.training.runs import Runs, check_steps
 from refshard.training.start.check import Start, check_start
-from refshard.training.wording import format_names
+from refshard.training.wording import format_names, format_share
 
 
 def compare_records(
@@ -137,8 +138,15 @@ def _notes(verdict: Verdict) -> Iterator[str]:
     for output in measurements.outputs:
         if output.agreement and output.agreement.summed_over:
             yield f"{output.title.capitalize()} agrees once summed over {output.agreement.summed_over.title}."
-    if not (runs.is_followed or verdict.is_fail or verdict.obstacle) and runs.reference.steps != runs.candidate.steps:
-        yield (
-            f"The reference's record has {counted(runs.reference.steps, 'step')}, and the ranks' "
-            f"{runs.candidate.steps}."
-        )
+    if not (runs.is_followed or verdict.is_fail or verdict.obstacle):
+        yield from _notes_on_two_records(measurements)
+
+
+def _notes_on_two_records(measurements: Measurements) -> Iterator[str]:
+    reference, candidate = measurements.runs.reference, measurements.runs.candidate
+    if reference.steps != candidate.steps:
+        yield f"The reference's record has {counted(reference.steps, 'step')}, and the ranks' {candidate.steps}."
+    allowances = typical_allowances(measurements)
+    if allowances and allowances[last := max(allowances)] > 10 * allowances[min(allowances)]:
+        share = format_share(allowances[last])
+        yield f"The weights of two records drift apart, so by step {last} only an error of {share} would show."

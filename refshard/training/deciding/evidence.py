@@ -171,7 +171,7 @@ def _obstacles(evidence: Evidence) -> Iterator[Obstacle | None]:
     measurements = evidence.measurements
     yield _not_finite(measurements)
     yield own_randomness(measurements)
-    allowances = _typical_allowances(measurements)
+    allowances = typical_allowances(measurements)
     outputs = [output.agreement for output in measurements.outputs if output.agreement]
     for step in measurements.by_step if measurements.by_tensor or outputs else ():
         # Where rounding is coarse, the gradients of other samples can come within it.
@@ -238,7 +238,7 @@ def _no_training(measurements: Measurements) -> Obstacle | None:
     return None
 
 
-def _typical_allowances(measurements: Measurements, is_untipped: bool = False) -> dict[int, float]:
+def typical_allowances(measurements: Measurements, is_untipped: bool = False) -> dict[int, float]:
     """For each step that has gradients, the median one's allowance, relative to its size."""
     found = {}
     for step, gaps in measurements.by_step.items():
@@ -250,14 +250,14 @@ def _typical_allowances(measurements: Measurements, is_untipped: bool = False) -
 
 
 def _blurred(measurements: Measurements) -> Obstacle | None:
-    """Noise far above what the dtype explains, in most steps."""
+    """Noise far above what the dtype explains, in most steps. Two records drift apart, so only their first counts."""
     runs = measurements.runs
-    typical = statistics.median_low(_typical_allowances(measurements, is_untipped=bool(runs.tipped)).values())
+    allowances = list(typical_allowances(measurements, is_untipped=bool(runs.tipped)).values())
+    typical = statistics.median_low(allowances) if runs.is_followed else allowances[0]
     if typical <= min(BLUNT, max(_MOST_ROUNDINGS * runs.roundoff, SHARP)):
         return None
-    way_on = sharper(runs)
-    if not runs.is_followed:
-        way_on += " The weights of two records drift apart, so a lower --steps helps too."
-    return Obstacle(
-        "evidence", f"an error of {format_share(typical)} in a typical gradient would pass for noise. {way_on}"
+    way_on = (
+        sharper(runs) if runs.is_followed or runs.is_narrow else "Seed all that the script draws, and record again."
     )
+    message = f"an error of {format_share(typical)} in a typical gradient would pass for noise. {way_on}"
+    return Obstacle("evidence", message)
