@@ -101,6 +101,12 @@ def same_samples(measurements: Measurements) -> Finding | None:
     return Finding("samples", None, step, tuple(ranks), headline, "same-samples", why)
 
 
+def may_share_samples(record: Record) -> bool:
+    """False only if each rank is seen to have samples of its own."""
+    samples = [_samples(record, rank, 1) for rank in record.ranks]
+    return not all(samples) or len(set(samples)) < len(samples)
+
+
 def _samples(record: Record, rank: int, last_step: int) -> tuple[bytes, ...]:
     """A hash of each tensor that a rank's modules and loss functions are given in the first steps."""
     calls = (call for step in range(1, last_step + 1) for call in record.step(step)[rank].calls)

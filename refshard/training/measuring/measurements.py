@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from refshard.numerics.noise import assumed_noise, distance
+from refshard.numerics.noise import MARGIN, assumed_noise, distance
 from refshard.training.alignment import Alignment, count_microbatches
+from refshard.training.comparison import relative
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.allowances import largest_in_module, root_count, settle_noise
 from refshard.training.measuring.gaps import Gap, Tensor
@@ -92,6 +93,17 @@ class Measurements:
             gradients = (gap for gap in gaps if gap.kind == "gradient")
             found += [gap for gap in gradients if gap.jitter > expected * largest[gap.whole.module] * root_count(gap)]
         return found
+
+    def step_to_repeat(self, last_step: int) -> int | None:
+        """How far a repeat must go: to the first noisy step, or to a later one that is much noisier still."""
+        worst: dict[int, float] = {}
+        for gap in self.noisy_gradients:
+            if gap.step <= last_step:
+                worst[gap.step] = max(worst.get(gap.step, 0), min(1, relative(gap.jitter, gap.size)))
+        if not worst:
+            return None
+        first = min(worst)
+        return max(step for step, noise in worst.items() if step == first or noise > MARGIN * worst[first])
 
     @cached_property
     def unrepeatable(self) -> Gap | None:

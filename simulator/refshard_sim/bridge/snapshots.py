@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import pickle
+import zlib
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
@@ -97,6 +98,17 @@ def take_snapshot(tensor: torch.Tensor, gap: str | None = None) -> Snapshot:
             return Snapshot(form, shape, dtype, b"", "a masked Partial whose mask is gone")
         local = masked
     return Snapshot(form, shape, dtype, _raw_bytes(local))
+
+
+def checksum(tensor: torch.Tensor) -> int | None:
+    """Of a plain tensor or a DTensor's shard, with no copy where it can. None if it cannot be read."""
+    with torch._C.DisableTorchFunction():
+        local = _local_of(tensor)
+        if _why_unreadable(local):
+            return None
+        if local.is_cpu and local.is_contiguous() and local.numel():
+            return zlib.crc32(_view_memory(local.data_ptr(), local.nbytes, _READ_ONLY))
+        return zlib.crc32(_raw_bytes(local))
 
 
 def _local_of(tensor: torch.Tensor) -> Any:

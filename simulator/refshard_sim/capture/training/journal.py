@@ -21,7 +21,7 @@ from refshard.training.following import Leader
 from refshard.training.records.schema import FORMAT, START, VERSION, Header, Origin, Step
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.snapshots import DTYPE_NAMES
-from refshard_sim.bridge.training import local_of, process_groups
+from refshard_sim.bridge.training import process_groups
 from refshard_sim.capture.training.activations import Activations
 from refshard_sim.capture.training.data import Data
 from refshard_sim.capture.training.jitter import JitterMode
@@ -29,12 +29,10 @@ from refshard_sim.capture.training.optimizers import Optimizers
 from refshard_sim.capture.training.origins import Origins
 from refshard_sim.capture.training.settings import Recording
 from refshard_sim.capture.training.slots import Slot
-from refshard_sim.capture.training.weights import Weights, tensors_of
+from refshard_sim.capture.training.weights import Weights
 
 MAX_SKIPPED_STEPS = 48
 """A gradient scaler halves its scale at each, so one that still skips then never will stop."""
-_SMALL_MODEL = 2**22
-"""The elements up to which the optimizer's state is recorded at every step, and not only at the last."""
 
 
 class Host(Protocol):
@@ -150,7 +148,7 @@ class Journal:
         if self.weights.is_updated_in_place(self.step):
             self.weights.note_update()
             if self.recording.may_be_killed:
-                self._write_step(is_last=self._taken + 1 >= self.recording.steps)
+                self._write_step()
 
     def end_step(self) -> None:
         self.activations.is_open = False
@@ -158,7 +156,7 @@ class Journal:
         is_stuck = self.number - self._taken >= MAX_SKIPPED_STEPS
         self._has_every_step = self._taken >= self.recording.steps or is_stuck or not self.stepped
         touched = self._note_touched()
-        self._write_step(self._has_every_step)
+        self._write_step()
         # Only a job that may bring weights late runs one more pass, to see them come.
         is_whole = self.weights.is_updated_in_place(self.step) and not (self._late or touched)
         is_over = self._has_every_step and (is_whole or is_stuck or not self.stepped)
@@ -189,7 +187,7 @@ class Journal:
             return
         if not self._has_every_step and (self.stepped or self.number == START + 1):
             self._note_touched()
-            self._write_step(is_last=True)
+            self._write_step()
             self._writer.step, self._previous = self.number + 1, self.step
         if (last := self._previous) is not None and (self._late or self._unusual):
             pending = self._late - self._unusual  # No pass is left to bring them.
@@ -199,12 +197,11 @@ class Journal:
         self._write_header(final_step=self.number - 1)
         self._complete()
 
-    def _write_step(self, is_last: bool) -> None:
+    def _write_step(self) -> None:
         number, step = self.number, self.step
         self.weights.update_roles()
         self.weights.record(list(self.weights.slots.values()), step, number)
-        size = sum(local_of(tensor).numel() for optimizer in self.stepped for _, tensor in tensors_of(optimizer))
-        self.optimizers.record_states(self.stepped, step, with_tensors=is_last or size <= _SMALL_MODEL)
+        self.optimizers.record_states(self.stepped, step)
         step.groups = process_groups(self.meshes) if number == START + 1 else {}
         for dtype in self.jitter.dtypes if self.jitter else ():
             self.note_type(dtype)

@@ -25,6 +25,8 @@ _SETTINGS = (
     "beta2", "eps", "alpha", "rho", "amsgrad", "centered", "maximize", "lr_decay", "momentum_decay", "ns_steps",
     "bias_correction", "correct_bias", "clip_threshold", "max_grad_norm", "trust_coefficient",
 )  # fmt: skip
+# Past the first size, state is recorded only for tensors within the second. A fault in the rest shows in their updates.
+_SMALL_MODEL, _SMALL_TENSOR = 2**22, 2**16
 
 
 class Optimizers:
@@ -94,9 +96,10 @@ class Optimizers:
                 copy_in(local_of(gradient), working(values) if scale == 1 else working(values) * scale)
         return stored
 
-    def record_states(self, optimizers: Sequence[Optimizer], step: Step, with_tensors: bool) -> None:
+    def record_states(self, optimizers: Sequence[Optimizer], step: Step) -> None:
         """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
         step.states = {}
+        size = sum(local_of(tensor).numel() for optimizer in optimizers for _, tensor in tensors_of(optimizer))
         for optimizer in optimizers:
             for _, tensor, slot, link in self._linked(optimizer):
                 kept = getattr(optimizer, "state", {}).get(tensor)
@@ -104,7 +107,9 @@ class Optimizers:
                     state = step.states.setdefault(slot.name, OptimizerState({}, {}))
                     if key == "step":
                         state.counts[key] = int(value)
-                    elif with_tensors and (stored := self._record_state(slot, link, value)):
+                    elif (size <= _SMALL_MODEL or _size_of(link) <= _SMALL_TENSOR) and (
+                        stored := self._record_state(slot, link, value)
+                    ):
                         state.tensors[str(key)] = (*state.tensors.get(str(key), ()), stored)
 
     def _record_state(self, slot: Slot, link: Link, value: Any) -> Stored | None:
@@ -132,6 +137,10 @@ def is_wrapper(optimizer: Optimizer) -> bool:
 
 def _gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return next((found for key in _GRADIENTS if (found := getattr(tensor, key, None)) is not None), None)
+
+
+def _size_of(link: Link) -> int:
+    return int(local_of(link.tensor).numel() if link.within is None else link.within.stop - link.within.start)
 
 
 def _part_for(link: Link, tensor: torch.Tensor) -> torch.Tensor:

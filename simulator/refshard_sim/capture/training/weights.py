@@ -1,6 +1,5 @@
 """Recording a rank's parameters and buffers, and replacing them with those of the run that it follows."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +9,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from refshard.dtypes import Array, as_bytes
+from refshard.dtypes import Array
 from refshard.errors import RefshardError
 from refshard.training.following import Leader
 from refshard.training.matching.held import digest
 from refshard.training.records.schema import START, Declared, Step, Stored
 from refshard.training.records.writer import RankWriter
+from refshard_sim.bridge.snapshots import checksum
 from refshard_sim.bridge.training import copy_in, local_of
 from refshard_sim.capture.training.copies import copies_of
 from refshard_sim.capture.training.masters import link_masters
@@ -141,10 +141,9 @@ class Weights:
             step.values[slot.name] = stored = self._store(slot, *found)
             # What reached the other run late will reach this one late, and must be read before it is replaced.
             is_late = self._leader is not None and self._leader.is_late(slot.name, number)
-            is_followed = not is_late and self._follow(slot, number, stored, found[0])
-            has_changed |= is_followed
+            has_changed |= not is_late and self._follow(slot, number, stored, found[0])
             if slot.is_trained and number != START:
-                self._checksums[slot.name] = _checksum_of(slot) if is_followed else _checksum(found[0])
+                self._checksums[slot.name] = _checksum_of(slot)
         for _, module in self.models.modules if has_changed else ():
             if hasattr(module, "_get_fsdp_state"):
                 module.reshard()
@@ -152,11 +151,12 @@ class Weights:
     def record_late(self, step: Step, number: int) -> bool:
         """Read again, after the next backward pass, the parameters that have changed. Returns whether any had."""
         checksums, self._checksums = self._checksums, {}
-        for name, checksum in checksums.items():
+        for name, before in checksums.items():
             slot = self.slots[name]
-            is_changed = _checksum_of(slot) not in (checksum, None)
+            now = _checksum_of(slot)
+            is_changed = now not in (before, None)
             is_awaited = self._leader is not None and self._leader.is_late(name, number)
-            found = slot.read() if is_changed or (is_awaited and _checksum_of(slot) is not None) else None
+            found = slot.read() if is_changed or (is_awaited and now is not None) else None
             if found is None or found[0].shape != step.values[name].shape:
                 continue
             if is_changed:
@@ -194,14 +194,6 @@ class Weights:
         return True
 
 
-def _checksum(array: Array) -> int:
-    return zlib.crc32(as_bytes(array).data)
-
-
 def _checksum_of(slot: Slot) -> int | None:
-    """None while it cannot be read, as when its memory has been freed."""
-    try:
-        found = slot.read()
-    except RefshardError:
-        return None
-    return found and _checksum(found[0])
+    tensor = slot.tensor()
+    return None if tensor is None else checksum(tensor)

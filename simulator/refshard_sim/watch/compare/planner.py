@@ -3,7 +3,7 @@
 always                               the reference for one step, which shows what its tensors are
                                      the candidate, untouched
                                      the reference following it, and again with its rounding disturbed
-the script has dropout               the candidate for one step with dropout on
+dropout on ranks that share samples  the candidate for one step with dropout on
 more noise than the dtype explains   the reference again, undisturbed
 a difference with no pattern         the reference twice more, with near ties tipped
 other samples                        the reference fed the candidate's
@@ -18,6 +18,7 @@ from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
 from refshard.training.comparison import Comparison
 from refshard.training.deciding.doubts import WHOLE_BATCH, Obstacle, doubtful_layout
+from refshard.training.deciding.helps import may_share_samples
 from refshard.training.deciding.steps import failure_finding, most_steps_as_fed
 from refshard.training.deciding.verdict import Verdict, could_be_ties
 from refshard.training.feeding import Feed, Source, feeds, is_at_an_epochs_end
@@ -256,10 +257,11 @@ class _Planner:
             jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
             tipped = tuple(self._follow("reference-tipped", plan, self._shared(plan), jitter)[1] for jitter in jitters)
             verdict = judge(replace(runs, tipped=tipped), plan.start)
-        noisy = [gap.step for gap in verdict.measurements.noisy_gradients if gap.step <= verdict.step]
-        if noisy and not _has_other_samples(verdict):
-            steps = self._candidate.taken_through(max(noisy))
-            verdict = judge_repeated(verdict, self._follow("reference-repeated", plan, steps)[1])
+        if (step := verdict.measurements.step_to_repeat(verdict.step)) and not _has_other_samples(verdict):
+            steps = self._candidate.taken_through(step)
+            is_repeat = step == self._first_step.steps == 1 and not (plan.start.drawn or plan.feed)
+            repeated = self._first_step if is_repeat else self._follow("reference-repeated", plan, steps)[1]
+            verdict = judge_repeated(verdict, repeated)
         return verdict, plan
 
     def _shared(self, plan: _Plan) -> int:
@@ -280,15 +282,17 @@ class _Planner:
     def _drop(self, trial: Verdict) -> None:
         """Free the disk of a trial that has led nowhere."""
         runs = trial.measurements.runs
-        for record in filter(None, (runs.reference, runs.repeated, *runs.jittered, *runs.tipped)):
+        for record in self._views.keys() & {runs.reference, runs.repeated, *runs.jittered, *runs.tipped}:
             self._launcher.workspace.discard(self._views.pop(record))
 
     def _dropout_record(self, start: Start) -> Record | None:
-        """Only replicas can show that ranks draw other masks than they should."""
-        parts = self._candidate.step(1)
-        has_dropout = any(rate != "0" for part in parts for rate in part.dropout.values())
+        """Masks must be equal only on ranks that share their samples, and only replicas can show that they are not."""
+        has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
         pieces = (whole.candidate.values(START) for whole in start.matching.wholes if whole.kind == "parameter")
-        if self._with_dropout is None and has_dropout and any(len(copies(own)) < len(own) for own in pieces):
+        is_needed = (
+            has_dropout and may_share_samples(self._candidate) and any(len(copies(own)) < len(own) for own in pieces)
+        )
+        if self._with_dropout is None and is_needed:
             spec = RunSpec("candidate-with-dropout", self._request.candidate, 1, keeps_dropout=True)
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None

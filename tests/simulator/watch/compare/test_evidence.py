@@ -272,3 +272,14 @@ def test_a_step_with_more_calls_than_are_recorded_still_ends_at_the_optimizer(fi
     optimizer.step()
     """
     assert first_finding(script).cause == "averaged"
+
+
+def test_noise_of_the_scripts_own_that_begins_in_a_later_step(compared):
+    script = """
+    import numpy as np
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    fit(model, optimizer, 2)
+    fit(lambda x: model(x) + 0.01 * torch.tensor(np.random.default_rng().normal(size=4)).float(), optimizer)
+    """
+    assert "at step 3 moves" in compared(script, steps=4).inconclusive
