@@ -1,6 +1,7 @@
-"""`make compare`: every planted fault must be named, and no right program may get a finding."""
+"""`make compare`: every planted fault must be named, and no right program may get a finding or a warning."""
 
 import argparse
+import ast
 import functools
 import re
 import sys
@@ -70,6 +71,19 @@ def check_fault(program, precision):
     return comparison, not mistakes
 
 
+def check_ordinary(script, *args):
+    """Scripts as people write them. Their first lines say what to expect, and `--fixed` mends a wrong one."""
+    header = dict(re.findall(r"^# (ranks|expect|options): (.*)", script.read_text(), re.MULTILINE))
+    options = ast.literal_eval(header.get("options", "{}"))
+    comparison = compare_script(script, args, nproc=int(header["ranks"]), **options)
+    print(f"ordinary {script.stem}", *args, f"exit {comparison.exit_status}")
+    is_right = bool(args) or header["expect"] == "pass"
+    return comparison, (comparison.exit_status, comparison.warnings) == (
+        0,
+        [],
+    ) if is_right else comparison.exit_status == 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the checks whose names have one of these")
@@ -87,6 +101,9 @@ def main():
         for precision in options.precisions
         for name, compare in right_programs(precision)
     ]
+    for script in sorted(ROOT.glob("tests/data/ordinary/*.py")):
+        for args in [(), ("--fixed",)] if "# expect: fail" in script.read_text() else [()]:
+            checks.append((f"ordinary {script.stem}", functools.partial(check_ordinary, script, *args)))
     checks = [check for name, check in checks if not options.words or any(word in name for word in options.words)]
     failures = 0
     for check in checks:
