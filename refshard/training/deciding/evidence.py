@@ -98,22 +98,25 @@ def _why_not_compared(measurements: Measurements, whole: Whole, gaps: Sequence[G
 
 
 def _without_gradient(measurements: Measurements) -> Iterator[Caution]:
-    names = [
-        whole.name
-        for whole, gaps in measurements.by_tensor.items()
-        if whole.kind == "parameter" and 0 not in whole.shape and measurements.runs.candidate.has_updates
-        if whole.first.declared.is_optimized or any(gap.kind == "gradient" for gap in gaps)
-        if whole.first.declared.is_watched
-        or whole.first.declared.is_gathered
-        or any(gap.kind == "gradient" for gap in gaps)
-        if not any(gap.kind == "gradient" and gap.size for gap in gaps)
-    ]
-    if names:
+    names = [whole.name for whole, gaps in measurements.by_tensor.items() if _awaits_a_gradient(whole, gaps)]
+    if names and measurements.runs.candidate.has_updates:
         steps = counted(len(measurements.alignment.taken_steps), "step")
         has_ended = measurements.runs.candidate.ending is Ending.FINISHED
         way_on = "" if has_ended else " If that comes later, raise --steps."
-        message = f"Neither run has a gradient for {format_names(names)} in {steps}, so its training was not checked."
+        message = (
+            f"In {steps}, no optimizer of either run gets a gradient for {format_names(names)}, so that was not "
+            "checked."
+        )
         yield Caution("no-gradient", message + way_on, names[0])
+
+
+def _awaits_a_gradient(whole: Whole, gaps: Sequence[Gap]) -> bool:
+    """A frozen parameter awaits none, and neither does one that no optimizer holds and no backward pass reaches."""
+    sizes = [gap.size for gap in gaps if gap.kind == "gradient"]
+    declared = whole.first.declared
+    is_reached = declared.is_watched and not whole.first.is_idle
+    is_meant = bool(sizes) or (declared.needs_gradient and (declared.is_optimized or is_reached))
+    return is_meant and 0 not in whole.shape and not any(sizes)
 
 
 def _harmless(measurements: Measurements) -> Iterator[Caution]:

@@ -61,6 +61,7 @@ class Declared:
     """Its name with Megatron's global layer numbers, where a pipeline stage counts its layers from 0."""
     is_optimized: bool = False
     """Whether an optimizer holds it, or a copy of it."""
+    needs_gradient: bool = False
     is_spare: bool = False
     """Whether it belongs to a model that the script has neither called nor optimized, such as a moving average."""
     is_gathered: bool = False

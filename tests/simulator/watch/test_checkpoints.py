@@ -81,3 +81,19 @@ def test_a_save_that_keeps_other_values(watch, mistake):
     """
     (finding,) = watch(body, nproc=2).findings
     assert "where the checkpoint has" in finding.message and not finding.known
+
+
+def test_a_checkpoint_that_changes_while_it_is_read_is_not_checked(watch):
+    report = watch(f"""{SETUP}
+        import glob, os
+        from refshard_sim.capture import checkpoints
+        def open_then_rewrite(path, open_checkpoint=checkpoints.open_checkpoint):
+            opened = open_checkpoint(path)
+            for file in glob.glob(folder + "/*.distcp"):
+                os.utime(file, ns=(rank, rank + 1))
+            return opened
+        checkpoints.open_checkpoint = open_then_rewrite
+        dcp.save({{"rows": spread(torch.randn(8, 5), Shard(0))}}, checkpoint_id=folder)
+    """)
+    assert not report.findings
+    assert any("changed while it was read" in reason for _, reason, _ in report.unchecked_lines)

@@ -283,3 +283,16 @@ def test_noise_of_the_scripts_own_that_begins_in_a_later_step(compared):
     fit(lambda x: model(x) + 0.01 * torch.tensor(np.random.default_rng().normal(size=4)).float(), optimizer)
     """
     assert "at step 3 moves" in compared(script, steps=4).inconclusive
+
+
+def test_a_frozen_shard_awaits_no_gradient_and_a_layer_that_no_optimizer_holds_does(passes):
+    script = """
+    from torch.distributed.fsdp import fully_shard
+    model = mlp()
+    model[0].requires_grad_(False)
+    fully_shard(model, mesh=dist.init_device_mesh("cpu", (world,)))
+    fit(model, torch.optim.AdamW(model.parameters()))
+    """
+    passes(script)
+    script = "model = DDP(mlp())\nfit(model, torch.optim.AdamW(model.module[0].parameters()))"
+    assert passes(script, warnings=["no-gradient"]).warnings[0].name == "2.weight"
