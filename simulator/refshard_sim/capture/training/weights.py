@@ -1,6 +1,7 @@
 """Recording a rank's parameters and buffers, and replacing them with those of the run that it follows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,10 +95,10 @@ class Weights:
         for slot in self.slots.values():
             is_optimized = any(id(link.tensor) in self._optimized for link in slot.links)
             is_spare = (id(slot.owner) in never_called or slot.is_bare_copy) and not is_optimized
-            needs_gradient = any(link.tensor.requires_grad for link in slot.links[:1])
-            roles = {"is_optimized": is_optimized, "is_spare": is_spare, "needs_gradient": needs_gradient}
-            if not roles.items() <= vars(slot.declared).items():
-                slot.declared = Declared(**vars(slot.declared) | roles)
+            needs = any(link.tensor.requires_grad for link in slot.links[:1])
+            declared = slot.declared
+            if (declared.is_optimized, declared.is_spare, declared.needs_gradient) != (is_optimized, is_spare, needs):
+                slot.declared = replace(declared, is_optimized=is_optimized, is_spare=is_spare, needs_gradient=needs)
 
     def linked_to(self, tensor: torch.Tensor) -> list[tuple[Slot, Link]]:
         """The parameters that an optimizer's tensor stands for."""
