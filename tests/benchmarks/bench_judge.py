@@ -4,6 +4,7 @@ The records are written by hand, with no torch. Each layer has a weight that the
 cut too, and a norm's gain of which each has a replica.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from refshard.training import compare_records
 from tests.benchmarks.harness import format_seconds, median_time, report
 from tests.training.records import drawn, write_record
 
-ROWS = 80
+ROWS, TURNS = 80, 2
 BASE = {"tensors": 30, "steps": 3, "ranks": 2}
 SIZES = {"tensors": (402, 4020), "steps": (20, 200), "ranks": (8, 80)}
 EXIT_STATUS = {"right": 0, "wrong": 1, "other start": 2}
@@ -35,20 +36,20 @@ def write_pair(folder, kind, tensors, steps, ranks):
     return write_record(folder / "one", [whole], steps), write_record(folder / "many", parts, steps)
 
 
-def seconds_to_judge(kind, **sizes):
+def seconds_to_judge(kind, *all_sizes):
+    """For each size, the least CPU time of some turns. They alternate, since a shared machine's speed drifts."""
     with tempfile.TemporaryDirectory() as folder:
-        pair = write_pair(Path(folder), kind, **sizes)
-        seconds, comparisons = median_time(
-            lambda _: compare_records(*pair), range(1 if max(sizes.values()) > 1000 else 3)
-        )
-    assert comparisons[0].exit_status == EXIT_STATUS[kind], (kind, sizes)
-    return seconds
+        pairs = [write_pair(Path(folder, str(at)), kind, **sizes) for at, sizes in enumerate(all_sizes)]
+        turns = [[median_time(lambda pair: compare_records(*pair), [pair]) for pair in pairs] for _ in range(TURNS)]
+    assert all(found.exit_status == EXIT_STATUS[kind] for _, (found,) in turns[0]), (kind, all_sizes)
+    return [min(seconds for seconds, _ in column) for column in zip(*turns)]
 
 
 def main():
-    for name, (few, many) in SIZES.items():
+    for name in sys.argv[1:] or SIZES:
+        few, many = SIZES[name]
         for kind in EXIT_STATUS:
-            small, large = (seconds_to_judge(kind, **BASE | {name: size}) for size in (few, many))
+            small, large = seconds_to_judge(kind, BASE | {name: few}, BASE | {name: many})
             figure = f"{format_seconds(small)} and {format_seconds(large)}, x{large / small:.1f}"
             report(f"judging {few:,} and {many:,} {name}, {kind}", figure, "at most x12", large <= 12 * small)
 
