@@ -3,6 +3,8 @@
 Runs ─▶ Alignment ─▶ Measurements ─▶ Verdict ─▶ Diagnosis ─▶ Comparison
 """
 
+import contextlib
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -47,14 +49,27 @@ def compare_records(
     jittered = tuple(map(Record, noise))
     if any(record.world_size != theirs.world_size for record in jittered):
         raise InputError("A record of the noise must be of the same program as the reference, on as many ranks.")
-    with own_faults("while judging two records", passing=RefshardError):
+    with own_faults("while judging two records", passing=RefshardError), _collector_paused():
         start = check_start(match(theirs, ours, read_hints(hints)))
         comparison = report(judge(Runs(theirs, ours, steps, jittered=jittered), start))
     return comparison.strictly() if strict else comparison
 
 
 def judge(runs: Runs, start: Start) -> Verdict:
-    return decide(measure(align(runs, start)))
+    with _collector_paused():
+        return decide(measure(align(runs, start)))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Judging keeps millions of small objects, and Python's cycle collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def judge_repeated(verdict: Verdict, repeated: Record) -> Verdict:
