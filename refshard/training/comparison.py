@@ -78,6 +78,15 @@ class Caution(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """What one check has to say of two runs whose steps agree."""
+
+    faults: tuple[Finding, ...] = ()
+    warnings: tuple[Caution, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Measurement:
     """How far one tensor is from the reference's, and how far rounding lets it be. Both are relative to its size."""
 

@@ -153,6 +153,7 @@ def _notes(verdict: Verdict) -> Iterator[str]:
     for output in measurements.outputs:
         if output.agreement and output.agreement.summed_over:
             yield f"{output.title.capitalize()} agrees once summed over {output.agreement.summed_over.title}."
+    yield from (note for outcome in verdict.checked for note in outcome.notes)
     if not (runs.is_followed or verdict.is_fail or verdict.obstacle):
         yield from _notes_on_two_records(measurements)
 

@@ -1,8 +1,12 @@
 """The verdict: FAIL for a difference that no guess of ours could have made, and PASS only on evidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from refshard.training.comparison import Caution, Finding
+from refshard.training.checks.logged import check_logged
+from refshard.training.checks.masks import check_masks
+from refshard.training.checks.saved import check_saved
+from refshard.training.checks.split import check_split
+from refshard.training.comparison import Caution, Finding, Outcome
 from refshard.training.deciding.doubts import Obstacle, doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of
 from refshard.training.deciding.helps import hidden_faults
@@ -29,6 +33,7 @@ class Verdict:
     gaps: tuple[Gap, ...] = ()
     outputs: tuple[Output, ...] = ()
     obstacle: Obstacle | None = None
+    checked: tuple[Outcome, ...] = ()
 
     @property
     def is_fail(self) -> bool:
@@ -36,9 +41,8 @@ class Verdict:
 
     @property
     def warnings(self) -> tuple[Caution, ...]:
-        return self.measurements.alignment.start.warnings + (
-            () if self.is_fail or self.obstacle else self.evidence.warnings
-        )
+        later = (*self.evidence.warnings, *(warning for outcome in self.checked for warning in outcome.warnings))
+        return self.measurements.alignment.start.warnings + (() if self.is_fail or self.obstacle else later)
 
 
 def decide(measurements: Measurements) -> Verdict:
@@ -50,7 +54,12 @@ def decide(measurements: Measurements) -> Verdict:
     # A crash that the reference gets past is certain, whatever is in doubt about the steps before it.
     if not verdict.is_fail and (failure := failure_of(measurements.runs)):
         return Verdict(measurements, evidence, verdict.step, (failure,))
-    return verdict
+    return verdict if verdict.is_fail or verdict.obstacle else _with_checks(verdict)
+
+
+def _with_checks(verdict: Verdict) -> Verdict:
+    checked = tuple(check(verdict.measurements) for check in (check_split, check_masks, check_saved, check_logged))
+    return replace(verdict, faults=tuple(fault for outcome in checked for fault in outcome.faults), checked=checked)
 
 
 def _by_steps(measurements: Measurements, evidence: Evidence) -> Verdict:

@@ -25,6 +25,7 @@ from refshard.training.records.schema import (
     Header,
     Step,
     Stored,
+    channel_file,
     header_file,
     rank_folder,
     step_file,
@@ -75,6 +76,7 @@ class Record:
         self.steps_by_rank = [self._whole_steps(rank) for rank in self.ranks]
         self.steps = min(self.steps_by_rank)
         self._loaded: dict[int, list[Step]] = {}
+        self._channels: dict[str, list[list[Any]]] = {}
         self._open_files: OrderedDict[tuple[int, int, int], tuple[Any, int]] = OrderedDict()
         self._open_bytes = 0
 
@@ -87,6 +89,16 @@ class Record:
             files = [step_file(rank_folder(self.folder, rank), number) for rank in self.ranks]
             self._loaded[number] = [self._decoded(Step, self._parsed(file), file) for file in files]
         return self._loaded[number]
+
+    def channel(self, name: str, kind: type[T]) -> list[list[T]]:
+        """Each rank's entries, in order. A record that is older than the channel has none."""
+        if name not in self._channels:
+            files = [channel_file(rank_folder(self.folder, rank), name) for rank in self.ranks]
+            self._channels[name] = [
+                [self._decoded(kind, entry, file) for entry in self._parsed(file)] if file.is_file() else []
+                for file in files
+            ]
+        return self._channels[name]
 
     @property
     def start(self) -> list[Step]:
@@ -183,6 +195,9 @@ class Record:
         try:
             if file.stat().st_size > MAX_JSON_BYTES:
                 raise ValueError(f"it is above the limit of {format_bytes(MAX_JSON_BYTES)}")
+            if file.suffix == ".jsonl":
+                # A rank that was ended in mid-line has left no newline after it.
+                return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]
             return json.loads(file.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise self.damaged(f"{file.relative_to(self.folder)} cannot be read: {error}") from error

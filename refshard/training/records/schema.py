@@ -238,6 +238,10 @@ def header_file(folder: Path) -> Path:
     return folder / "header.json"
 
 
+def channel_file(folder: Path, channel: str) -> Path:
+    return folder / f"{channel}.jsonl"
+
+
 def sample_stride(size: int) -> int:
     """The spacing of the elements in `Step.own_gradients`."""
     return max(1, size // 64) | 1

@@ -13,6 +13,7 @@ from refshard.training.records.schema import (
     Sharding,
     Step,
     Stored,
+    channel_file,
     header_file,
     rank_folder,
     step_file,
@@ -51,6 +52,12 @@ class RankWriter:
 
     def write_header(self, header: Header) -> None:
         _write_whole(header_file(self._folder), header)
+
+    def append(self, channel: str, entry: object) -> None:
+        """Add a dataclass to a channel: what happens at any time, and belongs to no one step."""
+        self._flush()
+        with channel_file(self._folder, channel).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry, default=vars) + "\n")
 
     def _flush(self) -> None:
         if self._pending:

@@ -10,7 +10,7 @@ only after `step()` returns. Some bring them later still, layer by layer as that
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, Protocol
 
 import torch
@@ -56,21 +56,23 @@ class Journal:
     def __init__(self, recording: Recording, host: Host) -> None:
         self.rank, self._world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.recording, self.host, self._pid = recording, host, os.getpid()
-        self._writer = RankWriter(recording.folder, self.rank)
-        self._writer.step = START + 1
+        self.writer = RankWriter(recording.folder, self.rank)
+        self.writer.step = START + 1
         leader = Leader(recording.following, self.rank) if recording.following else None
-        self.weights = Weights(self._writer, leader, is_read_twice=recording.may_be_killed)
-        self.optimizers = Optimizers(self._writer, self.weights, leader)
+        self.weights = Weights(self.writer, leader, is_read_twice=recording.may_be_killed)
+        self.optimizers = Optimizers(self.writer, self.weights, leader)
         self.data = Data(recording.following.feed if recording.following else None)
         self.jitter = recording.jitter and JitterMode(recording.jitter)
         self.origins: Origins | None = None
         self.meshes: list[DeviceMesh] = []
         self.step = Step()
-        self.activations = Activations(self._writer, self.step, self.guard)
+        self.activations = Activations(self.writer, self.step, self.guard)
         self.stepped: list[Optimizer] = []
         """The optimizers that have had their turn in the open step."""
         self.first_generator_state = b""
         """As the open step's first call began."""
+        self.before_complete: list[Callable[[], None]] = []
+        """For channels that have something left to write."""
         self.is_start_final = self.is_complete = False
         self._start, self._is_start_written = Step(), False
         self._previous: Step | None = None
@@ -85,7 +87,12 @@ class Journal:
 
     @property
     def number(self) -> int:
-        return self._writer.step
+        return self.writer.step
+
+    @property
+    def last_update(self) -> int:
+        """The latest step in which an optimizer has had its turn."""
+        return self.number - (not self.stepped)
 
     @property
     def is_own_process(self) -> bool:
@@ -160,8 +167,8 @@ class Journal:
         # Only a job that may bring weights late runs one more pass, to see them come.
         is_whole = self.weights.is_updated_in_place(self.step) and not (self._late or touched)
         is_over = self._has_every_step and (is_whole or is_stuck or not self.stepped)
-        self._writer.step, self._previous, self.step, self.stepped = self.number + 1, self.step, Step(), []
-        self.activations = Activations(self._writer, self.step, self.guard)
+        self.writer.step, self._previous, self.step, self.stepped = self.number + 1, self.step, Step(), []
+        self.activations = Activations(self.writer, self.step, self.guard)
         if is_over:
             self._complete()
 
@@ -176,7 +183,7 @@ class Journal:
         """A backward pass is over, so every weight that its forward pass needed has come."""
         previous, self._previous = self._previous, None
         if previous is not None and self.weights.record_late(previous, self.number - 1):
-            self._writer.write_step(self.number - 1, previous)
+            self.writer.write_step(self.number - 1, previous)
             self._late.update(previous.late)
         if self._has_every_step:
             self._complete()
@@ -188,12 +195,12 @@ class Journal:
         if not self._has_every_step and (self.stepped or self.number == START + 1):
             self._note_touched()
             self._write_step()
-            self._writer.step, self._previous = self.number + 1, self.step
+            self.writer.step, self._previous = self.number + 1, self.step
         if (last := self._previous) is not None and (self._late or self._unusual):
             pending = self._late - self._unusual  # No pass is left to bring them.
             last.values = {name: stored for name, stored in last.values.items() if name not in pending}
             last.late, last.touched_last = sorted(pending), sorted(self._unusual)
-            self._writer.write_step(self.number - 1, last)
+            self.writer.write_step(self.number - 1, last)
         self._write_header(final_step=self.number - 1)
         self._complete()
 
@@ -207,9 +214,9 @@ class Journal:
             self.note_type(dtype)
         step.has_meshes = bool(self.meshes)
         if not self._is_start_written:
-            self._writer.write_step(START, self._start)
+            self.writer.write_step(START, self._start)
             self._is_start_written = True
-        self._writer.write_step(number, step)
+        self.writer.write_step(number, step)
         self._write_header()
 
     def _write_header(self, final_step: int | None = None) -> None:
@@ -217,10 +224,12 @@ class Journal:
         tf32 = self.host.has_real_gpu and torch.get_float32_matmul_precision() != "highest"
         run = FORMAT, VERSION, self.rank, self._world_size, str(torch.__version__), tf32
         loaders = tuple(map(tuple, self.data.epoch_ends)), tuple(self.data.loader_lengths)
-        self._writer.write_header(Header(*run, tensors, self.recording.steps, final_step, *loaders))
+        self.writer.write_header(Header(*run, tensors, self.recording.steps, final_step, *loaders))
 
     def _complete(self) -> None:
         if not self.is_complete:
+            for write in self.before_complete:
+                write()
             self.is_complete = True
             self.optimizers.stop_watching()
             self.trace_origins(False)

@@ -22,6 +22,10 @@ from refshard_sim.bridge.training import (
     on_module_call,
 )
 from refshard_sim.capture.training import randomness
+from refshard_sim.capture.training.channels.logged import record_logged
+from refshard_sim.capture.training.channels.masks import record_masks
+from refshard_sim.capture.training.channels.saved import record_saved
+from refshard_sim.capture.training.channels.split import record_split
 from refshard_sim.capture.training.data import LOSSES
 from refshard_sim.capture.training.journal import Host, Journal
 from refshard_sim.capture.training.modules import caller
@@ -63,6 +67,8 @@ class Recorder:
         for name in ("all_reduce", "reduce_scatter_tensor"):
             intercept(dist, name, self._reduce)
         self._stepping.install()
+        for record_channel in (record_logged, record_masks, record_saved, record_split):
+            record_channel(journal)
         if journal.recording.traces_origins:
             journal.origins = Origins()
             journal.trace_origins(True)

@@ -18,7 +18,6 @@ from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
 from refshard.training.comparison import Comparison
 from refshard.training.deciding.doubts import WHOLE_BATCH, Obstacle, doubtful_layout
-from refshard.training.deciding.helps import may_share_samples
 from refshard.training.deciding.steps import failure_finding, most_steps_as_fed
 from refshard.training.deciding.verdict import Verdict, could_be_ties
 from refshard.training.feeding import Feed, Source, feeds, is_at_an_epochs_end
@@ -26,10 +25,8 @@ from refshard.training.following import Following
 from refshard.training.matching.hints import Hint, Hints, pattern_for
 from refshard.training.matching.matcher import match
 from refshard.training.measuring.samples import data_of
-from refshard.training.pieces import copies
 from refshard.training.pipeline import judge, judge_repeated, report
 from refshard.training.records.reader import Ending, Record
-from refshard.training.records.schema import START
 from refshard.training.runs import DEFAULT_STEPS, MAX_STEPS, Runs, check_steps, roundoff_of
 from refshard.training.start.check import Start, check_start
 from refshard_sim import standin
@@ -288,12 +285,8 @@ class _Planner:
     def _dropout_record(self, start: Start) -> Record | None:
         """Masks must be equal only on ranks that share their samples, and only replicas can show that they are not."""
         has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
-        pieces = (whole.candidate.values(START) for whole in start.matching.wholes if whole.kind == "parameter")
-        is_needed = (
-            has_dropout and may_share_samples(self._candidate) and any(len(copies(own)) < len(own) for own in pieces)
-        )
-        if self._with_dropout is None and is_needed:
-            spec = RunSpec("candidate-with-dropout", self._request.candidate, 1, keeps_dropout=True)
+        if self._with_dropout is None and has_dropout:
+            spec = RunSpec("candidate-with-dropout", self._request.candidate, min(2, self._steps), keeps_dropout=True)
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None
 

@@ -1,0 +1,6 @@
+from refshard.training.comparison import Outcome
+from refshard.training.measuring.measurements import Measurements
+
+
+def check_masks(measurements: Measurements) -> Outcome:
+    return Outcome()

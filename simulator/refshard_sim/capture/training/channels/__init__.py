@@ -1,0 +1,1 @@
+"""What a rank records beside its steps, one channel to a module. `refshard.training.checks` judges each."""

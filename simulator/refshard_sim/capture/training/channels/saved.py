@@ -1,0 +1,5 @@
+from refshard_sim.capture.training.journal import Journal
+
+
+def record_saved(journal: Journal) -> None:
+    pass
