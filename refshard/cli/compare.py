@@ -48,7 +48,12 @@ def command(
     reference_script: Annotated[
         str | None, typer.Option(metavar="SCRIPT", help="Another program as reference.")
     ] = None,
-    same_data: Annotated[bool, typer.Option("--same-data", help="Feed the reference what the ranks saw.")] = False,
+    same_data: Annotated[
+        bool, typer.Option(help="Feed the reference what the ranks saw, where its own samples differ.")
+    ] = True,
+    precision: Annotated[
+        str, typer.Option(metavar="both|wide|native", help="Run with 16-bit floats widened, as written, or both.")
+    ] = "both",
     hints: Annotated[Path | None, typer.Option(metavar="FILE", help="How plain tensors are cut, as JSON.")] = None,
     noise: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="For two records: the first again, recorded with --jitter.")
@@ -92,6 +97,7 @@ def command(
                 reference_nproc=reference_nproc,
                 reference_script=reference_script,
                 same_data=same_data,
+                precision=precision,
                 hints=hints,
                 strict=strict,
                 module=module,
@@ -99,6 +105,7 @@ def command(
                 device=device,
                 timeout=timeout,
                 output=sys.stderr,
+                progress=sys.stderr,
                 keep=keep,
             )
     _report(comparison, as_json, html)

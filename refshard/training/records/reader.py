@@ -53,6 +53,11 @@ def has_every_rank(folder: Path, world_size: int) -> bool:
     return all(header_file(rank_folder(folder, rank)).is_file() for rank in range(world_size))
 
 
+def whole_steps(folder: Path) -> int:
+    """How many one rank has written."""
+    return next(step for step in itertools.count(1) if not step_file(folder, step).is_file()) - 1
+
+
 class Record:
     """A run's folder. Its steps are those that every rank wrote whole."""
 
@@ -73,7 +78,7 @@ class Record:
                 f"{missing[0]}. Copy the rank-* folders of every host into it."
             )
         self.headers = [self._header(rank) for rank in self.ranks]
-        self.steps_by_rank = [self._whole_steps(rank) for rank in self.ranks]
+        self.steps_by_rank = [whole_steps(rank_folder(self.folder, rank)) for rank in self.ranks]
         self.steps = min(self.steps_by_rank)
         self._loaded: dict[int, list[Step]] = {}
         self._channels: dict[str, list[list[Any]]] = {}
@@ -171,10 +176,6 @@ class Record:
             self._open_bytes += self._open_files[key][1]
         self._open_files.move_to_end(key)
         return self._open_files[key][0]
-
-    def _whole_steps(self, rank: int) -> int:
-        folder = rank_folder(self.folder, rank)
-        return next(step for step in itertools.count(1) if not step_file(folder, step).is_file()) - 1
 
     def _header(self, rank: int) -> Header:
         file = header_file(rank_folder(self.folder, rank))

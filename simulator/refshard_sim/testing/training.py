@@ -11,7 +11,8 @@ from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.ranks.shipping import pack_call
 from refshard_sim.views import Workspace
 from refshard_sim.watch.compare.launching import Launcher
-from refshard_sim.watch.compare.planner import Request, compare_jobs
+from refshard_sim.watch.compare.precisions import compare_jobs
+from refshard_sim.watch.compare.request import Request
 
 __tracebackhide__ = True
 
@@ -26,7 +27,8 @@ def assert_trains_alike(
     reference: Callable[..., object] | None = None,
     reference_args: Sequence[object] | None = None,
     reference_nproc: int = 1,
-    same_data: bool = False,
+    same_data: bool = True,
+    precision: str = "both",
     hints: HintsLike = None,
     strict: bool = False,
     device: str | None = None,
@@ -46,7 +48,7 @@ def assert_trains_alike(
             file.write_bytes(pack_call(*call))
             jobs.append(Job(_CALLER, (str(file),), ranks, module=True, device=device))
         is_one_program = reference is None and reference_args is None
-        request = Request(jobs[0], jobs[1], is_one_program, steps, same_data, read_hints(hints), strict)
+        request = Request(jobs[0], jobs[1], is_one_program, steps, same_data, precision, read_hints(hints), strict)
         comparison = compare_jobs(Launcher(workspace, timeout), request)
     if comparison.exit_status:
         raise AssertionError("\n".join(describe(comparison)))

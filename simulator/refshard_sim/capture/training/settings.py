@@ -1,9 +1,22 @@
 """How a run is to be recorded. Importing this imports no torch."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from refshard.training.following import Following
+
+
+class Fact(Enum):
+    """What a rank tells its launcher, beside its record."""
+
+    COMPLETE = auto()
+    """Its record is whole. This comes last."""
+    MET_CHOICES = auto()
+    """A jittered run met ops that choose, such as ReLU or top-k."""
+    USED_STAND_IN = auto()
+    WIDENED = auto()
+    """The script asked for a narrow float, and got float32."""
 
 
 @dataclass(frozen=True)

@@ -62,21 +62,25 @@ def run_job(
     output: TextIO | None = None,
     timeout: float = TIMEOUT_SECONDS,
     on_message: Callable[[int, Any], None] | None = None,
+    on_tick: Callable[[], None] = lambda: None,
 ) -> JobResult:
     """Run a job until every rank has ended, one has failed, or none has sent anything for `timeout` seconds.
 
     The ranks print to `output`, or else to standard output and error. Their wrappers' messages go to
-    `on_message(rank, message)` as they come, or else into the result.
+    `on_message(rank, message)` as they come, or else into the result. `on_tick` is called several times a second.
     """
     checked_timeout(timeout)
     messages: list[list[Any]] = [[] for _ in range(job.nproc)]
     with RunningJob(job, output) as ranks:
-        unfinished = _follow(ranks, timeout, on_message or (lambda rank, message: messages[rank].append(message)))
+        take = on_message or (lambda rank, message: messages[rank].append(message))
+        unfinished = _follow(ranks, timeout, take, on_tick)
     endings = ranks.endings | unfinished
     return JobResult([endings[rank] for rank in range(job.nproc)], messages, ranks.device, ranks.interrupted)
 
 
-def _follow(ranks: RunningJob, timeout: float, take: Callable[[int, Any], None]) -> dict[int, Ending]:
+def _follow(
+    ranks: RunningJob, timeout: float, take: Callable[[int, Any], None], on_tick: Callable[[], None]
+) -> dict[int, Ending]:
     """Returns endings for the ranks that did not reach their own."""
     last_heard = last_ending = time.monotonic()
     released: set[int] = set()
@@ -87,6 +91,7 @@ def _follow(ranks: RunningJob, timeout: float, take: Callable[[int, Any], None])
             elif message is not None:
                 take(rank, message)
             last_heard = time.monotonic()
+        on_tick()
         if ranks.interrupted:
             return _cut_short(ranks, "interrupted", ranks.interrupted.name)
         if ranks.endings and time.monotonic() - last_ending > _SETTLE_SECONDS:

@@ -10,7 +10,9 @@ from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.views import Workspace
 from refshard_sim.watch.compare.launching import Launcher
-from refshard_sim.watch.compare.planner import Request, compare_jobs
+from refshard_sim.watch.compare.precisions import compare_jobs
+from refshard_sim.watch.compare.progress import Progress
+from refshard_sim.watch.compare.request import Request
 
 
 def compare_script(
@@ -22,7 +24,8 @@ def compare_script(
     reference_args: Sequence[str] | None = None,
     reference_nproc: int = 1,
     reference_script: str | os.PathLike[str] | None = None,
-    same_data: bool = False,
+    same_data: bool = True,
+    precision: str = "both",
     hints: HintsLike = None,
     strict: bool = False,
     module: bool = False,
@@ -30,14 +33,16 @@ def compare_script(
     device: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
     output: TextIO | None = None,
+    progress: TextIO | None = None,
     keep: str | os.PathLike[str] | None = None,
 ) -> Comparison:
     """Run a torchrun script on `nproc` local ranks and on one, and compare the two.
 
     `steps` is 20 by default, or fewer for a large model. The `reference_` arguments replace the script, its arguments
-    and the one rank for the reference. With `same_data` the reference is fed what the ranks saw, and `strict` makes
-    findings of warnings. What the script prints on the ranks goes to `output`, if given. No run changes the user's
-    files: what each writes is thrown away, or saved with its record in the new folder `keep`.
+    and the one rank for the reference. Unless `same_data` is False, the reference is fed what the ranks saw where its
+    own samples differ. `precision` is "wide", "native" or "both", and `strict` makes findings of warnings. What the
+    script prints on the ranks goes to `output`, and a line every few seconds to `progress`, if given. No run changes
+    the user's files: what each writes is thrown away, or saved with its record in the new folder `keep`.
     """
     candidate = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device)
     reference = Job(
@@ -48,6 +53,6 @@ def compare_script(
         device=device,
     )
     is_one_program = (reference.script, reference.args) == (candidate.script, candidate.args)
-    request = Request(candidate, reference, is_one_program, steps, same_data, read_hints(hints), strict)
+    request = Request(candidate, reference, is_one_program, steps, same_data, precision, read_hints(hints), strict)
     with Workspace(keep) as workspace:
-        return compare_jobs(Launcher(workspace, timeout), request, output)
+        return compare_jobs(Launcher(workspace, timeout, Progress(progress)), request, output)

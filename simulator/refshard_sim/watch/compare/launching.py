@@ -1,20 +1,23 @@
 """From the specification of one run to its record."""
 
+import functools
 import io
 import signal
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import TextIO
 
 from refshard.errors import UnavailableError
 from refshard.text import counted
 from refshard.training.following import Following
 from refshard.training.groups import format_ranks
-from refshard.training.records.reader import Record, has_every_rank
-from refshard.training.records.schema import Place
+from refshard.training.records.reader import Record, has_every_rank, whole_steps
+from refshard.training.records.schema import Place, rank_folder
 from refshard.training.runs import Failure
-from refshard_sim.capture.training.settings import Jitter, Recording
+from refshard_sim.capture.training.settings import Fact, Jitter, Recording
 from refshard_sim.ranks.script import Job, JobResult, run_job
 from refshard_sim.views import View, Workspace
+from refshard_sim.watch.compare.progress import Progress
 
 WRAPPERS = "refshard_sim.watch.compare.recording"
 _SHOWN_LINES = 12
@@ -39,9 +42,7 @@ class Run:
     view: View
     record: Record | None
     failure: Failure | None
-    has_met_choices: bool = False
-    """Whether a jittered run met ops that choose, such as ReLU or top-k."""
-    has_used_stand_in: bool = False
+    facts: frozenset[Fact]
 
 
 class _AllRecordedError(Exception):
@@ -50,38 +51,88 @@ class _AllRecordedError(Exception):
 
 @dataclass(frozen=True)
 class Launcher:
+    """Starts the runs of one precision."""
+
     workspace: Workspace
     timeout: float
+    progress: Progress = field(default_factory=lambda: Progress(None))
+    is_wide: bool = False
+    prefix: str = ""
+    """Of each run's name."""
+    runs: list[Run] = field(default_factory=list, init=False)
+
+    def has_seen(self, fact: Fact) -> bool:
+        return any(fact in run.facts for run in self.runs)
 
     def launch(self, spec: RunSpec, output: TextIO | None = None) -> Run:
         """Without `output`, what the ranks print is kept for a failure."""
-        view = self.workspace.new_view(spec.name)
+        return self._launch_in(self.workspace.new_view(self.prefix + spec.name), spec, output)
+
+    def launch_together(self, *specs: RunSpec) -> list[Run]:
+        """Runs of one rank go side by side. One that fails there is tried alone: it may want another's port or GPU."""
+        if any(spec.job.nproc > 1 for spec in specs):
+            return [self.launch(spec) for spec in specs]
+        views = [self.workspace.new_view(self.prefix + spec.name) for spec in specs]
+        with ThreadPoolExecutor(len(specs)) as threads:
+            later = [threads.submit(self._launch_in, view, spec) for view, spec in zip(views[1:], specs[1:])]
+            try:
+                runs = [self._launch_in(views[0], specs[0]), *(future.result() for future in later)]
+            except BaseException:
+                for view in views[1:]:
+                    view.stop("The run beside it has ended.")
+                raise
+        is_alike = all(run.failure for run in runs)
+        return [self.launch(spec) if run.failure and not is_alike else run for spec, run in zip(specs, runs)]
+
+    def discard_all(self) -> None:
+        for run in self.runs:
+            self.workspace.discard(run.view)
+
+    def _launch_in(self, view: View, spec: RunSpec, output: TextIO | None = None) -> Run:
         traces_origins = spec.jitter is None and not spec.keeps_dropout
         recording = Recording(
-            view.record_folder, spec.steps, spec.following, spec.jitter, spec.keeps_dropout, traces_origins
+            view.record_folder,
+            spec.steps,
+            spec.following,
+            spec.jitter,
+            spec.keeps_dropout,
+            traces_origins,
+            self.is_wide,
         )
         preload = (WRAPPERS, *spec.job.preload)
         job = replace(spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=recording, preload=preload)
-        facts: dict[int, tuple[bool, bool]] = {}
+        facts: set[Fact] = set()
+        unfinished = set(range(job.nproc))
         printed, failure = io.StringIO(), None
 
-        def note_complete(rank: int, message: tuple[bool, bool]) -> None:
-            facts[rank] = message
-            if len(facts) == job.nproc:
+        def note(rank: int, fact: Fact) -> None:
+            facts.add(fact)
+            if fact is Fact.COMPLETE:
+                unfinished.discard(rank)
+            if not unfinished:
                 raise _AllRecordedError
 
+        tick = functools.partial(self.progress.tick, lambda: _describe_progress(view, spec))
         try:
-            result = run_job(job, output=output or printed, timeout=self.timeout, on_message=note_complete)
+            result = run_job(job, output=output or printed, timeout=self.timeout, on_message=note, on_tick=tick)
             failure = None if _is_of_our_making(result) else _failure(result, printed.getvalue())
         except _AllRecordedError:
             pass
         record = Record(recording.folder) if has_every_rank(recording.folder, job.nproc) else None
         if not failure:
-            _require_steps_on_every_rank(record, [rank for rank in range(job.nproc) if rank not in facts])
+            _require_steps_on_every_rank(record, sorted(unfinished))
         if record and not failure and not any(part.calls or part.updates for part in record.step(1)):
             text = _with_last_lines("It ran no module and no optimizer.", printed.getvalue())
             record, failure = None, Failure("nothing", tuple(range(job.nproc)), text, None)
-        return Run(view, record, failure, *(any(column) for column in zip(*facts.values())))
+        self.runs.append(run := Run(view, record, failure, frozenset(facts)))
+        return run
+
+
+def _describe_progress(view: View, spec: RunSpec) -> str:
+    taken = whole_steps(rank_folder(view.record_folder, 0))
+    return (
+        f"running {view.name} on {counted(spec.job.nproc, 'rank')}, step {min(taken + 1, spec.steps)} of {spec.steps}"
+    )
 
 
 def _is_of_our_making(result: JobResult) -> bool:

@@ -12,7 +12,7 @@ a layout that was guessed            the reference under other guesses
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
@@ -27,13 +27,14 @@ from refshard.training.matching.matcher import match
 from refshard.training.measuring.samples import data_of
 from refshard.training.pipeline import judge, judge_repeated, report
 from refshard.training.records.reader import Ending, Record
-from refshard.training.runs import DEFAULT_STEPS, MAX_STEPS, Runs, check_steps, roundoff_of
+from refshard.training.runs import DEFAULT_STEPS, MAX_STEPS, Failure, Runs, roundoff_of
 from refshard.training.start.check import Start, check_start
 from refshard_sim import standin
-from refshard_sim.capture.training.settings import Jitter
-from refshard_sim.ranks.script import Job, warm_up
+from refshard_sim.capture.training.settings import Fact, Jitter
+from refshard_sim.ranks.script import Job
 from refshard_sim.views import View
 from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
+from refshard_sim.watch.compare.request import Request
 from refshard_sim.watch.compare.wrong_ops import with_wrong_op
 
 MOST_GUESSES = 12
@@ -44,20 +45,23 @@ _RECORD_BYTES = 2**30
 _FEWEST_STEPS = 3
 
 
-@dataclass(frozen=True)
-class Request:
-    candidate: Job
-    reference: Job
-    is_one_program: bool
-    steps: int | None
-    same_data: bool
+class ReferenceFailsError(UnavailableError):
+    def __init__(self, message: str, failure_text: str) -> None:
+        super().__init__(f"{message}\n{failure_text}")
+        self.failure_text = failure_text
+
+
+class Result(NamedTuple):
+    """The comparison in one precision, and what another can take from it."""
+
+    comparison: Comparison
+    failure: Failure | None
+    """If the script's own failure is the finding, or stands in a verdict's way."""
+    steps: int
     hints: Hints
-    strict: bool
 
 
-def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = None) -> Comparison:
-    check_steps(request.steps)
-    warm_up(max(request.candidate.nproc, request.reference.nproc))
+def compare_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
     reference, first_step = _first_step(launcher, request)
     steps, notes = (request.steps, []) if request.steps else _default_steps(first_step)
     run = launcher.launch(RunSpec("candidate", request.candidate, steps), output)
@@ -68,15 +72,23 @@ def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = N
                 f"The run on {counted(request.candidate.nproc, 'rank')} left no record.\n{run.failure.text}"
             )
         finding = failure_finding(run.failure, reference.nproc, 0)
-        return Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch, findings=[finding])
+        failed = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch, findings=[finding])
+        return Result(failed, run.failure, steps, request.hints)
     with own_faults("while comparing the runs", passing=RefshardError):
         planner = _Planner(launcher, replace(request, reference=reference), steps, first_step, run, run.record)
         verdict, plan = planner.settle()
         notes += planner.notes_on(verdict, plan)
-        comparison = report(verdict, [*notes, standin.NOTICE] if run.has_used_stand_in else notes)
+        comparison = report(verdict, [*notes, standin.NOTICE] if Fact.USED_STAND_IN in run.facts else notes)
     first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
     comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
-    return comparison.strictly() if request.strict else comparison
+    return Result(comparison, _failure_behind(verdict), steps, plan.hints)
+
+
+def _failure_behind(verdict: Verdict) -> Failure | None:
+    runs = verdict.measurements.runs
+    failure = runs.candidate_failure or runs.reference_failure
+    is_finding = failure and any(fault.kind == failure.kind for fault in verdict.faults)
+    return failure if is_finding or verdict.obstacle else None
 
 
 def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
@@ -90,9 +102,10 @@ def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
             return job, run.record
         failures += [run.failure] if run.failure else []
     failure = next((failure for failure in failures if failure.kind != "nothing"), failures[0])
-    raise UnavailableError(
+    raise ReferenceFailsError(
         f"The reference fails on {counted(reference.nproc, 'rank')}, so there is nothing to compare with. If the "
-        f"script's arguments ask for more ranks, replace them with --reference-args.\n{failure.text}"
+        "script's arguments ask for more ranks, replace them with --reference-args.",
+        failure.text,
     )
 
 
@@ -249,7 +262,7 @@ class _Planner:
             candidate_failure=self._failure if is_whole else None,
         )
         verdict = judge(runs, plan.start)
-        if jittered.has_met_choices and could_be_ties(verdict):
+        if Fact.MET_CHOICES in jittered.facts and could_be_ties(verdict):
             # One input of a ReLU or a router that rounds the other way moves a gradient far more than rounding does.
             jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
             tipped = tuple(self._follow("reference-tipped", plan, self._shared(plan), jitter)[1] for jitter in jitters)
@@ -272,7 +285,7 @@ class _Planner:
         if run.record is None or not run.record.steps:
             what = "with its rounding disturbed" if jitter else "from the ranks' weights"
             way_on = "If the script checks its own numbers exactly, give that check a tolerance."
-            raise UnavailableError(f"The reference fails {what}. {way_on}\n{run.failure.text if run.failure else ''}")
+            raise ReferenceFailsError(f"The reference fails {what}. {way_on}", run.failure.text if run.failure else "")
         self._views[run.record] = run.view
         return run, run.record
 

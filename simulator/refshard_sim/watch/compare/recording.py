@@ -10,22 +10,35 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from refshard_sim import standin
 from refshard_sim.capture.ops import capture_ops
-from refshard_sim.capture.training import randomness
+from refshard_sim.capture.training import randomness, widening
 from refshard_sim.capture.training.recorder import Recorder
-from refshard_sim.capture.training.settings import Recording
+from refshard_sim.capture.training.settings import Fact, Recording
 from refshard_sim.ranks.script import Link
 
 
 class _Launcher:
     def __init__(self, link: Link) -> None:
-        self._link = link
+        self._link, self._pid = link, os.getpid()
         self.has_real_gpu = link.device == "cuda"
+        self._has_told_of_widening = False
 
     def note_progress(self) -> None:
         self._link.note_progress()
+        self.tell_of_widening()
+
+    def tell_of_widening(self) -> None:
+        """Early, since widening may be why this rank later hangs or crashes."""
+        if not self._has_told_of_widening and os.getpid() == self._pid and widening.has_widened():
+            self._has_told_of_widening = True
+            self._link.send(Fact.WIDENED)
 
     def complete(self, has_met_choices: bool) -> None:
-        self._link.send((has_met_choices, standin.is_used()))
+        self.tell_of_widening()
+        if has_met_choices:
+            self._link.send(Fact.MET_CHOICES)
+        if standin.is_used():
+            self._link.send(Fact.USED_STAND_IN)
+        self._link.send(Fact.COMPLETE)
 
     def stop(self) -> NoReturn:
         self._link.stop()
@@ -36,8 +49,11 @@ class _Launcher:
 
 @contextlib.contextmanager
 def record_rank(link: Link, recording: Recording) -> Iterator[None]:
-    """Sends one message, once this rank's record is whole."""
-    recorder = Recorder(recording, _Launcher(link))
+    """Its messages are `Fact`s."""
+    if recording.is_wide:
+        widening.widen()
+    launcher = _Launcher(link)
+    recorder = Recorder(recording, launcher)
     recorder.install()
     try:
         yield
@@ -48,19 +64,23 @@ def record_rank(link: Link, recording: Recording) -> Iterator[None]:
     except Exception:
         recorder.abandon()
         raise
+    finally:
+        launcher.tell_of_widening()
     recorder.finish()
 
 
 @contextlib.contextmanager
-def capture_first_steps(link: Link, limits: tuple[int, int]) -> Iterator[None]:
+def capture_first_steps(link: Link, options: tuple[int, int, bool]) -> Iterator[None]:
     """Capture ops as `refshard run` does, with a record's seeds and no dropout, through some optimizer steps."""
-    (steps, max_elements), taken = limits, Counter[int]()
+    (steps, max_elements, is_wide), taken = options, Counter[int]()
 
     def count(optimizer: object, *_: object) -> None:
         taken[id(optimizer)] += 1
         if taken[id(optimizer)] > steps:
             raise SystemExit
 
+    if is_wide:
+        widening.widen()
     randomness.seed(int(os.environ["RANK"]))
     randomness.turn_dropout_off()
     register_optimizer_step_pre_hook(count)

@@ -22,8 +22,8 @@ def with_wrong_op(finding: Finding, job: Job, record: Record, launcher: Launcher
         return finding
     if not any(part.has_meshes for part in record.step(finding.step)):
         return finding
-    limits = finding.step, MAX_ELEMENTS
-    job = replace(job, wrapper=f"{WRAPPERS}:capture_first_steps", options=limits, preload=(WRAPPERS,))
+    options = finding.step, MAX_ELEMENTS, launcher.is_wide
+    job = replace(job, wrapper=f"{WRAPPERS}:capture_first_steps", options=options, preload=(WRAPPERS,))
     view = launcher.workspace.new_view("candidate-ops")
     found = watch_job(replace(job, view=view), launcher.timeout, keep_going=False, output=io.StringIO()).findings
     launcher.workspace.discard(view)

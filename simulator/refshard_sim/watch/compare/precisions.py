@@ -1,0 +1,78 @@
+"""One report from two precisions. Float32 shows the algebra sharply, and the script's own shows what it loses."""
+
+from dataclasses import replace
+from typing import TextIO
+
+from refshard.training.comparison import Caution, Comparison
+from refshard.training.wording import format_share
+from refshard_sim.capture.training.settings import Fact
+from refshard_sim.ranks.script import warm_up
+from refshard_sim.watch.compare.launching import Launcher
+from refshard_sim.watch.compare.planner import ReferenceFailsError, Result, compare_once
+from refshard_sim.watch.compare.request import Request
+
+_WIDENED = "The script ran with its 16-bit floats widened to float32, so that their rounding hides nothing."
+
+
+def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = None) -> Comparison:
+    warm_up(max(request.candidate.nproc, request.reference.nproc))
+    if request.precision == "both":
+        comparison = _in_both(launcher, request, output)
+    else:
+        launcher = replace(launcher, is_wide=request.precision == "wide")
+        comparison = compare_once(launcher, request, output).comparison
+        if launcher.has_seen(Fact.WIDENED):
+            comparison = _with_note(comparison, f"{_WIDENED} It did not run in its own precision.")
+    return comparison.strictly() if request.strict else comparison
+
+
+def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
+    widened, native = replace(launcher, is_wide=True), replace(launcher, prefix="native-")
+    try:
+        wide = compare_once(widened, request, output)
+    except ReferenceFailsError as error:
+        if not widened.has_seen(Fact.WIDENED):
+            raise
+        return _unwidened(compare_once(native, request, output), error.failure_text)
+    if not widened.has_seen(Fact.WIDENED):
+        return wide.comparison
+    if wide.comparison.findings and not wide.failure:
+        return _with_note(wide.comparison, _WIDENED)
+    widened.discard_all()
+    if wide.failure:
+        own = compare_once(native, request, output)
+        return own.comparison if own.failure else _unwidened(own, wide.failure.text)
+    return _joined(
+        wide.comparison, compare_once(native, replace(request, steps=wide.steps, hints=wide.hints)).comparison
+    )
+
+
+def _unwidened(own: Result, why: str) -> Comparison:
+    message = (
+        "The script fails with its 16-bit floats widened to float32, so it was judged in its own precision only, where "
+        f"an error of several percent can pass.\n{why}"
+    )
+    return replace(own.comparison, warnings=[Caution("not-widened", message), *own.comparison.warnings])
+
+
+def _joined(wide: Comparison, own: Comparison) -> Comparison:
+    """The widened runs have no finding."""
+    if own.findings:
+        agrees = "With its 16-bit floats widened to float32 the runs agree, so this comes of the script's precision."
+        return own if wide.inconclusive else _with_note(own, agrees)
+    if wide.inconclusive:
+        return _with_note(wide, _WIDENED)
+    if own.inconclusive:
+        message = (
+            f"in the script's own precision, {own.inconclusive}\nWith its 16-bit floats widened to float32 the runs "
+            "agree. To judge only that, pass --precision wide."
+        )
+        return replace(own, inconclusive=message)
+    within = f", where an error of {format_share(own.resolution.typical)} would show" if own.resolution else ""
+    known = {warning.kind for warning in wide.warnings}
+    warnings = [*wide.warnings, *(warning for warning in own.warnings if warning.kind not in known)]
+    return _with_note(replace(wide, warnings=warnings), f"{_WIDENED} The runs also agree in its own precision{within}.")
+
+
+def _with_note(comparison: Comparison, note: str) -> Comparison:
+    return replace(comparison, notes=[note, *comparison.notes])

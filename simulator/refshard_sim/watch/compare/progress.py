@@ -1,0 +1,25 @@
+"""Telling a user who waits what is being done."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TextIO
+
+_QUIET_SECONDS = 5.0
+
+
+class Progress:
+    """A line every few seconds, and none for a comparison that is over sooner."""
+
+    def __init__(self, stream: TextIO | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._stream, self._clock = stream, clock
+        self._started = self._last_said = clock()
+        self._lock = threading.Lock()
+
+    def tick(self, doing: Callable[[], str]) -> None:
+        """Call this often. Any thread may."""
+        with self._lock:
+            now = self._clock()
+            if self._stream and now - self._last_said >= _QUIET_SECONDS:
+                self._last_said = now
+                print(f"refshard: {now - self._started:.0f} s: {doing()}", file=self._stream, flush=True)

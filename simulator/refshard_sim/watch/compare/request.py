@@ -1,0 +1,30 @@
+"""What a user asks to have compared."""
+
+from dataclasses import dataclass
+
+from refshard.errors import InputError
+from refshard.text import quoted, suggestion
+from refshard.training.matching.hints import Hints
+from refshard.training.runs import check_steps
+from refshard_sim.ranks.script import Job
+
+PRECISIONS = ("both", "wide", "native")
+
+
+@dataclass(frozen=True)
+class Request:
+    candidate: Job
+    reference: Job
+    is_one_program: bool
+    steps: int | None
+    same_data: bool
+    precision: str
+    hints: Hints
+    strict: bool
+
+    def __post_init__(self) -> None:
+        check_steps(self.steps)
+        if self.precision not in PRECISIONS:
+            raise InputError(
+                f"Unknown precision {quoted(self.precision)}. {suggestion(str(self.precision), PRECISIONS)}"
+            )
