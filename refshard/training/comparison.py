@@ -77,6 +77,14 @@ class Caution(NamedTuple):
     """The first tensor that it is about."""
 
 
+class Obstacle(NamedTuple):
+    """Why there is no verdict, with a next step. The planner goes by `kind` to see whether another run would help."""
+
+    kind: str
+    message: str
+    name: str | None = None
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What one check has to say of two runs whose steps agree."""

@@ -1,28 +1,32 @@
 """The data that the candidate's ranks saw, put together for the reference."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from refshard.dtypes import Array
-from refshard.errors import UnavailableError
-from refshard.text import format_shape
+from refshard.training.joining import Padding, are_ragged, can_join, join, padding_in
 from refshard.training.matching.held import digest
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Call, Stored
+from refshard.training.records.schema import Stored
 
 Tensors: TypeAlias = dict[str, Stored]
 Stream: TypeAlias = tuple[int, list[Tensors]]
 """A rank, and what it saw, in order."""
-IGNORED_LABEL = -100
+T = TypeVar("T")
+_BATCHES_LOOKED_AT = 32
 
 
 class Source(Enum):
+    """Where the reference is given the ranks' data. The earlier that is, the more of its consumers it reaches."""
+
     LOADER = "its DataLoader's batches"
+    TENSORS = "the batches that it draws or cuts from its data"
     ARGUMENTS = "its top module's arguments"
 
 
@@ -38,12 +42,20 @@ class Feed:
     source: Source
     rounds: int
     """How many calls the reference makes for each one of a rank's. Each takes that share of the ranks' data."""
-    _known: dict[object, list[Stream]] = field(default_factory=dict, compare=False, repr=False)
+    is_first_only: bool = False
+    """Whether to give only the first rank's data, which shows how the loss depends on the size of a batch."""
+    growth: int = 1
+    """How many times larger a fed batch is than the script believes. It is 1 until that is known to matter."""
+    counts: frozenset[str] = frozenset()
+    """The sites at which the script divides by the size that it believes."""
+    rate_factor: float = 1.0
+    """For the learning rate, if the script scales that with the whole batch."""
+    _known: dict[object, list[Stream]] = field(default_factory=dict, compare=False, repr=False, init=False)
 
-    def batch(self, loader: int, index: int) -> dict[str, Array] | None:
+    def batch(self, loader: int, index: int) -> "Fed | None":
         return self._joined(self._batch_streams(loader), index)
 
-    def call(self, module: str, step: int, index: int) -> dict[str, Array] | None:
+    def call(self, module: str, step: int, index: int) -> "Fed | None":
         if step > self.record.steps:
             return None
         return self._joined(self._streams(lambda rank: _calls(self.record, rank, module, step)), index)
@@ -52,7 +64,7 @@ class Feed:
         """Whether the ranks' loader ran out where the reference's has given this many batches."""
         streams = self._batch_streams(loader)
         ends = self.record.headers[streams[0][0]].epoch_ends if streams else ()
-        return loader < len(ends) and given in (end * self._rounds(streams) for end in ends[loader])
+        return loader < len(ends) and given in (end * rounds_for(streams, self.rounds) for end in ends[loader])
 
     def loader_length(self, dataset: int, own: int) -> int:
         """The reference's loader is no longer than the ranks'."""
@@ -64,73 +76,94 @@ class Feed:
             self._known[loader] = self._streams(lambda rank: _batches(self.record, rank, loader))
         return self._known[loader]
 
-    def _rounds(self, streams: Sequence[Stream]) -> int:
-        return self.rounds if len(streams) % self.rounds == 0 else 1
-
     def _streams(self, seen_by: Callable[[int], list[Tensors]]) -> list[Stream]:
         """One for each set of ranks that saw the same."""
         streams: dict[object, Stream] = {}
         for rank in self.record.ranks:
             if seen := seen_by(rank):
-                first = tuple(digest(self.record.load(rank, each)) for each in seen[0].values())
+                first = tuple(digest(self.record.load(rank, stored)) for one in seen[:2] for stored in one.values())
                 streams.setdefault(first, (rank, seen))
-        return list(streams.values())
+        return list(streams.values())[: 1 if self.is_first_only else None]
 
-    def _joined(self, streams: Sequence[Stream], index: int) -> dict[str, Array] | None:
-        rounds = self._rounds(streams)
-        at, turn = divmod(index, rounds)
-        share = len(streams) // rounds
-        chosen = [(rank, seen[at]) for rank, seen in streams[turn * share : (turn + 1) * share] if at < len(seen)]
+    def _joined(self, streams: Sequence[Stream], index: int) -> "Fed | None":
+        at, share = turn_of(streams, self.rounds, index)
+        chosen = [(rank, seen[at]) for rank, seen in share if at < len(seen)]
         if not chosen:
             return None
         keys = [key for key in chosen[0][1] if all(key in tensors for _, tensors in chosen)]
         loaded = {key: [self.record.load(rank, tensors[key]) for rank, tensors in chosen] for key in keys}
-        count = next((len(arrays[0]) for arrays in loaded.values() if arrays[0].ndim), 1)
-        return {key: _join(key, arrays, count) for key, arrays in loaded.items()}
+        samples = min((len(arrays[0]) for arrays in loaded.values() if _vary(arrays) and arrays[0].ndim), default=0)
+        fed = Fed({})
+        for key, arrays in loaded.items():
+            padding = functools.partial(self._padding, streams, key)
+            # What all ranks have alike, and not once for each sample, is a mask or a table of theirs.
+            if not _vary(arrays) and (arrays[0].shape[:1] != (samples,) and not key.startswith("(target")):
+                fed.arrays[key] = arrays[0]
+            elif can_join(arrays):
+                fed.arrays[key] = join(arrays, padding)
+                fed.is_guessed |= are_ragged(arrays) and not padding().is_known
+            else:
+                fed.is_guessed = True
+        return fed
+
+    def _padding(self, streams: Sequence[Stream], key: str) -> Padding:
+        found = ((rank, tensors.get(key)) for rank, seen in streams for tensors in seen[:_BATCHES_LOOKED_AT])
+        return padding_in(self.record.load(rank, stored) for rank, stored in found if stored)
+
+
+@dataclass
+class Fed:
+    arrays: dict[str, Array]
+    is_guessed: bool = False
+    """Whether a padding had to be made up, or a value that is one for each rank could not be joined."""
+
+
+def rounds_for(streams: Sequence[object], rounds: int) -> int:
+    return rounds if len(streams) % rounds == 0 else 1
+
+
+def turn_of(streams: Sequence[T], rounds: int, index: int) -> tuple[int, Sequence[T]]:
+    """The streams that the reference's n-th batch is made of, and which of their batches."""
+    rounds = rounds_for(streams, rounds)
+    (at, turn), share = divmod(index, rounds), len(streams) // rounds
+    return at, streams[turn * share : (turn + 1) * share]
+
+
+def _vary(arrays: Sequence[Array]) -> bool:
+    return not all(np.array_equal(array, arrays[0]) for array in arrays[1:])
 
 
 def _batches(record: Record, rank: int, loader: int) -> list[Tensors]:
-    steps = (record.step(step)[rank] for step in range(1, record.steps + 1))
-    return [batch.tensors for step in steps for batch in step.batches if batch.loader == loader]
+    return [batch.tensors for part in record.parts_of(rank) for batch in part.batches if batch.loader == loader]
 
 
 def _calls(record: Record, rank: int, module: str, step: int) -> list[Tensors]:
     calls = [call for call in record.step(step)[rank].calls if call.module == module]
-    seen = [call.arguments | {target_key(at): each for at, each in enumerate(call.targets)} for call in calls]
+    seen = [call.arguments | {target_key(at): stored for at, stored in enumerate(call.targets)} for call in calls]
     return list(filter(None, seen))
 
 
-def _join(key: str, arrays: Sequence[Array], samples: int) -> Array:
-    """Along the first dim. What all ranks have alike, and not once for each sample, is a mask or a table of theirs."""
-    first = arrays[0]
-    is_alike = all(np.array_equal(each, first) for each in arrays)
-    if is_alike and (not first.ndim or (len(first) != samples and not key.startswith("(target"))):
-        return first
-    if any(each.ndim != first.ndim or not each.ndim for each in arrays):
-        raise UnavailableError(
-            f"--same-data cannot join the ranks' values of {key}, of shape {format_shape(first.shape)}. Let the "
-            "reference accumulate one microbatch for each rank, through --reference-args."
-        )
-    longest = np.max([each.shape for each in arrays], axis=0)
-    fill = IGNORED_LABEL if first.dtype.kind == "i" and ("label" in key or "target" in key) else 0
-    padding = [[(0, 0), *((0, most - own) for own, most in zip(each.shape[1:], longest[1:]))] for each in arrays]
-    return np.concatenate([np.pad(each, pad, constant_values=fill) for each, pad in zip(arrays, padding)])
+def count_rounds(reference: Record, candidate: Record) -> int:
+    """How many calls the reference makes in its first step for each one of a rank's."""
+    ours, theirs = map(_calls_with_data, (candidate, reference))
+    return theirs // ours if ours and theirs > ours and theirs % ours == 0 else 1
 
 
 def feeds(reference: Record, candidate: Record) -> Iterator[Feed]:
-    """The ways in which the reference can be fed, judging by its own first step. The first is the surer."""
+    """The ways in which the reference can be fed, judging by its own first step. The first is the surest."""
     if not (reference.steps and candidate.steps):
         return
-    ours, theirs = (max(len(_with_data(part.calls)) for part in record.step(1)) for record in (candidate, reference))
-    rounds = theirs // ours if ours and theirs > ours and theirs % ours == 0 else 1
+    rounds, parts = count_rounds(reference, candidate), candidate.step(1)
     if all(any(part.batches for part in record.step(1)) for record in (reference, candidate)):
         yield Feed(candidate, Source.LOADER, rounds)
-    if ours and theirs:
+    if any(part.inputs for part in parts):
+        yield Feed(candidate, Source.TENSORS, rounds)
+    if _calls_with_data(candidate) and _calls_with_data(reference):
         yield Feed(candidate, Source.ARGUMENTS, rounds)
 
 
-def _with_data(calls: Sequence[Call]) -> list[Call]:
-    return [call for call in calls if call.arguments]
+def _calls_with_data(record: Record) -> int:
+    return max(sum(bool(call.arguments) for call in part.calls) for part in record.step(1))
 
 
 def is_at_an_epochs_end(record: Record, step: int) -> bool:

@@ -47,6 +47,8 @@ class Runs:
     """The reference again, undisturbed."""
     with_dropout: Record | None = None
     """The candidate again, with dropout left on."""
+    fed_one_rank: Record | None = None
+    """The reference again, fed only the first rank's data."""
     is_one_program: bool = False
     """Whether both are known to be one script with the same arguments."""
     reference_failure: Failure | None = None

@@ -1,39 +1,27 @@
 """Whether a difference could be of our own making: from a guess about the start, the samples or a layout."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from refshard.numerics.rounding import unit_roundoff
 from refshard.training.alignment import Alignment
-from refshard.training.feeding import Source
+from refshard.training.comparison import Obstacle
+from refshard.training.deciding.fed_doubts import other_draws, schedule_by_samples, stale_count, unfed_data
 from refshard.training.matching.hints import pattern_for
 from refshard.training.matching.wholes import Basis, Whole
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.runs import Runs
-from refshard.training.wording import format_module, format_names, format_share
+from refshard.training.wording import format_names, format_share
 
 SHARP, BLUNT = 1e-3, 0.5
 """Relative allowances: one within which no other samples come, and one within which almost anything does."""
-WHOLE_BATCH = (
-    "Give the reference the ranks' whole batch: with --reference-args, if an argument sets its size, or by drawing one "
-    "batch for all ranks and giving each its slice."
-)
-
-
-class Obstacle(NamedTuple):
-    """Why there is no verdict, with a next step. The planner goes by `kind` to see whether another run would help."""
-
-    kind: str
-    message: str
-    name: str | None = None
 
 
 def sharper(runs: Runs) -> str:
     """The way to a smaller allowance."""
     if runs.is_narrow:
-        return "Run the script in float32, where rounding is far smaller."
+        return "In float32, as under --precision wide, rounding is far smaller."
     if not runs.jittered:
         return "Record the reference again with --jitter and pass that as --noise, which measures the rounding."
     if runs.roundoff > unit_roundoff("float64"):
@@ -60,13 +48,17 @@ def start_obstacle(alignment: Alignment) -> Obstacle | None:
 def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
     """`gaps` are those that differ at this step. There are none if it is the outputs that do."""
     if gaps and all(gap.kind in ("parameter", "optimizer-state") for gap in gaps):
-        return own_randomness(measurements) or _guessed_order(measurements, gaps)
+        is_schedule = schedule_by_samples(measurements, gaps)
+        return own_randomness(measurements) or is_schedule or _guessed_order(measurements, gaps)
+    # Replicas that part are wrong, whatever they have drawn.
+    has_parted = any(gap.drift and gap.mismatch and not gap.mismatch.is_harmless for gap in gaps)
     return (
         other_samples(measurements, step)
         or own_randomness(measurements)
         or _redrawn(measurements, step)
-        or _random_modules(measurements, step)
-        or _unfed_labels(measurements, step)
+        or (None if has_parted else other_draws(measurements, step))
+        or unfed_data(measurements, step, gaps)
+        or stale_count(measurements, gaps)
         or _guessed_order(measurements, gaps)
         or _guessed_blocks(measurements, step)
         or _unseen_samples(measurements, step, gaps)
@@ -117,42 +109,6 @@ def _redrawn(measurements: Measurements, step: int) -> Obstacle | None:
         f"ranks alike just before that, or pass --steps {measurements.runs.candidate.taken_through(step - 1)}."
     )
     return Obstacle("start", message)
-
-
-def _random_modules(measurements: Measurements, step: int) -> Obstacle | None:
-    """Dropout is off, but a script may draw other random numbers, which no two plans draw alike."""
-    runs = measurements.runs
-    records = (record for record in (runs.reference, runs.candidate, *runs.jittered) if step <= record.steps)
-    drawing = [module for record in records for part in record.step(step) for module in part.random_modules]
-    theirs, ours = (record.step(step)[0].drawn_to for record in (runs.reference, runs.candidate))
-    if not drawing and not (theirs and theirs != ours):
-        return None
-    trace = measurements.trace(step)
-    parting = trace.forward
-    if parting is not None and not parting.is_explained:
-        where = format_module(parting.module or "")
-    elif not drawing and trace.parts_at_the_loss:
-        where = "the loss"
-    else:
-        return None
-    who = (
-        f"{format_module(drawing[0])} draws random numbers in its forward pass"
-        if drawing
-        else "the script draws random numbers between its modules"
-    )
-    message = f"{who}, and the runs part at {where}. Turn that noise off in both runs."
-    return Obstacle("randomness", message)
-
-
-def _unfed_labels(measurements: Measurements, step: int) -> Obstacle | None:
-    """A loss that is written by hand has labels that are out of a feed's reach, and differs for that reason alone."""
-    runs = measurements.runs
-    calls = [call for part in runs.candidate.step(step) for call in part.calls]
-    if not runs.feed or runs.feed.source is Source.LOADER or any(call.targets for call in calls):
-        return None
-    if not measurements.trace(step).parts_at_the_loss:
-        return None
-    return Obstacle("samples", "the reference's labels could not be fed.")
 
 
 def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from refshard.text import counted
 from refshard.training.alignment import has_overflowed
-from refshard.training.comparison import Finding, Parting
-from refshard.training.deciding.doubts import Obstacle
+from refshard.training.comparison import Finding, Obstacle, Parting
 from refshard.training.feeding import is_at_an_epochs_end
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.gaps import Gap

@@ -11,6 +11,7 @@ from refshard.training.comparison import relative
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.allowances import largest_in_module, root_count, settle_noise
 from refshard.training.measuring.gaps import Gap, Tensor
+from refshard.training.measuring.growth import Growth
 from refshard.training.measuring.outputs import Output, outputs_of
 from refshard.training.measuring.patterns import Explanation, Suspect, divisors_of
 from refshard.training.measuring.replicas import Reduction, reduction_of, with_replicas_judged
@@ -50,6 +51,10 @@ class Measurements:
         is_measured = self.alignment.last_step and self.alignment.is_start_shared
         has_updates = self.runs.reference.has_updates or self.runs.candidate.has_updates
         return outputs_of(self.trace(1)) if is_measured and not has_updates else []
+
+    @cached_property
+    def growth(self) -> Growth:
+        return Growth(self.alignment)
 
     def trace(self, step: int) -> Trace:
         if step not in self._traces:

@@ -26,6 +26,8 @@ class SeenCall(NamedTuple):
 
     module: str
     tensors: dict[str, Array]
+    turn: int
+    """Which of its rank's calls it is."""
 
     @property
     def samples(self) -> Array:
@@ -60,6 +62,15 @@ class Data:
         is_cut = {each.shape[1:] for each in ours}.isdisjoint(other.shape[1:] for other in theirs)
         is_every_row = sum(len(each) for each in ours if each.ndim) > sum(len(each) for each in theirs if each.ndim)
         return is_cut and is_every_row and not extra and values.total() >= lacking.total()
+
+    @cached_property
+    def is_in_the_ranks_order(self) -> bool:
+        """Whether the reference has rank 0's first microbatch, then rank 1's, and so on."""
+        ours, theirs = (
+            [digest(row) for samples in _unique(sorted(calls, key=lambda call: call.turn)) for row in samples]
+            for calls in (self.candidate, self.reference)
+        )
+        return ours == theirs != []
 
     def differs_by_fewer_than(self, count: int) -> bool:
         """Whether one run has all of the other's samples, and fewer than this many more."""
@@ -99,13 +110,34 @@ def data_of(matching: Matching, reference: Record, step: int, most_calls: int | 
     ran = [module for part in reference.step(step) for call in part.calls for module in call.modules]
     entry = next((module for module in ran if module in owners), None)
     theirs = _seen(reference, step, entry, None)
-    first_key = next(iter(theirs[0].tensors)) if theirs else None
     ours = _seen(matching.candidate, step, entry, matching.modules, most_calls)
     ours = ours or _seen(matching.candidate, step, None, None, most_calls)
-    for at, call in enumerate(ours):
-        if first_key in call.tensors:
-            ours[at] = SeenCall(call.module, {first_key: call.tensors[first_key]} | call.tensors)
+    key = _key_of_samples(theirs[0], ours, matching.candidate) if theirs else ""
+    theirs, ours = (
+        [
+            call._replace(tensors={key: call.tensors[key]} | call.tensors) if key in call.tensors else call
+            for call in calls
+        ]
+        for calls in (theirs, ours)
+    )
     return Data(theirs, ours)
+
+
+def _key_of_samples(call: SeenCall, ours: Sequence[SeenCall], candidate: Record) -> str:
+    """The argument that tells samples apart best. A table or a mask stays as it is, and classes repeat."""
+    keys = [key for key in call.tensors if key != TARGET]
+    if len(keys) == 1 or keys[0].endswith("input_ids"):
+        return keys[0]
+    calls = [one for step in range(1, min(2, candidate.steps) + 1) for one in candidate.step(step)[0].calls[:1]]
+
+    def merit(key: str) -> tuple[bool, bool, bool, int]:
+        over_steps = {digest(candidate.load(0, one.arguments[key])) for one in calls if key in one.arguments}
+        over_ranks = {digest(one.tensors[key]) for one in ours if key in one.tensors}
+        values = call.tensors[key]
+        is_new = len(over_steps) > 1
+        return is_new, (is_new or len(calls) < 2) and len(over_ranks) > 1, values.ndim > 1, len(_rows([values]))
+
+    return max(keys, key=merit)
 
 
 def _seen(
@@ -113,12 +145,12 @@ def _seen(
 ) -> list[SeenCall]:
     found: dict[object, SeenCall] = {}
     for rank, part in enumerate(record.step(step)):
-        for call in part.calls[:most_calls]:
+        for turn, call in enumerate(part.calls[:most_calls]):
             ran = (names.translate(rank, module) if names else module for module in call.modules)
             if call.arguments and (entry is None or entry in ran):
                 tensors = _load(record, rank, call)
                 key = tuple((name, each.shape, digest(each)) for name, each in tensors.items())
-                found |= {key: SeenCall(call.module, tensors)} if tensors else {}
+                found |= {key: SeenCall(call.module, tensors, turn)} if tensors else {}
     return list(found.values())
 
 

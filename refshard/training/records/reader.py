@@ -21,6 +21,7 @@ from refshard.training.records.decoding import decode
 from refshard.training.records.schema import (
     FORMAT,
     START,
+    TAIL,
     VERSION,
     Header,
     Step,
@@ -104,6 +105,10 @@ class Record:
                 for file in files
             ]
         return self._channels[name]
+
+    def parts_of(self, rank: int) -> list[Step]:
+        """One rank's part of every step, and of what came after the last."""
+        return [*(self.step(step)[rank] for step in range(1, self.steps + 1)), *self.channel(TAIL, Step)[rank]]
 
     @property
     def start(self) -> list[Step]:

@@ -1,10 +1,12 @@
 """What a record's JSON files say. notes/reference/training-records.md describes the format."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 FORMAT = "refshard training record"
 VERSION = 1
+TAIL = "tail"
+"""The channel of what a rank takes in after its last step, as for an evaluation."""
 START = 0
 """The step whose values are those before any update."""
 
@@ -105,6 +107,8 @@ class Update:
     """Whether a gradient scaler found infinities here."""
     is_skipped: bool = False
     """Whether the scaler skipped the update. A run that follows another skips where that one did."""
+    base_rate: str = ""
+    """The learning rate that the optimizer was built with."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +144,7 @@ class Call:
 
     module: str
     arguments: dict[str, Stored] = field(default_factory=dict)
-    """The tensors that need no gradient."""
+    """The tensors that are data, or need no gradient."""
     modules: list[str] = field(default_factory=list)
     """Every module that it ran, itself included, in order."""
     targets: list[Stored] = field(default_factory=list)
@@ -153,6 +157,71 @@ class Batch:
 
     loader: int
     tensors: dict[str, Stored]
+
+
+class Kind:
+    """How an input is made."""
+
+    DRAWN, PERMUTED = DRAWS = "drawn", "permuted"
+    PICKED = "picked"
+    """Cut from other data, or put together from it."""
+    IMPORTED = "imported"
+    """From numpy or a list."""
+    FILLED = "filled"
+
+
+class Given:
+    """What a run that follows another has of that one's input."""
+
+    OWN = ""
+    ALIKE = "alike"
+    """The values that all ranks had."""
+    JOINED = "joined"
+    """The ranks' values, in their order along the first dim."""
+    REPEATED = "repeated"
+    """The values that all ranks had, once for each rank's batch."""
+    GUESSED = "guessed"
+    """The ranks' values, in an order or with a padding that may not be the script's."""
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """One call of an op, named so that another run of the script can find its own."""
+
+    kind: str
+    site: str
+    place: Place | None
+    settings: str
+    """A draw's bounds, mean and the like."""
+    after: int
+    """The last step in which an optimizer has had its turn."""
+    index: int
+    """Among the calls at this site since then."""
+    total: int
+    """Among all the calls at this site."""
+    is_early: bool
+    """Whether training has yet to begin."""
+
+    def of_item(self, at: int) -> "Occasion":
+        """For an op that gives a list."""
+        return replace(self, site=f"{self.site} [{at}]")
+
+
+@dataclass(frozen=True)
+class Input:
+    """Random numbers, or data that the script has cut out, on their way to the model or its loss."""
+
+    occasion: Occasion
+    value: Stored
+    given: str
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """A number that the script divides a loss or a gradient by."""
+
+    place: Place | None
+    value: str
 
 
 @dataclass
@@ -176,6 +245,11 @@ class Step:
     activations: list[Activation] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)
+    divisors: dict[str, Divisor] = field(default_factory=dict)
+    """The first at each site."""
+    is_feed_guessed: bool = False
+    """Whether a batch was given that may not be what the script would have made, or a draw was too large to record."""
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """This rank's process groups. One that has no name is keyed `#0`, `#1`..."""
     random_modules: list[str] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Torch's private parts that recording a training run needs: module calls, FSDP's shards, and process groups."""
 
+import contextlib
 import functools
 import re
 import traceback
@@ -97,6 +98,13 @@ def keep_mode(mode: TorchDispatchMode, is_on: bool) -> None:
             _pop_mode()
         for active in [mode, *users] if is_on else [active for active in users if active is not mode]:
             _push_mode(active)
+
+
+@contextlib.contextmanager
+def out_of_sight(ops: bool = True) -> Iterator[None]:
+    """Of function modes and, with `ops`, of dispatch modes too."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch() if ops else contextlib.nullcontext():
+        yield
 
 
 def is_in_backward() -> bool:

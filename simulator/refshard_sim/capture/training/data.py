@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from refshard.dtypes import Array
-from refshard.training.feeding import Feed, Source, target_key
+from refshard.training.feeding import Fed, Feed, Source, target_key
 from refshard.training.records.schema import Batch, Call, Step, Stored
 from refshard_sim.capture.training.modules import wrapped_by
 from refshard_sim.capture.training.nests import tensors_in, with_tensors
@@ -27,7 +27,7 @@ class Data:
     """Each method returns what the script is to go on with."""
 
     def __init__(self, feed: Feed | None) -> None:
-        self._loader_feed = feed if feed and feed.source is Source.LOADER else None
+        self._loader_feed = feed if feed and feed.source is not Source.ARGUMENTS else None
         self._argument_feed = feed if feed and feed.source is Source.ARGUMENTS else None
         self._datasets: list[object] = []
         self._measured: list[object] = []
@@ -65,14 +65,17 @@ class Data:
     def batch(self, dataset: object, batch: Any, step: Step, store: Store) -> Any:
         loader = self._loader(dataset)
         index = self._next(loader)
-        if self._loader_feed and (arrays := self._loader_feed.batch(loader, index)):
-            batch = with_tensors(batch, arrays)
+        if self._loader_feed and (fed := self._loader_feed.batch(loader, index)):
+            batch = with_tensors(batch, fed.arrays)
+            step.is_feed_guessed |= fed.is_guessed
         step.batches.append(Batch(loader, _stored(batch, store)))
         return batch
 
     def arguments(
-        self, module: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], number: int, store: Store
+        self, module: nn.Module, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], number: int, store: Store
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For the step's latest call. `store` gives None for what is no data."""
+        call = step.calls[-1]
         while (inner := wrapped_by(module)) is not None:
             module = inner
         names = [
@@ -81,8 +84,9 @@ class Data:
         ]
         named = dict(zip(names, args)) | kwargs
         if self._argument_feed:
-            self._fed = self._argument_feed.call(call.module, number, self._next((call.module, number))) or {}
-            named = with_tensors(named, self._fed)
+            fed = self._argument_feed.call(call.module, number, self._next((call.module, number))) or Fed({})
+            self._fed, named = fed.arrays, with_tensors(named, fed.arrays)
+            step.is_feed_guessed |= fed.is_guessed
         call.arguments = _stored(named, store)
         return tuple(named[name] for name in names[: len(args)]), {name: named[name] for name in kwargs}
 
@@ -96,8 +100,8 @@ class Data:
 
 
 def _stored(value: Any, store: Store) -> dict[str, Stored]:
-    found = {path: store(tensor) for path, tensor in tensors_in(value) if not tensor.requires_grad}
-    return {path: each for path, each in found.items() if each}
+    found = {path: store(tensor) for path, tensor in tensors_in(value)}
+    return {path: stored for path, stored in found.items() if stored}
 
 
 def _position(dataset: object, seen: list[object]) -> int:

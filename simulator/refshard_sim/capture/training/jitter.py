@@ -38,7 +38,6 @@ class JitterMode(TorchDispatchMode):
         self.is_active = False
         self.is_in_optimizer = False
         self.has_met_choices = False
-        self.draws = 0
         self._jitter = jitter
         self._offsets = random.Random(jitter.seed)
         generator = torch.Generator().manual_seed(jitter.seed)
@@ -55,7 +54,6 @@ class JitterMode(TorchDispatchMode):
         if DTensor in types or ASYNC_TENSOR in types:
             return NotImplemented
         kind = self._kind(op) if self.is_active else ""
-        self.draws += kind == "draw"
         if kind == "choice" and _is_plain_float(args[0]) and args[0].numel() > 1:
             self.has_met_choices = True
             args = (self._tipped(args[0], in_place=op._schema.is_mutable), *args[1:])
@@ -76,7 +74,6 @@ class JitterMode(TorchDispatchMode):
             is_sum = name in _SUMS or any(family in name for family in _SUM_FAMILIES)
             is_choice = op.__name__.partition(".")[0].strip("_") in _CHOICES
             kind = "sum" if is_sum else "choice" if is_choice else "cast" if name in _CASTS else ""
-            kind = kind or ("draw" if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) else "")
             self._kinds[op] = kind if getattr(op, "namespace", None) == "aten" else ""
         return self._kinds[op]
 

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from refshard.training.following import Leader
-from refshard.training.records.schema import FORMAT, START, VERSION, Header, Origin, Step
+from refshard.training.records.schema import FORMAT, START, TAIL, VERSION, Header, Origin, Step
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.snapshots import DTYPE_NAMES
 from refshard_sim.bridge.training import process_groups
@@ -73,7 +73,7 @@ class Journal:
         """As the open step's first call began."""
         self.before_complete: list[Callable[[], None]] = []
         """For channels that have something left to write."""
-        self.is_start_final = self.is_complete = False
+        self.is_start_final = self.is_complete = self.is_guarded = False
         self._start, self._is_start_written = Step(), False
         self._previous: Step | None = None
         """The step before, while its weights may still be on their way."""
@@ -107,6 +107,7 @@ class Journal:
     def guard(self) -> Iterator[None]:
         """Our own work: a fault in it is not the script's, and it is not disturbed."""
         was_active = bool(self.jitter and self.jitter.is_active)
+        was_guarded, self.is_guarded = self.is_guarded, True
         try:
             if self.jitter:
                 self.jitter.is_active = False
@@ -114,7 +115,8 @@ class Journal:
         except Exception as error:
             self.is_complete = True  # Leaving must not pass for the script's own end.
             self.host.fail(error)
-        if self.jitter:
+        self.is_guarded = was_guarded
+        if self.jitter and not was_guarded:
             self.jitter.is_active = was_active or bool(self.weights.slots)
 
     def note_type(self, dtype: torch.dtype) -> None:
@@ -201,6 +203,8 @@ class Journal:
             last.values = {name: stored for name, stored in last.values.items() if name not in pending}
             last.late, last.touched_last = sorted(pending), sorted(self._unusual)
             self.writer.write_step(self.number - 1, last)
+        if self.step is not self._previous and (self.step.batches or self.step.inputs):
+            self.writer.append(TAIL, Step(batches=self.step.batches, inputs=self.step.inputs))
         self._write_header(final_step=self.number - 1)
         self._complete()
 

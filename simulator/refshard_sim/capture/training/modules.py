@@ -54,11 +54,17 @@ def variable_name(value: object) -> str | None:
     return next((name for name, found in script_variables() if found is value and name != "self"), None)
 
 
-def caller() -> Place | None:
-    """The innermost line of the script that is running."""
+def script_frame() -> FrameType | None:
+    """The innermost that is neither torch's nor ours."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and is_hidden(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def caller() -> Place | None:
+    """The innermost line of the script that is running."""
+    frame = script_frame()
     return frame and Place(frame.f_code.co_filename, frame.f_lineno)
 
 

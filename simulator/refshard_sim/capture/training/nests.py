@@ -35,9 +35,9 @@ def with_tensors(value: Any, arrays: Mapping[str, Array], path: tuple[str, ...] 
     """A copy of `value` with other tensors at these paths, each on the device and in the dtype of the old one."""
     if isinstance(value, torch.Tensor):
         array = arrays.get(".".join(path))
-        return (
-            value if array is None or type(value) is not torch.Tensor else to_torch(array).to(value.device, value.dtype)
-        )
+        if array is None or type(value) is not torch.Tensor:
+            return value
+        return to_torch(array).to(value.device, value.dtype).requires_grad_(value.requires_grad)
     children = _children(value) if len(path) < _MOST_DEPTH else []
     new = {key: with_tensors(child, arrays, (*path, str(key))) for key, child in children}
     if all(new[key] is child for key, child in children):

@@ -67,7 +67,7 @@ class Optimizers:
     def record_gradients(self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool) -> None:
         kind = type(optimizer)
         may_reduce = not getattr(kind.step, "__module__", "").startswith("torch.optim")
-        update = Update(caller(), {}, (), kind.__name__, may_reduce, has_overflowed, is_skipped)
+        update = Update(caller(), {}, (), kind.__name__, may_reduce, has_overflowed, is_skipped, _base_rate(optimizer))
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
         settings: dict[int, dict[str, str]] = {}
         for group, tensor, slot, link in self._linked(optimizer):
@@ -133,6 +133,14 @@ def is_wrapper(optimizer: Optimizer) -> bool:
     """One that steps other optimizers may still reduce, unscale or clip the gradients first."""
     values = [item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value])]
     return any(isinstance(value, Optimizer) and value is not optimizer for value in values)
+
+
+def _base_rate(optimizer: Optimizer) -> str:
+    """That of its first group, before any schedule."""
+    group = next(iter(optimizer.param_groups), {})
+    is_one_group = len(optimizer.param_groups) == 1
+    rate = group.get("initial_lr", getattr(optimizer, "defaults", {}).get("lr") if is_one_group else group.get("lr"))
+    return _format_setting(rate) if isinstance(rate, float) or torch.is_tensor(rate) else ""
 
 
 def _gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -11,13 +11,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
-from refshard.training.records.schema import START, Call
+from refshard.training.records.schema import START, Call, Stored
 from refshard_sim.bridge.training import (
     initialise_lazily,
     intercept,
     is_in_backward,
     is_inferring_shapes,
     is_lazy_module,
+    keep_mode,
     on_batch,
     on_module_call,
 )
@@ -27,6 +28,7 @@ from refshard_sim.capture.training.channels.masks import record_masks
 from refshard_sim.capture.training.channels.saved import record_saved
 from refshard_sim.capture.training.channels.split import record_split
 from refshard_sim.capture.training.data import LOSSES
+from refshard_sim.capture.training.inputs import Inputs
 from refshard_sim.capture.training.journal import Host, Journal
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.capture.training.origins import Origins
@@ -47,6 +49,7 @@ class Recorder:
         self._journal = Journal(recording, host)
         self._weights = self._journal.weights
         self._stepping = Stepping(self._journal, lambda: self._take_in(None))
+        self._inputs = Inputs(self._journal, lambda: not self._stack and self._stepping.current is None)
         self._path_rates: dict[str, float] = {}
         self._stack: list[str | None] = []
         self._is_in_loss = False
@@ -69,12 +72,13 @@ class Recorder:
         self._stepping.install()
         for record_channel in (record_logged, record_masks, record_saved, record_split):
             record_channel(journal)
+        keep_mode(self._inputs, journal.recording.traces_inputs)
         if journal.recording.traces_origins:
             journal.origins = Origins()
             journal.trace_origins(True)
             nn.modules.module.register_module_parameter_registration_hook(self._new_parameter)
         if journal.jitter:
-            journal.jitter.__enter__()
+            keep_mode(journal.jitter, True)
 
     def finish(self) -> None:
         """The script has ended well."""
@@ -114,9 +118,11 @@ class Recorder:
             if not is_top:
                 name = None if self._stack[0] is None else self._weights.models.name_of(module)
             elif (name := self._enter_model(module)) is not None:
-                journal.step.calls.append(call := Call(name))
-                store = journal.activations.store
-                args, kwargs = journal.data.arguments(module, call, args, kwargs, journal.number, store)
+                journal.step.calls.append(Call(name))
+                self._inputs.meet_model((args, kwargs))
+                args, kwargs = journal.data.arguments(module, journal.step, args, kwargs, journal.number, self._store)
+            elif journal.is_recording:
+                self._inputs.meet_model((args, kwargs))
         # A wrapper has the name of the module inside it, and stands for it.
         is_recorded = name not in self._stack[-1:]
         self._stack.append(name)
@@ -130,6 +136,10 @@ class Recorder:
             return self._recorded(name, is_top, functools.partial(original, module), args, kwargs)
         finally:
             self._stack.pop()
+
+    def _store(self, argument: torch.Tensor) -> Stored | None:
+        is_data = not argument.requires_grad or self._inputs.is_data(argument)
+        return self._journal.activations.store(argument) if is_data else None
 
     def _materialise(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A lazy module's parameters are made, recorded and given before its first use of them."""
@@ -155,8 +165,8 @@ class Recorder:
         return result
 
     def _draws_so_far(self) -> tuple[bytes, int]:
-        """A disturbed run sees every op, and so also the draws from a script's own generators."""
-        return randomness.generator_state(), self._journal.jitter.draws if self._journal.jitter else 0
+        """A run that traces its inputs also sees the draws from a script's own generators."""
+        return randomness.generator_state(), self._inputs.draws
 
     def _note_dropout(self, rate: float) -> None:
         step = self._journal.step
@@ -211,6 +221,7 @@ class Recorder:
     def _record_start(self, new: Sequence[Slot]) -> None:
         if new:
             self._keep_every_path()
+            self._inputs.add_weights(tensor for slot in new if (tensor := slot.tensor()) is not None)
             self._journal.record_start(new)
 
     def _keep_every_path(self) -> None:
@@ -223,9 +234,15 @@ class Recorder:
         journal.host.note_progress()
         if not journal.is_recording:
             return next_batch()
-        batch = journal.data.fetch(dataset, next_batch)
+        was_paused, self._inputs.is_paused = self._inputs.is_paused, True
+        try:
+            batch = journal.data.fetch(dataset, next_batch)
+        finally:
+            self._inputs.is_paused = was_paused
         with journal.guard():
-            return journal.data.batch(dataset, batch, journal.step, journal.activations.store)
+            batch = journal.data.batch(dataset, batch, journal.step, journal.activations.store)
+            self._inputs.add_data(batch)
+        return batch
 
     def _loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         journal = self._journal

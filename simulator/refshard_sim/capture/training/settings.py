@@ -38,6 +38,7 @@ class Recording:
     jitter: Jitter | None = None
     keeps_dropout: bool = False
     traces_origins: bool = False
+    traces_inputs: bool = False
     is_wide: bool = False
     """Whether the script's bfloat16 and float16 are to be float32."""
     may_be_killed: bool = False

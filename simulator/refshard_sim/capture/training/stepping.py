@@ -25,6 +25,7 @@ class Stepping:
         self.living: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.current: Optimizer | None = None
         """The optimizer whose step is running."""
+        self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._overflowed: set[int] = set()
         self._skipped: set[int] = set()
         """Fused optimizers that are about to be called, only to do nothing."""
@@ -102,11 +103,20 @@ class Stepping:
         journal = self._journal
         if not (journal.is_complete or self._has_stepped(optimizer)):
             with journal.guard():
+                self._scale_rates(optimizer)
                 self._receive_gradients(optimizer, is_skipped=False)
         if journal.is_complete:
             journal.host.stop()
         if journal.jitter:
             journal.jitter.is_in_optimizer = True
+
+    def _scale_rates(self, optimizer: Optimizer) -> None:
+        """Only for the length of the step, since schedules work from the rate that they left."""
+        following = self._journal.recording.following
+        if following and following.feed and following.feed.rate_factor != 1:
+            self._own_rates = [(group, group["lr"]) for group in optimizer.param_groups if "lr" in group]
+            for group, rate in self._own_rates:
+                group["lr"] = rate * following.feed.rate_factor
 
     def _receive_gradients(self, optimizer: Optimizer, is_skipped: bool) -> None:
         journal = self._journal
@@ -129,6 +139,8 @@ class Stepping:
         if optimizer is not self.current:
             return
         self.current = None
+        while self._own_rates:
+            group, group["lr"] = self._own_rates.pop()
         if self._journal.jitter:
             self._journal.jitter.is_in_optimizer = False
         with self._journal.guard():

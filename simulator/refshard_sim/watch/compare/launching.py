@@ -89,15 +89,15 @@ class Launcher:
             self.workspace.discard(run.view)
 
     def _launch_in(self, view: View, spec: RunSpec, output: TextIO | None = None) -> Run:
-        traces_origins = spec.jitter is None and not spec.keeps_dropout
         recording = Recording(
             view.record_folder,
             spec.steps,
             spec.following,
             spec.jitter,
             spec.keeps_dropout,
-            traces_origins,
-            self.is_wide,
+            traces_origins=spec.jitter is None and not spec.keeps_dropout,
+            traces_inputs=not spec.keeps_dropout,
+            is_wide=self.is_wide,
         )
         preload = (WRAPPERS, *spec.job.preload)
         job = replace(spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=recording, preload=preload)

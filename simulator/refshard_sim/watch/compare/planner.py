@@ -2,12 +2,13 @@
 
 always                               the reference for one step, which shows what its tensors are
                                      the candidate, untouched
-                                     the reference following it, and again with its rounding disturbed
-dropout on ranks that share samples  the candidate for one step with dropout on
+                                     the reference following it, and beside that with its rounding disturbed
+dropout                              the candidate for two steps with dropout on
 more noise than the dtype explains   the reference again, undisturbed
 a difference with no pattern         the reference twice more, with near ties tipped
-other samples                        the reference fed the candidate's
 a layout that was guessed            the reference under other guesses
+other samples or random numbers      the reference fed the candidate's, in up to three ways
+a fed batch that has grown           the reference fed one rank's, and then with a count or its learning rate grown
 """
 
 from collections.abc import Iterator
@@ -16,8 +17,9 @@ from typing import NamedTuple, TextIO
 
 from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
-from refshard.training.comparison import Comparison
-from refshard.training.deciding.doubts import WHOLE_BATCH, Obstacle, doubtful_layout
+from refshard.training.comparison import Comparison, Obstacle
+from refshard.training.deciding.doubts import doubtful_layout
+from refshard.training.deciding.fed_doubts import WHOLE_BATCH
 from refshard.training.deciding.steps import failure_finding, most_steps_as_fed
 from refshard.training.deciding.verdict import Verdict, could_be_ties
 from refshard.training.feeding import Feed, Source, feeds, is_at_an_epochs_end
@@ -139,6 +141,7 @@ class _Planner:
         self._launcher, self._request, self._steps = launcher, request, steps
         self._first_step, self._candidate, self._failure = first_step, candidate, run.failure
         self._with_dropout: Run | None = None
+        self._fed_one_rank: Record | None = None
         self._views: dict[Record, View] = {}
         self._guesses_left = MOST_GUESSES
         is_narrower = roundoff_of(candidate) > roundoff_of(first_step)
@@ -154,35 +157,57 @@ class _Planner:
         # If the first samples differ, one step will most likely show it.
         is_brief = data.is_seen and not data.has_same_samples and not self._failure
         verdict, plan = self._attempt(replace(plan, steps=1)) if is_brief else self._with_guesses(plan)
-        if is_brief and not _has_other_samples(verdict):
+        if is_brief and not _wants_feeding(verdict):
             verdict, plan = self._with_guesses(replace(plan, steps=self._steps))
-        return self._with_same_data(verdict, plan) if _has_other_samples(verdict) else (verdict, plan)
+        return self._fed(verdict, replace(plan, steps=self._steps)) if _wants_feeding(verdict) else (verdict, plan)
 
-    def _with_same_data(self, unfed: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
-        """Feed the reference. Without --same-data that is a trial, so that the flag is advised only if it works."""
+    def _fed(self, unfed: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
+        """Under --no-same-data, only a sampler's padding is made up for."""
         assert unfed.obstacle is not None
-        is_padding = self._differs_only_by_padding(unfed)
-        trouble = "Its batches come neither from a DataLoader nor as its top module's arguments."
+        is_asked = self._request.same_data
+        trouble = "Its batches come neither from a DataLoader nor as tensors."
         for feed in feeds(self._first_step, self._candidate):
-            is_asked = self._request.same_data or (is_padding and feed.source is Source.LOADER)
-            trial = replace(plan, feed=feed, steps=self._steps if is_asked else self._steps_to(unfed))
+            if not (is_asked or (feed.source is Source.LOADER and self._differs_only_by_padding(unfed))):
+                break
             try:
-                verdict, trial = self._with_guesses(trial) if is_asked else self._attempt(trial)
-            except UnavailableError as error:
-                trouble = f"With {feed.source.value} replaced, it fails.\n{error}"
+                verdict, trial = self._with_guesses(replace(plan, feed=feed))
+            except ReferenceFailsError as error:
+                trouble = f"With {feed.source.value} replaced, it fails.\n{error.failure_text}"
                 continue
-            if _has_other_samples(verdict):
-                self._drop(verdict)
-                trouble = f"It takes data from elsewhere than {feed.source.value} and its loss function's targets."
-            elif is_asked:
-                return verdict, trial
+            runs = verdict.measurements.runs
+            if _wants_feeding(verdict):
+                assert verdict.obstacle is not None
+                trouble = f"With {feed.source.value} replaced, {verdict.obstacle.message}"
+            elif runs.reference_failure and verdict.obstacle and feed.source is Source.LOADER:
+                trouble = f"With {feed.source.value} replaced, {verdict.obstacle.message}"
+                unfed = verdict
             else:
-                message = f"{unfed.obstacle.message} Pass --same-data to feed the reference what the ranks saw."
-                return replace(unfed, obstacle=Obstacle("samples", message)), plan
-        message = f"{unfed.obstacle.message} {WHOLE_BATCH}"
-        if self._request.same_data:
-            message += f"\n--same-data cannot feed this reference. {trouble}"
-        return replace(unfed, obstacle=Obstacle("samples", message)), plan
+                return self._with_growth(verdict, trial)
+            if verdict is not unfed:
+                self._drop(verdict)
+        assert unfed.obstacle is not None
+        if unfed.obstacle.kind != "samples":
+            return unfed, replace(plan, feed=unfed.measurements.runs.feed)
+        why = f"The reference could not be fed the ranks' samples. {trouble}"
+        way_on = f"{WHOLE_BATCH}\n{why}" if is_asked else f"{WHOLE_BATCH} Or leave out --no-same-data."
+        return replace(unfed, obstacle=Obstacle("samples", f"{unfed.obstacle.message} {way_on}")), plan
+
+    def _with_growth(self, verdict: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
+        """Let what the script derives from its own batch size follow the batch that it is fed."""
+        assert plan.feed is not None
+        if verdict.obstacle and verdict.obstacle.kind == "count":
+            alone = replace(plan, feed=replace(plan.feed, is_first_only=True))
+            runs = replace(verdict.measurements.runs, fed_one_rank=self._follow("reference-fed-one-rank", alone, 1)[1])
+            verdict = judge(runs, plan.start)
+        growth, feed = verdict.measurements.growth, plan.feed
+        if verdict.obstacle and verdict.obstacle.kind == "count" and (site := growth.count_to_grow()):
+            feed = replace(feed, growth=growth.factor, counts=frozenset({site}))
+        if (verdict.gaps or verdict.obstacle) and (factor := growth.rate_factor()):
+            feed = replace(feed, rate_factor=factor)
+        if feed is plan.feed:
+            return verdict, plan
+        self._fed_one_rank = verdict.measurements.runs.fed_one_rank
+        return self._with_guesses(replace(plan, feed=feed))
 
     def _differs_only_by_padding(self, unfed: Verdict) -> bool:
         """A sampler pads or cuts an epoch's last batch so that the ranks can share it, which is no reason to stop."""
@@ -241,13 +266,10 @@ class _Planner:
         if plan.feed and plan.steps == self._steps > len(self._candidate.taken_steps):
             # The ranks have ended, and only its own end shows whether the reference would have as soon.
             steps = min(MAX_STEPS, max(steps, most_steps_as_fed(self._candidate) + 1))
-        reference, record = self._follow("reference", plan, steps)
+        (reference, record), (jittered, jittered_record) = self._with_and_without_jitter(plan, steps)
         if plan.start.matching.is_outgrown_by(record):
             plan = replace(plan, start=check_start(match(record, self._candidate, plan.hints)))
-            reference, record = self._follow("reference", plan, steps)
-        jittered, jittered_record = self._follow(
-            "reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff)
-        )
+            (reference, record), (jittered, jittered_record) = self._with_and_without_jitter(plan, steps)
         is_whole = plan.steps == self._steps
         runs = Runs(
             record,
@@ -255,7 +277,8 @@ class _Planner:
             plan.steps,
             _following(plan),
             (jittered_record,),
-            with_dropout=self._dropout_record(plan.start) if is_whole else None,
+            with_dropout=self._dropout_record() if is_whole else None,
+            fed_one_rank=self._fed_one_rank,
             is_one_program=self._request.is_one_program,
             reference_failure=reference.failure
             or (jittered.failure if jittered_record.steps < self._candidate.steps else None),
@@ -265,14 +288,21 @@ class _Planner:
         if Fact.MET_CHOICES in jittered.facts and could_be_ties(verdict):
             # One input of a ReLU or a router that rounds the other way moves a gradient far more than rounding does.
             jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
-            tipped = tuple(self._follow("reference-tipped", plan, self._shared(plan), jitter)[1] for jitter in jitters)
+            tipping = (self._spec("reference-tipped", plan, self._shared(plan), jitter) for jitter in jitters)
+            tipped = tuple(record for _, record in self._follow_together(*tipping))
             verdict = judge(replace(runs, tipped=tipped), plan.start)
-        if (step := verdict.measurements.step_to_repeat(verdict.step)) and not _has_other_samples(verdict):
+        if (step := verdict.measurements.step_to_repeat(verdict.step)) and not _wants_feeding(verdict):
             steps = self._candidate.taken_through(step)
-            is_repeat = step == self._first_step.steps == 1 and not (plan.start.drawn or plan.feed)
+            is_repeat = step == self._first_step.steps == 1 and not (
+                plan.start.drawn or plan.feed or record.step(1)[0].inputs
+            )
             repeated = self._first_step if is_repeat else self._follow("reference-repeated", plan, steps)[1]
             verdict = judge_repeated(verdict, repeated)
         return verdict, plan
+
+    def _with_and_without_jitter(self, plan: _Plan, steps: int) -> list[tuple[Run, Record]]:
+        jittered = self._spec("reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff))
+        return self._follow_together(self._spec("reference", plan, steps), jittered)
 
     def _shared(self, plan: _Plan) -> int:
         """The steps that the candidate has too."""
@@ -280,14 +310,24 @@ class _Planner:
         ends_on_a_skip = self._candidate.steps not in taken[-1:]
         return min(plan.steps, len(taken) + ends_on_a_skip)
 
-    def _follow(self, name: str, plan: _Plan, steps: int, jitter: Jitter | None = None) -> tuple[Run, Record]:
-        run = self._launcher.launch(RunSpec(name, self._request.reference, steps, _following(plan), jitter))
-        if run.record is None or not run.record.steps:
-            what = "with its rounding disturbed" if jitter else "from the ranks' weights"
-            way_on = "If the script checks its own numbers exactly, give that check a tolerance."
-            raise ReferenceFailsError(f"The reference fails {what}. {way_on}", run.failure.text if run.failure else "")
-        self._views[run.record] = run.view
-        return run, run.record
+    def _spec(self, name: str, plan: _Plan, steps: int, jitter: Jitter | None = None) -> RunSpec:
+        return RunSpec(name, self._request.reference, steps, _following(plan), jitter)
+
+    def _follow(self, name: str, plan: _Plan, steps: int) -> tuple[Run, Record]:
+        return self._follow_together(self._spec(name, plan, steps))[0]
+
+    def _follow_together(self, *specs: RunSpec) -> list[tuple[Run, Record]]:
+        followed = []
+        for spec, run in zip(specs, self._launcher.launch_together(*specs)):
+            if run.record is None or not run.record.steps:
+                what = "with its rounding disturbed" if spec.jitter else "from the ranks' weights"
+                way_on = "If the script checks its own numbers exactly, give that check a tolerance."
+                raise ReferenceFailsError(
+                    f"The reference fails {what}. {way_on}", run.failure.text if run.failure else ""
+                )
+            self._views[run.record] = run.view
+            followed.append((run, run.record))
+        return followed
 
     def _drop(self, trial: Verdict) -> None:
         """Free the disk of a trial that has led nowhere."""
@@ -295,8 +335,7 @@ class _Planner:
         for record in self._views.keys() & {runs.reference, runs.repeated, *runs.jittered, *runs.tipped}:
             self._launcher.workspace.discard(self._views.pop(record))
 
-    def _dropout_record(self, start: Start) -> Record | None:
-        """Masks must be equal only on ranks that share their samples, and only replicas can show that they are not."""
+    def _dropout_record(self) -> Record | None:
         has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
         if self._with_dropout is None and has_dropout:
             spec = RunSpec("candidate-with-dropout", self._request.candidate, min(2, self._steps), keeps_dropout=True)
@@ -318,18 +357,19 @@ class _Planner:
         if plan.feed and not self._request.same_data:
             yield "The ranks' sampler pads or cuts an epoch's last batch."
         if plan.feed:
-            yield (
-                f"The reference was fed what the ranks saw, as {plan.feed.source.value}. Data-parallel ranks must get "
-                "different batches. Beyond that, the split of the data was not checked."
-            )
+            yield f"The reference was fed what the ranks saw, as {plan.feed.source.value}."
+        if plan.feed and plan.feed.counts:
+            yield f"The script divides by its own batch size, so the reference's was taken {plan.feed.growth} times."
+        if plan.feed and plan.feed.rate_factor != 1:
+            yield f"The script scales its learning rate by {plan.feed.rate_factor:.3g}, so the reference's was too."
 
 
 def _following(plan: _Plan) -> Following:
     return Following(plan.start.matching, plan.start.left_alone, plan.feed)
 
 
-def _has_other_samples(verdict: Verdict) -> bool:
-    return verdict.obstacle is not None and verdict.obstacle.kind == "samples"
+def _wants_feeding(verdict: Verdict) -> bool:
+    return verdict.obstacle is not None and verdict.obstacle.kind in ("samples", "unseen-samples", "draws")
 
 
 def _agreement(verdict: Verdict) -> tuple[float, float]:

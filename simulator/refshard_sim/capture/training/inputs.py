@@ -1,0 +1,279 @@
+"""What enters a step from outside the model: random numbers, and the batches that a script cuts from its own data.
+
+Between modules, memory is *data* for as long as nothing of the model's has gone into it. A tensor that is drawn or
+picked there is recorded once it meets the model, and a run that follows another takes that one's instead.
+
+    x = X[rows] ─▶ x / 255 ─▶ model ─▶ out - y ◀─ y = Y[rows]
+    picked         data       x meets  y meets    picked
+"""
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from refshard.dtypes import Array
+from refshard.training.records.schema import START, Divisor, Given, Input, Kind, Occasion, Place
+from refshard.training.replaying import Replay, Replayed
+from refshard_sim.bridge.convert import to_torch
+from refshard_sim.bridge.op_facts import leaves
+from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, checksum
+from refshard_sim.bridge.training import copy_out, intercept, is_in_backward, local_of, out_of_sight
+from refshard_sim.capture.training.journal import Journal
+from refshard_sim.capture.training.modules import script_frame
+from refshard_sim.capture.training.nests import tensors_in
+from refshard_sim.capture.training.weights import tensors_of
+
+MAX_INPUT_BYTES = 2**26
+MAX_STEP_BYTES = 2**28
+MAX_AT_A_SITE = 1024
+"""In one step."""
+_SMALL_BYTES = 2**20
+_MOST_SOURCES = 64
+_PICKS = "slice select index index_select gather take view _unsafe_view stack cat split split_with_sizes unbind"
+_FILLS = "ones zeros full new_ones new_zeros new_full"
+_KINDS = dict.fromkeys(_PICKS.split(), Kind.PICKED) | dict.fromkeys(_FILLS.split(), Kind.FILLED)
+_KINDS["lift_fresh"] = Kind.IMPORTED
+_SCALINGS = {"div": 1, "div_": 1, "_foreach_div_": 1, "mul": -1, "mul_": -1, "_foreach_mul_": -1}
+_DRAW_ONLY_DROPOUT = ("attention", "dropout", "rnn", "lstm")
+_UNREPLAYED = "unreplayed"
+_MAKES_SEEDS = torch.utils.data.__path__[0]
+
+
+@dataclass(eq=False)
+class _Source:
+    """An input that has yet to meet the model."""
+
+    occasion: Occasion
+    values: Array | None
+    given: str
+
+
+_Sources: TypeAlias = tuple[_Source, ...]
+
+
+class Inputs(TorchDispatchMode):
+    """`is_between_modules` says whether the script's own loop is running, and no module, loader or optimizer."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, journal: Journal, is_between_modules: Callable[[], bool]) -> None:
+        super().__init__()
+        self._journal, self._is_between_modules = journal, is_between_modules
+        following = journal.recording.following
+        self._feed = following.feed if following else None
+        self._replay = following and Replay(following.matching.reference, following.matching.candidate, self._feed)
+        self._data: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """For each storage that is data, the sources of each view of it."""
+        self._counts: Counter[object] = Counter()
+        self._redrawn: dict[int | None, Replayed] = {}
+        self.is_paused = False
+        self.draws = 0
+        intercept(Optimizer, "__init__", self._new_optimizer)
+
+    def is_data(self, tensor: torch.Tensor) -> bool:
+        return _is_plain(tensor) and tensor.untyped_storage() in self._data
+
+    def add_data(self, value: Any) -> None:
+        for _, tensor in tensors_in(value):
+            self._mark(tensor, ())
+
+    def add_weights(self, tensors: Iterable[torch.Tensor]) -> None:
+        with out_of_sight():
+            for local in filter(_is_plain, map(local_of, tensors)):
+                self._data.pop(local.untyped_storage(), None)
+
+    def meet_model(self, value: Any) -> None:
+        with out_of_sight():
+            self._record(self._sources(tensor for _, tensor in tensors_in(value)))
+
+    def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.add_weights(tensor for _, tensor in tensors_of(optimizer))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types or ASYNC_TENSOR in types:
+            return NotImplemented
+        kwargs, (name, kind, writes) = kwargs or {}, _facts_of(op)
+        is_outside = self._is_between_modules() and not is_in_backward()
+        is_of_note = is_outside or writes or kind not in ("", Kind.PICKED, Kind.FILLED)
+        if not is_of_note or self.is_paused or self._journal.is_guarded or not self._journal.is_recording:
+            return op(*args, **kwargs)
+        if kind == _UNREPLAYED or not name:
+            self._journal.step.is_feed_guessed |= bool(kind) and not self._is_early
+            return op(*args, **kwargs)
+        with out_of_sight(ops=False):
+            tensors = [value for value in leaves([*args, *kwargs.values()]) if isinstance(value, torch.Tensor)]
+            is_data = kind == Kind.IMPORTED or ("recv" not in name and all(map(self.is_data, tensors)))
+            sources = self._sources(tensors) if is_outside else ()
+            if not is_data and not (writes and self._is_early):
+                self._record(sources)
+            if is_outside and name in _SCALINGS:
+                args = self._scaled(name, args)
+        if kind in Kind.DRAWS:
+            result, own = self._drawn(kind, op, args, kwargs, is_outside and is_data)
+        elif kind and is_data and not is_in_backward():
+            result = self._picked(kind, op, args, kwargs, sources)
+            if not is_outside:
+                self.meet_model(result)
+            return result
+        else:
+            result, own = op(*args, **kwargs), ()
+        with out_of_sight(ops=False):
+            written = list(leaves(args[0] if args else kwargs.get("out"))) if writes else []
+            for tensor in filter(_is_plain, [*written, *leaves(result)]):
+                if is_data and is_outside:
+                    self._mark(tensor, sources + own)
+                elif not is_data and any(tensor is target for target in written):
+                    self._data.pop(tensor.untyped_storage(), None)
+        return result
+
+    @property
+    def _is_early(self) -> bool:
+        journal = self._journal
+        return journal.number == START + 1 and not (journal.step.calls or journal.stepped)
+
+    def _drawn(self, kind: str, op: Any, args: Any, kwargs: Any, is_data: bool) -> tuple[Any, _Sources]:
+        result, writes = op(*args, **kwargs), op._schema.is_mutable
+        with self._journal.guard(), out_of_sight():
+            is_weight = writes and self._is_early and isinstance(result, torch.Tensor) and result.nbytes > _SMALL_BYTES
+            if not _is_plain(result) or is_weight or _is_loaders_seed():
+                return result, ()
+            self.draws += 1
+            own = checksum(result)
+            if is_in_backward() and own in self._redrawn:  # A recomputation, from the same state of the generator.
+                return _replaced(result, self._redrawn[own].values, writes), ()
+            numbers = [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
+            occasion = self._occasion(op, kind, "" if kind == Kind.PERMUTED else repr(numbers))
+            replayed = self._replay and self._replay.values_for(occasion, tuple(result.shape), can_grow=not writes)
+            if replayed:
+                self._redrawn[own], result = replayed, _replaced(result, replayed.values, writes)
+            sources = self._source(occasion, result, replayed)
+            if not (is_data and self._is_early):
+                self._record(sources)
+        return result, sources
+
+    def _picked(self, kind: str, op: Any, args: Any, kwargs: Any, sources: _Sources) -> Any:
+        """A view of a fed batch in the script's own size fails, and is not needed if the ranks' is given."""
+        with out_of_sight():
+            occasion = self._occasion(op, kind)
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError:
+            result = args[0] if op is torch.ops.aten.view.default else None
+            if result is None or not (self._replay and self._replay.values_for(occasion, None, can_grow=True)):
+                raise
+        with self._journal.guard(), out_of_sight():
+            if isinstance(result, torch.Tensor):
+                return self._taken(occasion, result, sources)
+            items = enumerate(result[:MAX_AT_A_SITE])
+            taken = [self._taken(occasion.of_item(at), item, sources) for at, item in items]
+            return type(result)([*taken, *result[MAX_AT_A_SITE:]])
+
+    def _taken(self, occasion: Occasion, tensor: torch.Tensor, sources: _Sources) -> torch.Tensor:
+        if _is_plain(tensor) and tensor.ndim and occasion.index < MAX_AT_A_SITE:
+            replayed = self._replay and self._replay.values_for(occasion, tuple(tensor.shape), can_grow=True)
+            tensor = _replaced(tensor, replayed.values, in_place=False) if replayed else tensor
+            sources += self._source(occasion, tensor, replayed)
+        self._mark(tensor, sources)
+        return tensor
+
+    def _scaled(self, name: str, args: Any) -> Any:
+        """A loss or a gradient may be divided by a count of samples that feeding has not changed."""
+        if len(args) < 2 or self._is_early or all(map(self.is_data, leaves(args[0]))):
+            return args
+        is_number = type(args[1]) in (int, float) or (self.is_data(args[1]) and args[1].numel() == 1)
+        with out_of_sight():
+            number = abs(args[1] if type(args[1]) in (int, float) else args[1].item()) if is_number else 0
+            site, place = _site(name)
+            if number and (number >= 1 if _SCALINGS[name] > 0 else number < 1):
+                self._journal.step.divisors.setdefault(site, Divisor(place, f"{number ** _SCALINGS[name]:.6g}"))
+            if self._feed and site in self._feed.counts:
+                return args[0], args[1] * self._feed.growth ** _SCALINGS[name], *args[2:]
+        return args
+
+    def _occasion(self, op: Any, kind: str, settings: str = "") -> Occasion:
+        (site, place), after = _site(op.__name__), self._journal.last_update
+        site += "" if torch.is_grad_enabled() else " no_grad"
+        if not self._counts[after]:
+            self._redrawn.clear()
+        self._counts.update([after, site, (site, after)])
+        index, total = self._counts[site, after] - 1, self._counts[site] - 1
+        return Occasion(kind, site, place, settings, after, index, total, self._is_early)
+
+    def _source(self, occasion: Occasion, tensor: torch.Tensor, replayed: Replayed | None) -> _Sources:
+        is_kept = tensor.nbytes <= MAX_INPUT_BYTES and occasion.index < MAX_AT_A_SITE
+        if not is_kept and occasion.kind in Kind.DRAWS and not occasion.is_early:
+            self._journal.step.is_feed_guessed = True
+        given = replayed.given if replayed else Given.OWN
+        return (_Source(occasion, copy_out(tensor)[0], given),) if is_kept else ()
+
+    def _record(self, sources: _Sources) -> None:
+        journal = self._journal
+        for source in sources:
+            if source.values is not None and self._counts["bytes", journal.number] < MAX_STEP_BYTES:
+                self._counts["bytes", journal.number] += source.values.nbytes
+                journal.step.inputs.append(Input(source.occasion, journal.writer.store(source.values), source.given))
+            elif source.values is not None:
+                journal.step.is_feed_guessed = True
+            source.values = None
+
+    def _mark(self, tensor: torch.Tensor, sources: _Sources) -> None:
+        if _is_plain(tensor):
+            views = self._data.setdefault(tensor.untyped_storage(), {})
+            if waiting := tuple(dict.fromkeys(source for source in sources if source.values is not None)):
+                views[_view_of(tensor)] = waiting[-_MOST_SOURCES:]
+            if len(views) > 2 * MAX_AT_A_SITE:
+                del views[next(iter(views))]
+
+    def _sources(self, tensors: Iterable[torch.Tensor]) -> _Sources:
+        views = ((self._data[tensor.untyped_storage()], tensor) for tensor in tensors if self.is_data(tensor))
+        return tuple(source for known, tensor in views for source in known.get(_view_of(tensor), ()))
+
+
+@functools.cache
+def _facts_of(op: Any) -> tuple[str, str, bool]:
+    """Its name, the kind of input that it makes, and whether it writes to its first argument."""
+    if not hasattr(op, "_schema"):
+        return "", _UNREPLAYED if "rng" in op.__name__ else "", False  # DTensor draws through a higher-order op.
+    name = op.__name__.partition(".")[0]
+    writes = op._schema.is_mutable or op.namespace == "c10d"
+    if torch.Tag.nondeterministic_seeded in op.tags and not any(word in name for word in _DRAW_ONLY_DROPOUT):
+        return name, _UNREPLAYED if "rrelu" in name else Kind.PERMUTED if name == "randperm" else Kind.DRAWN, writes
+    return name, "" if writes else _KINDS.get(name, ""), writes
+
+
+def _site(op_name: str) -> tuple[str, Place | None]:
+    """One line may make several calls, so the site has the instruction too."""
+    frame = script_frame()
+    place = frame and Place(frame.f_code.co_filename, frame.f_lineno)
+    return f"{op_name} {frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}" if frame else op_name, place
+
+
+def _is_loaders_seed() -> bool:
+    frame, script = sys._getframe().f_back, script_frame()
+    while frame is not None and frame is not script and not frame.f_code.co_filename.startswith(_MAKES_SEEDS):
+        frame = frame.f_back
+    return frame is not script
+
+
+def _replaced(tensor: torch.Tensor, values: Array, in_place: bool) -> torch.Tensor:
+    return (tensor if in_place else tensor.new_empty(values.shape)).copy_(to_torch(values))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.layout != torch.strided:
+        return False
+    return not (value.is_meta or value.is_nested) and value.dtype in DTYPE_NAMES
+
+
+def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
