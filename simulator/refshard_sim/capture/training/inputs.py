@@ -162,14 +162,14 @@ class Inputs(TorchDispatchMode):
         return result, sources
 
     def _picked(self, kind: str, op: Any, args: Any, kwargs: Any, sources: _Sources) -> Any:
-        """A view of a fed batch in the script's own size fails, and is not needed if the ranks' is given."""
+        """The op may fail on what was fed to it, and is not needed if the ranks' result is given."""
         with out_of_sight():
             occasion = self._occasion(op, kind)
         try:
             result = op(*args, **kwargs)
         except RuntimeError:
-            result = args[0] if op is torch.ops.aten.view.default else None
-            if result is None or not (self._replay and self._replay.values_for(occasion, None, can_grow=True)):
+            result = next(leaves(args), None)  # It lends its dtype and its device.
+            if not (_is_plain(result) and self._replay and self._replay.values_for(occasion, None, can_grow=True)):
                 raise
         with self._journal.guard(), out_of_sight():
             if isinstance(result, torch.Tensor):
@@ -197,7 +197,10 @@ class Inputs(TorchDispatchMode):
             if number and (number >= 1 if _SCALINGS[name] > 0 else number < 1):
                 self._journal.step.divisors.setdefault(site, Divisor(place, f"{number ** _SCALINGS[name]:.6g}"))
             if self._feed and site in self._feed.counts:
-                return args[0], args[1] * self._feed.growth ** _SCALINGS[name], *args[2:]
+                growth = self._feed.growth
+                if getattr(args[0], "grad_fn", None):  # Autograd has noted the script's own number by now.
+                    args[0].register_hook(lambda gradient: gradient / growth)
+                return args[0], args[1] * growth ** _SCALINGS[name], *args[2:]
         return args
 
     def _occasion(self, op: Any, kind: str, settings: str = "") -> Occasion:
