@@ -7,7 +7,7 @@ import torch
 from refshard_sim.standin.patching import Table, Wrap, register_kernel
 
 # CUDA's autocast runs these in float32, and the host's leaves them in the dtype that they are given.
-_FLOAT32_OPS = (
+FLOAT32_OPS = (
     *("acos", "asin", "cosh", "cosine_similarity", "dist", "erfinv", "exp", "expm1", "group_norm", "layer_norm"),
     *("log", "log10", "log1p", "log2", "logsumexp", "native_layer_norm", "pdist", "pow.Scalar", "pow.Tensor_Scalar"),
     *("pow.Tensor_Tensor", "reciprocal", "renorm", "rsqrt", "sinh", "softplus", "tan"),
@@ -50,7 +50,7 @@ def _in_float32(op: Any, proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 def keep_float32_ops() -> None:
     """Add CUDA's list of float32 ops to the host's autocast, for while it stands in."""
-    for name in _FLOAT32_OPS:
+    for name in FLOAT32_OPS:
         register_kernel(f"aten::{name}", _in_float32, "AutocastCPU")
 
 

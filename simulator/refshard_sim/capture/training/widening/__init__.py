@@ -1,0 +1,24 @@
+"""Running a script with its bfloat16 and float16 as float32.
+
+Every narrow tensor is really float32, and is labelled with the dtype that it stands for. The script is told the label,
+so it takes its usual branches, and a cast copies just where it would have. Kernels and our recorder see float32.
+"""
+
+from refshard_sim.bridge import nominal_dtypes
+from refshard_sim.capture.training.widening.defaults import widen_defaults
+from refshard_sim.capture.training.widening.mode import WideningMode
+
+
+def widen() -> None:
+    """For the rest of the process's life."""
+    nominal_dtypes.DEMAND.start()
+    widen_defaults()
+    nominal_dtypes.widen_declared_dtypes()
+    nominal_dtypes.label_across_processes()
+    nominal_dtypes.label_gradients_of_functions()
+    nominal_dtypes.keep_mode_everywhere(WideningMode())
+
+
+def has_widened() -> bool:
+    """Whether the script has asked for a narrow float, so that a run in its own precision would be another run."""
+    return nominal_dtypes.DEMAND.is_anywhere

@@ -1,0 +1,38 @@
+"""The dtype that an op's result would have had in the script's own precision."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from refshard_sim.bridge.nominal_dtypes import nominal_of
+from refshard_sim.capture.training.widening.defaults import DEFAULT, autocast_dtype
+from refshard_sim.standin.autocast import FLOAT32_OPS
+
+_PRODUCTS = {
+    "linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm", "einsum",
+    "tensordot", "prelu", "scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "lstm_cell",
+    "gru_cell", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)),
+}  # fmt: skip
+_LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
+_FLOAT32_ON_CUDA = {"softmin", "normalize", "rpow", *(op.partition(".")[0] for op in FLOAT32_OPS)}
+_AS_THE_FIRST = ("_norm", "_as", "masked_fill")
+
+
+def result_dtype(name: str, inputs: Sequence[torch.Tensor]) -> torch.dtype:
+    """For an op that names no dtype, and whose result is really float32."""
+    floats = [tensor for tensor in inputs if tensor.dtype is torch.float32]
+    if not floats:
+        return DEFAULT.dtype
+    on_cuda = torch.is_autocast_enabled("cuda")
+    if on_cuda or torch.is_autocast_enabled("cpu"):
+        if name in _PRODUCTS:
+            return autocast_dtype("cuda" if on_cuda else "cpu")
+        if name.endswith(_LOSSES) or (on_cuda and name in _FLOAT32_ON_CUDA):
+            return torch.float32
+    if len(floats) == 1 or name.endswith(_AS_THE_FIRST):
+        return nominal_of(floats[0])
+    dtypes = {nominal_of(tensor) for tensor in [tensor for tensor in floats if tensor.ndim] or floats}
+    if name in _PRODUCTS:  # These take one dtype, so an operand that seems to be float32 has lost its label.
+        dtypes = dtypes - {torch.float32} or dtypes
+    return functools.reduce(torch.promote_types, dtypes)
