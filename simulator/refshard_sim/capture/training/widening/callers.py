@@ -24,7 +24,7 @@ _TOLD_THE_TRUTH = (
     *("torch.distributed.distributed_c10d", "torch.utils.checkpoint"),
     "torch.distributed.pipelining._utils.validate_tensor_metadata",
 )
-_CASTS_FOR_THE_SCRIPT = "refshard_sim.standin.tensors"
+_CASTS_FOR_THE_SCRIPT = ("refshard_sim.standin.tensors", "refshard_sim.capture.training.nests")
 _GO_BETWEENS = ("torch.overrides", "refshard_sim.standin.patching", "refshard_sim.capture.training.widening")
 
 

@@ -34,7 +34,7 @@ _MAKE_NOTHING = {
     "is_nested", "is_sparse", "size", "dim", "numel", "stride", "data_ptr", "is_contiguous", "is_floating_point",
     "untyped_storage", "element_size", "itemsize", "nbytes", "len", "hash", "item", "data", "detach", "backward",
 }  # fmt: skip
-_WRITE = ("set", "setitem", "iand", "ior", "ixor", "ilshift", "irshift")
+_WRITE = ("set_data", "set_grad", "setitem", "iand", "ior", "ixor", "ilshift", "irshift")
 _NAMES: dict[Any, str] = {}
 _COPIES_OF_BITS: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -82,7 +82,8 @@ class _Call:
 
 def _name_of(function: Any) -> str:
     name = getattr(function, "__name__", "")
-    name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
+    if name in ("__get__", "__set__"):
+        name = ("set_" if name == "__set__" else "") + getattr(function.__self__, "__name__", "")
     name = name.partition(".")[0]
     _NAMES[function] = name = name[2:-2] if name.endswith("__") else name.lstrip("_")
     return name
@@ -103,7 +104,7 @@ def _scan(values: Any, tensors: list[torch.Tensor]) -> torch.dtype | None:
 
 def _widen_inputs(inputs: list[torch.Tensor]) -> bool:
     with without_modes():
-        return all([widen_in_place(tensor) for tensor in inputs if tensor.dtype in NARROW])
+        return not [tensor for tensor in inputs if tensor.dtype in NARROW and not widen_in_place(tensor)]
 
 
 def _with_narrow_inputs(name: str, function: Function, args: Any, kwargs: Any) -> Any:
@@ -263,10 +264,22 @@ def _view(call: _Call) -> Any:
 def _set_storage(call: _Call) -> Any:
     """Bytes that are given to a narrow tensor are narrow, unless they were a widened tensor's."""
     source = call.args[1] if len(call.args) > 1 else call.kwargs.get("source")
-    if isinstance(source, torch.UntypedStorage) and label_of(source) not in NARROW:
-        if (nominal := call.nominal()) in NARROW and not is_told_the_truth():
-            with without_modes():
-                call.args[0].data = call.args[0].new_empty(0, dtype=nominal)
+    is_raw = isinstance(source, torch.UntypedStorage) and label_of(source) not in NARROW
+    if is_raw and (nominal := call.nominal()) in NARROW and not is_told_the_truth():
+        with without_modes():
+            call.args[0].data = call.args[0].new_empty(0, dtype=nominal)
+    return call.as_given()
+
+
+def _set_data(call: _Call) -> Any:
+    """A leaf whose dtype changes gets a new node in the graph, without the old one's hooks. DDP relies on that."""
+    tensor = call.args[0]
+    with without_modes():
+        is_plain_leaf = type(tensor) is torch.nn.Parameter and tensor.is_leaf and tensor.layout == torch.strided
+        if is_plain_leaf and tensor.dtype is torch.float32 and call.nominal() is not call.nominal(-1):
+            old = tensor.data
+            tensor.data = old.new_empty(0, dtype=torch.float64)
+            tensor.data = old
     return call.as_given()
 
 
@@ -282,4 +295,5 @@ _SPECIAL: dict[str, Callable[[_Call], Any]] = {
     "register_hook": _register_hook,
     "view": _view,
     "set_": _set_storage,
+    "set_data": _set_data,
 }
