@@ -129,7 +129,18 @@ def keep_mode_everywhere(mode: TorchFunctionMode) -> None:
 
 
 def widen_declared_dtypes() -> None:
-    """A DTensor's spec and DDP's reducer are given dtypes where no mode sees it, and must have the real ones."""
+    """A wrapper subclass, a DTensor's spec and DDP's reducer are given their dtypes where no mode sees it."""
+
+    def make_wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (nominal := kwargs.get("dtype")) not in NARROW:
+            return make(*args, **kwargs)
+        wrapper = make(*args, **kwargs | {"dtype": torch.float32})
+        with without_modes():
+            label(wrapper, nominal)
+        return wrapper
+
+    tensor: Any = torch.Tensor
+    make, tensor._make_wrapper_subclass = tensor._make_wrapper_subclass, staticmethod(make_wrapper)
     meta = private("tensor._dtensor_spec:TensorMeta")
     meta.__new__ = lambda cls, shape, stride, dtype: tuple.__new__(cls, (shape, stride, wide(dtype)))
     reducer: Any = torch.distributed.Reducer

@@ -5,14 +5,17 @@ so it takes its usual branches, and a cast copies just where it would have. Kern
 """
 
 from refshard_sim.bridge import nominal_dtypes
+from refshard_sim.capture.training.widening.bits import set_storage
 from refshard_sim.capture.training.widening.defaults import widen_defaults
 from refshard_sim.capture.training.widening.mode import WideningMode
+from refshard_sim.standin.patching import Wrap, apply
 
 
 def widen() -> None:
     """For the rest of the process's life."""
     nominal_dtypes.DEMAND.start()
     widen_defaults()
+    apply({"torch.Tensor.set_": Wrap(set_storage)})
     nominal_dtypes.widen_declared_dtypes()
     nominal_dtypes.label_across_processes()
     nominal_dtypes.label_gradients_of_functions()

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from refshard_sim.bridge.nominal_dtypes import nominal_of
+from refshard_sim.bridge.nominal_dtypes import NARROW, label, nominal_of, storage_of, without_modes
+from refshard_sim.capture.training.widening.calls import TorchCall
 from refshard_sim.capture.training.widening.defaults import DEFAULT, autocast_dtype
 from refshard_sim.standin.autocast import FLOAT32_OPS
 
@@ -17,6 +19,24 @@ _PRODUCTS = {
 _LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 _FLOAT32_ON_CUDA = {"softmin", "normalize", "rpow", *(op.partition(".")[0] for op in FLOAT32_OPS)}
 _AS_THE_FIRST = ("_norm", "_as", "masked_fill")
+
+
+def with_labels(call: TorchCall) -> Any:
+    """Run an op, and label the new tensors among its results."""
+    result = call.widened()
+    outputs = result if isinstance(result, list | tuple) else (result,)
+    if not outputs or not isinstance(outputs[0], torch.Tensor):
+        return result
+    with without_modes():
+        if call.name.startswith("foreach_") and call.dtype is None:
+            for output, tensor in zip(outputs, call.inputs):
+                label(output, nominal_of(tensor))
+        elif (dtype := call.dtype or result_dtype(call.name, call.inputs)) in NARROW:
+            old = [storage_of(tensor) for tensor in call.inputs]
+            for output in outputs:
+                if isinstance(output, torch.Tensor) and storage_of(output) not in old:
+                    label(output, dtype)
+    return result
 
 
 def result_dtype(name: str, inputs: Sequence[torch.Tensor]) -> torch.dtype:
