@@ -1,4 +1,4 @@
-"""`python -m tests.outside FOLDER [NAME ...]`: `refshard run` on outside programs, which must give no finding."""
+"""`python -m tests.outside FOLDER [NAME ...]`: `refshard run` and `refshard compare` on outside programs."""
 
 import argparse
 import json
@@ -8,11 +8,19 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from tests.outside.fetching import prepare
 from tests.outside.programs import PROGRAMS, Program
 
 CHECKOUT = Path(__file__).parents[2]
+RESOLUTION = 1e-4
+"""The error that must show in a typical gradient of a program that passes."""
+_ENVIRONMENT = {
+    "PYTHONPATH": f"{CHECKOUT}{os.pathsep}{CHECKOUT / 'simulator'}",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 def refshard(python: Path, folder: Path, program: Program, command: list[str]) -> subprocess.CompletedProcess[str]:
@@ -22,52 +30,62 @@ def refshard(python: Path, folder: Path, program: Program, command: list[str]) -
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     script = program.script.split() if program.script.startswith("-m ") else [program.script]
     main = "from refshard.cli.main import main; main()"
+    options = ["--json", "--timeout", "600", "--nproc", str(program.nproc)]
     return subprocess.run(
-        [
-            python,
-            "-P",
-            "-c",
-            main,
-            *command,
-            "--json",
-            "--nproc",
-            str(program.nproc),
-            *script,
-            *shlex.split(program.args),
-        ],
+        [python, "-P", "-c", main, *command, *options, *script, *shlex.split(program.args)],
         cwd=directory,
-        env={**os.environ, "PYTHONPATH": f"{CHECKOUT}{os.pathsep}{CHECKOUT / 'simulator'}", "HF_HUB_OFFLINE": "1"},
+        env=os.environ | _ENVIRONMENT,
         capture_output=True,
         text=True,
     )
 
 
-def comparing(program: Program) -> list[str]:
-    """`--same-data` feeds the reference only where the two runs see different samples."""
-    command = ["compare", "--same-data", "--reference-nproc", str(program.reference_nproc or program.nproc)]
-    return command + [f"--reference-args={program.reference_args}"] * bool(program.reference_args)
+def judge_run(status: int, report: dict[str, Any], _: Program) -> tuple[bool, str]:
+    return status == 0, f"no finding; checked {report['checked']}" if status == 0 else f"exit {status}"
+
+
+def judge_comparison(status: int, report: dict[str, Any], program: Program) -> tuple[bool, str]:
+    warnings = sorted({warning["kind"] for warning in report["warnings"]})
+    if status == 0:
+        typical = report["resolution"]["typical"]
+        verdict, reason, is_sharp = "PASS", f"resolves {100 * typical:.2g}%", typical <= RESOLUTION
+    elif status == 1:
+        verdict, reason, is_sharp = "FAIL", report["findings"][0]["message"], True
+    else:
+        verdict, reason, is_sharp = "NO VERDICT", report["inconclusive"], True
+    is_expected = verdict == program.verdict and program.because in reason and warnings == sorted(program.warnings)
+    ranks = f"{report['nproc']} ranks against {report['reference_nproc']}"
+    return is_expected and is_sharp, "; ".join([f"{verdict} on {ranks}", reason.splitlines()[0], *warnings])
+
+
+def check(python: Path, folder: Path, name: str, command: str) -> bool:
+    program = PROGRAMS[name]
+    if command == "compare" and program.plan is None:
+        print(f"{name}, compare: not compared, since it has only one parallel plan", flush=True)
+        return True
+    flags, judge = (program.plan, judge_comparison) if command == "compare" else ((), judge_run)
+    done = refshard(python, folder, program, [command, *flags])
+    log = folder / f"{name}.{command}.log"
+    log.write_text(done.stderr + done.stdout)
+    if done.stdout.strip():
+        is_expected, outcome = judge(done.returncode, json.loads(done.stdout), program)
+    else:
+        is_expected, outcome = False, f"exit {done.returncode}"
+    print(f"{name}, {command}: {outcome}", *([] if is_expected else [f"(NOT AS EXPECTED, see {log})"]), flush=True)
+    return is_expected
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the programs are, or are to be put")
     parser.add_argument("names", nargs="*", help=f"default: {', '.join(PROGRAMS)}")
-    parser.add_argument("--compare", action="store_true", help="use `refshard compare`, which must exit 0")
+    parser.add_argument("--only", choices=["run", "compare"], help="use just one of the two commands")
     options = parser.parse_args()
     folder = options.folder.resolve()
-    python, failures = prepare(folder), 0
-    for name in options.names or PROGRAMS:
-        command = comparing(PROGRAMS[name]) if options.compare else ["run"]
-        done = refshard(python, folder, PROGRAMS[name], [*command, "--timeout", "600"])
-        log = folder / f"{name}.log"
-        log.write_text(done.stderr + done.stdout)
-        outcome = "no finding" if done.returncode == 0 else f"exit {done.returncode}, see {log}"
-        checked = (
-            json.loads(done.stdout).get("resolution" if options.compare else "checked") if done.returncode < 2 else None
-        )
-        print(f"{name} ({PROGRAMS[name].version}): {outcome}; checked {checked}", flush=True)
-        failures += done.returncode != 0
-    return min(failures, 1)
+    python = prepare(folder)
+    commands = [options.only] if options.only else ["run", "compare"]
+    results = [check(python, folder, name, command) for name in options.names or PROGRAMS for command in commands]
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

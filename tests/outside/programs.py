@@ -48,22 +48,26 @@ class Program:
     """A path from `folder`, or `-m` and a module."""
     nproc: int
     args: str = ""
-    reference_args: str | None = None
-    """The arguments for the same training on `reference_nproc` ranks, where they are not `args`."""
-    reference_nproc: int | None = 1
-    """The fewest ranks that it accepts. None if it runs on `nproc` only."""
+    plan: tuple[str, ...] | None = ()
+    """The flags of `compare` that give the reference a parallel plan that it accepts. None if it has no other."""
+    verdict: str = "PASS"
+    because: str = ""
+    """Words of the first finding, or of why there is no verdict."""
+    warnings: tuple[str, ...] = ()
+    """The kinds that it deserves."""
     leaves: tuple[str, ...] = ()
     """What it writes in `folder` and would resume from, so must be removed before each run."""
 
 
 _EXAMPLES = "pytorch/examples 77f55b9"
+_WITHOUT_TP = ("--reference-args=--tp 1",)
 _NANOGPT = (
     "--dataset=tiny --n_layer=2 --n_head=2 --n_embd=16 --block_size=16 --batch_size=2 --max_iters=3 "
     "--gradient_accumulation_steps=2 --warmup_iters=1 --eval_interval=2 --eval_iters=1"
 )
 _TITAN = (
     "--job.config_file torchtitan/models/llama3/train_configs/debug_model.toml --training.dataset_path tiny "
-    "--training.steps 3 --training.seq_len 32 --debug.seed 0"
+    "--training.steps 3 --training.seq_len 32 --debug.seed 0 --training.local_batch_size 2"
 )
 
 PROGRAMS = {
@@ -73,7 +77,8 @@ PROGRAMS = {
         "multigpu_torchrun.py",
         2,
         "1 1 --batch_size 256",
-        "1 1 --batch_size 512",
+        verdict="NO VERDICT",
+        because="zero",  # Its loss has one class.
         leaves=("snapshot.pt",),
     ),
     "tutorial-fsdp2": Program(
@@ -82,33 +87,37 @@ PROGRAMS = {
         "example.py",
         2,
         "--mixed-precision --explicit-prefetching --dcp-api",
+        verdict="FAIL",
+        because="at the start",  # Nothing resets the blocks after `to_empty`.
         leaves=("checkpoints",),
     ),
     "tutorial-tensor-parallel": Program(
-        _EXAMPLES, "examples/distributed/tensor_parallelism", "tensor_parallel_example.py", 4, reference_nproc=2
+        _EXAMPLES,
+        "examples/distributed/tensor_parallelism",
+        "tensor_parallel_example.py",
+        4,
+        plan=("--reference-nproc=2",),
     ),
     "tutorial-sequence-parallel": Program(
         _EXAMPLES, "examples/distributed/tensor_parallelism", "sequence_parallel_example.py", 2
     ),
-    "tutorial-pipeline": Program(
-        "pytorch/tutorials 3e7fe10", "tutorials", "pipelining_tutorial.py", 2, reference_nproc=None
-    ),
+    "tutorial-pipeline": Program("pytorch/tutorials 3e7fe10", "tutorials", "pipelining_tutorial.py", 2, plan=None),
     "nanogpt": Program("karpathy/nanoGPT 3adf61e", "nanoGPT", "train.py", 2, _NANOGPT),
     "transformers-trainer": Program("transformers 5.27.1", "scratch", f"{DRIVERS}/transformers_trainer.py", 2),
     "accelerate-loop": Program("accelerate 1.16.0", "scratch", f"{DRIVERS}/accelerate_loop.py", 2),
     "lightning-ddp": Program("lightning 2.6.6", "scratch", f"{DRIVERS}/lightning_fit.py", 2),
     "lightning-model-parallel": Program(
-        "lightning 2.6.6", "scratch", f"{DRIVERS}/lightning_fit.py", 4, "--tp 2", "--tp 1"
+        "lightning 2.6.6", "scratch", f"{DRIVERS}/lightning_fit.py", 4, "--tp 2", _WITHOUT_TP
     ),
     "torchtitan": Program(
         "torchtitan 0.2.2",
         "torchtitan",
         "-m torchtitan.train",
         4,
-        f"{_TITAN} --training.local_batch_size 2 --parallelism.tensor_parallel_degree 2",
-        f"{_TITAN} --training.local_batch_size 4",
+        f"{_TITAN} --parallelism.tensor_parallel_degree 2",
+        (f"--reference-args={_TITAN}",),
     ),
     "megatron-gpt": Program(
-        "megatron-core 0.16.1", "scratch", f"{DRIVERS}/megatron_gpt.py", 2, "--tp 2", "--tp 1", leaves=("megatron",)
+        "megatron-core 0.16.1", "scratch", f"{DRIVERS}/megatron_gpt.py", 2, "--tp 2", _WITHOUT_TP, leaves=("megatron",)
     ),
 }

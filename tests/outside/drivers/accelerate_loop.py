@@ -1,4 +1,4 @@
-"""A loop over `accelerate`, in mixed precision on GPUs. The global batch is 8 on any number of ranks."""
+"""A loop over `accelerate`, in mixed precision on GPUs."""
 
 import torch
 from accelerate import Accelerator
@@ -11,7 +11,7 @@ assert accelerator.device.type == "cuda"
 set_seed(0)
 model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Dropout(0.1), nn.Linear(16, 4))
 dataset = TensorDataset(torch.randn(32, 8), torch.randint(4, (32,)))
-loader = DataLoader(dataset, 8 // accelerator.num_processes, shuffle=True, pin_memory=True)
+loader = DataLoader(dataset, 4, shuffle=True, pin_memory=True)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True), loader)
 for inputs, labels in loader:
     loss = nn.functional.cross_entropy(model(inputs), labels)

@@ -1,4 +1,4 @@
-"""Lightning on GPUs: DDP, or with `--tp`, FSDP2 over tensor parallelism. The global batch is always 8."""
+"""Lightning on GPUs: DDP, or with `--tp`, FSDP2 over tensor parallelism."""
 
 import argparse
 import os
@@ -47,4 +47,4 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
 )
 dataset = TensorDataset(torch.randn(32, 8), torch.randint(4, (32,)))
-trainer.fit(Classifier(), DataLoader(dataset, 8 // dp, pin_memory=True))
+trainer.fit(Classifier(), DataLoader(dataset, 4, pin_memory=True))

@@ -1,4 +1,4 @@
-"""A Megatron-Core GPT with local layers and tensor parallelism, trained, saved and loaded. The global batch is 4."""
+"""A Megatron-Core GPT in bfloat16, with local layers and tensor parallelism, trained, saved and loaded."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
 
 VOCABULARY, LENGTH = 64, 8
 
@@ -39,11 +40,15 @@ def main():
         hidden_size=16,
         num_attention_heads=4,
         tensor_model_parallel_size=tp,
+        bf16=True,
+        params_dtype=torch.bfloat16,
         finalize_model_grads_func=finalize_model_grads,
     )
     gpt = GPTModel(config, get_gpt_layer_local_spec(), VOCABULARY, LENGTH).cuda()
-    model = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt)
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [model])
+    model = DistributedDataParallel(
+        config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), Float16Module(config, gpt)
+    )
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3, bf16=True, params_dtype=torch.bfloat16), [model])
 
     dp, dp_rank = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     for batch in torch.randint(VOCABULARY, (4, 4, LENGTH + 1), generator=torch.Generator().manual_seed(1)):

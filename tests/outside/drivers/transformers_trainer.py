@@ -1,6 +1,4 @@
-"""A `transformers` Trainer with the usual settings for GPUs. The global batch is 8 on any number of ranks."""
-
-import os
+"""A `transformers` Trainer with the usual settings for GPUs."""
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
@@ -10,7 +8,7 @@ config = LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=32, num_hi
 samples = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (32, 12))]
 arguments = TrainingArguments(
     "trainer",
-    per_device_train_batch_size=8 // int(os.environ["WORLD_SIZE"]),
+    per_device_train_batch_size=4,
     max_steps=4,
     bf16=True,
     tf32=True,
