@@ -13,12 +13,13 @@ from refshard.training.checks.saved_files import Fault, Files, ending, keys_of, 
 from refshard.training.checks.trained import Trained
 from refshard.training.comparison import Caution, Finding, Outcome, Parting
 from refshard.training.measuring.measurements import Measurements
-from refshard.training.records.saves import Save, Written, saves_by_step
+from refshard.training.records.saves import SAVES, Save, Written, saves_by_step
 from refshard.training.records.schema import START
 from refshard.training.wording import format_names, format_place
 
 _Turn: TypeAlias = tuple[str, int]
 """A site, and how often the rank has saved the same keys there in the step, as in a loop over two models."""
+_NOT_MEANT = "the reference's file does not have the trained weights either"
 _WORDS = {
     "stale": "has stale values of",
     "missing": "lacks values of",
@@ -45,7 +46,7 @@ class _Report:
 
     def notes(self) -> Iterator[str]:
         if self.right and not self.faults:
-            yield f"Saved with the weights that the ranks had trained: {_listed(self.right)}."
+            yield f"Saved with trained weights, all of them right: {_listed(self.right)}."
         for why, saves in self.unchecked.items():
             yield f"Saved, and not checked: {_listed(saves)}: {why}."
 
@@ -85,10 +86,10 @@ def _check_step(trained: Trained, reference: list[Written], candidate: list[Writ
             unpaired = [file for file in unpaired if file not in judged.beside]
             _judge(judged, report)
         elif meant and not ours[None]:
-            report.unchecked["only the reference was seen to save it"].append(files[0].save)
+            _note_absence(trained, files[0].save, report)
         elif not meant:
             unread = (why for _, save in (*own, *files) if not save.tensors for why in save.unread.values())
-            _note_models(trained, own, next(unread, "the reference's does not have the trained weights either"), report)
+            _note_models(trained, own, next(unread, _NOT_MEANT), report)
     _note_models(trained, unpaired, "the reference saves nothing there in that step", report)
 
 
@@ -110,6 +111,16 @@ def _with_the_rest(files: Files, others: Sequence[Written]) -> Files:
     return files if is_another else replace(files, beside=others)
 
 
+def _note_absence(trained: Trained, save: Save, report: _Report) -> None:
+    """The ranks may choose other steps to save in, or save in a way that is not recorded."""
+    record = trained.alignment.runs.candidate
+    if any(record.channel(SAVES, Save)) or not _is_over(trained):
+        report.unchecked["only the reference was seen to save it"].append(save)
+    else:
+        message = f"The reference saves the model as {_title(save)} in step {save.step}, and no rank was seen to save."
+        report.warnings.setdefault(save.site, Caution("not-saved", message))
+
+
 def _note_models(trained: Trained, files: Sequence[Written], why: str, report: _Report) -> None:
     """A file that holds no model is not worth a word."""
     names = {ending(name) for whole in trained.alignment.wholes for name in whole.first.names} if files else set()
@@ -121,7 +132,8 @@ def _note_models(trained: Trained, files: Sequence[Written], why: str, report: _
 def _judge(files: Files, report: _Report) -> None:
     save, step = [*files.with_weights, *files.candidate][0].save, files.trained.step
     faults, missing, doubts = files.wrong, list(files.missing()), files.doubts
-    if missing and not _are_all_recorded(files):
+    # A record ends as its rank next calls the model. Rank 0 may do so alone, to evaluate it, before all of them save.
+    if missing and not (_is_over(files.trained) or any(file.rank == 0 for file in files.candidate)):
         doubts = [*doubts, "the record ends before every rank has had its turn to save"]
     if (earlier := _step_of_copy(files)) is not None:
         message = (
@@ -131,18 +143,19 @@ def _judge(files: Files, report: _Report) -> None:
         report.warnings.setdefault(save.site, Caution("saved-earlier", message))
         faults = []
     elif not (faults or missing):
-        report.right.append(save)
+        wholes = {whole for wholes in files.meant.values() for whole in wholes}
+        is_of_training = any(whole.first.declared.is_optimized or whole.first.declared.is_spare for whole in wholes)
+        (report.right if is_of_training else report.unchecked[_NOT_MEANT]).append(save)
     if missing and doubts:
         report.unchecked[doubts[0]].append(save)
     once = {fault.whole: fault for fault in reversed([*faults, *(() if doubts else missing)])}
     report.faults += [_finding(fault, step) for fault in reversed(once.values())]
 
 
-def _are_all_recorded(files: Files) -> bool:
-    """A rank's record ends as it next calls the model, which one that evaluates alone does before the others save."""
-    record = files.trained.alignment.runs.candidate
-    has_ended = all(header.final_step is not None for header in record.headers)
-    return has_ended or files.trained.step < record.steps or any(file.rank == 0 for file in files.candidate)
+def _is_over(trained: Trained) -> bool:
+    """Whether all that the ranks save after this step is in their record."""
+    record = trained.alignment.runs.candidate
+    return trained.step < record.steps or all(header.final_step is not None for header in record.headers)
 
 
 def _step_of_copy(files: Files) -> int | None:

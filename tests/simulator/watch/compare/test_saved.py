@@ -7,7 +7,7 @@ from refshard.dtypes import as_dtype
 from refshard.training import compare_records
 from refshard.training.records.reader import Record
 from refshard.training.records.saves import SAVES, Save, SavedTensor
-from refshard.training.records.schema import Place
+from refshard.training.records.schema import Declared, Place
 from refshard.training.records.writer import RankWriter
 from refshard.training.wording import describe
 from refshard_sim.capture.training.channels import saved
@@ -142,39 +142,47 @@ def test_a_save_before_the_last_gather_is_stale(compared):
     ]
 
 
-def test_a_rank_records_no_more_than_its_limits(tmp_path):
-    class Journal:
-        class recording:
-            folder, may_be_killed = tmp_path, True
-
-    saves = saved._Saves(Journal)
-    first, later = (Save(step, None, "site", "path", "name", 0) for step in (1, 2))
-    assert saves._why_left_out(first, saved.MOST_BYTES_OF_A_LINE + 1) is None
-    assert "first save" in saves._why_left_out(later, saved.MOST_BYTES_OF_A_LINE + 1)
-    assert "at most" in saves._why_left_out(first, saved.MOST_BYTES_OF_A_REAL_JOB + 1)
+def test_a_line_that_saves_much_is_recorded_once(passes):
+    comparison = passes(
+        f"""
+        model = DDP(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            fit(model, optimizer, 1)
+            if rank == 0:
+                torch.save(model.state_dict() | {{"table": torch.zeros({saved.MOST_BYTES_OF_A_LINE // 8})}}, "large.pt")
+        """
+    )
+    assert [note.split(") ")[1][:10] for note in comparison.notes if note.startswith("Saved")] == [
+        "in step 1.",
+        "in step 2:",
+    ]
 
 
 # Records made by hand, of three steps. A file is a name, its tensors, and perhaps more fields of its `Save`.
 
 MODEL = {name: (drawn(at, 4, 4), drawn(at + 9, 4, 4)) for at, name in enumerate(["0.weight", "1.weight"])}
+DECLARED = dict.fromkeys(MODEL, Declared("parameter", is_optimized=True))
 STAGES = [{"0.weight": tensor} for tensor in MODEL.values()]
 
 
 @pytest.fixture
 def judged(tmp_path):
-    def judge(of_reference, of_ranks, ranks=(MODEL, MODEL)):
+    def judge(of_reference, of_ranks, ranks=(MODEL, MODEL), step=3):
         """Each function gives a rank's files, from the rank and its weights by step."""
         for name, tensors, files_of in (("one", [MODEL], of_reference), ("two", ranks, of_ranks)):
-            record = Record(write_record(tmp_path / name, tensors, steps=3))
+            record = Record(write_record(tmp_path / name, tensors, steps=3, declared=DECLARED))
             for rank in record.ranks:
-                steps = [record.step(step)[rank].values for step in range(4)]
+                steps = [record.step(number)[rank].values for number in range(4)]
                 weights = [{key: record.load(rank, stored) for key, stored in values.items()} for values in steps]
                 writer = RankWriter(tmp_path / f"{name}-saves", rank)
                 writer.step = 4
                 for file, state, *more in files_of(rank, weights):
                     stored = tuple(SavedTensor(key, writer.store(value.copy())) for key, value in state.items())
                     fields = {"site": "a", "tensors": stored} | dict(*more)
-                    writer.append(SAVES, Save(3, Place("t.py", 7), path=f"h:/{file}", name=file, time=rank, **fields))
+                    writer.append(
+                        SAVES, Save(step, Place("t.py", 7), path=f"h:/{file}", name=file, time=rank, **fields)
+                    )
             for path in (tmp_path / f"{name}-saves").glob("*/*"):
                 path.rename(record.folder / path.parent.name / path.name)
         return compare_records(tmp_path / "one", tmp_path / "two")
@@ -245,6 +253,11 @@ def test_one_stage_under_the_models_name_is_not_made_up_for_by_another_checkpoin
 
     (finding,) = judged(last, of_ranks, STAGES).findings
     assert (finding.name, finding.cause, finding.ranks) == ("1.weight", "missing", (1,))
+
+
+def test_a_model_that_no_rank_saves_is_a_warning(judged):
+    comparison = judged(changed(lambda weights: weights[2]), lambda *_: [], step=2)
+    assert (comparison.exit_status, [warning.kind for warning in comparison.warnings]) == (0, ["not-saved"])
 
 
 def test_a_whole_copy_of_an_earlier_step_is_only_a_warning(judged):

@@ -69,7 +69,9 @@ def contents_of_checkpoint(path: Path) -> Iterator[Content]:
     checkpoint = open_checkpoint(path)
     states = tuple({f"{key.partition(_OF_AN_OPTIMIZER)[0]}state." for key in checkpoint if _OF_AN_OPTIMIZER in key})
     for key, tensor in checkpoint.tensors.items():
-        if not key.startswith(states) and (tensor.problem or is_floating(tensor.dtype)):
+        # Ranks that write over each other's files leave an index with keys that no file has.
+        is_lost = tensor.problem is not None and tensor.problem.kind == "missing-record"
+        if not (is_lost or key.startswith(states)) and (tensor.problem or is_floating(tensor.dtype)):
             yield Content(key, tensor.nbytes, functools.partial(_read, tensor))
 
 
