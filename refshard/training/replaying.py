@@ -17,7 +17,7 @@ from refshard.dtypes import Array
 from refshard.training.feeding import Feed, Source, count_rounds, turn_of
 from refshard.training.joining import are_ragged, can_join, join, padding_in
 from refshard.training.matching.held import digest
-from refshard.training.records.reader import Record
+from refshard.training.matching.matcher import Matching
 from refshard.training.records.schema import Given, Input, Kind, Occasion
 
 _LOOKED_AT = 16
@@ -38,11 +38,11 @@ class _Stream(NamedTuple):
 
 
 class Replay:
-    """`reference` is a record of the reference's own first step."""
+    """What the reference is to take in place of each of its own inputs."""
 
-    def __init__(self, reference: Record, candidate: Record, feed: Feed | None) -> None:
-        self._record, self._feed = candidate, feed
-        self._rounds = count_rounds(reference, candidate) if reference.steps else 1
+    def __init__(self, matching: Matching, feed: Feed | None) -> None:
+        self._record, self._feed = matching.candidate, feed
+        self._rounds = count_rounds(matching.reference, matching.candidate)
         self._known: dict[str, list[_Stream]] = {}
 
     def values_for(self, occasion: Occasion, shape: tuple[int, ...] | None, can_grow: bool) -> Replayed | None:

@@ -31,8 +31,6 @@ class Program(NamedTuple):
     step: int = 1
     says: str = ""
     """Words of the first finding's message."""
-    in_bfloat16: tuple[int, ...] = (1,)
-    """The exit statuses that are right there. A fault may be smaller than that type's rounding, or as large."""
 
     def __str__(self):
         return "/".join(filter(None, (self.script, *self.variants.split(), self.fault)))
@@ -54,23 +52,16 @@ class Program(NamedTuple):
             runs = [launcher.launch(RunSpec("job", one, 4)) for one in (replace(job, nproc=1), job)]
             return compare_records(*(run.record.folder for run in runs))
 
-    def mistakes_in(self, comparison, precision="float32"):
-        """What the first finding says that is not so. In bfloat16 it may name no cause or place, but no wrong cause."""
+    def mistakes_in(self, comparison):
+        """What the first finding says that is not so."""
         if not comparison.findings:
-            is_right = precision != "float32" and comparison.exit_status in self.in_bfloat16
-            return [] if is_right else ["it was not found"]
+            return ["it was not found"]
         first = comparison.findings[0].to_json()
         phase, _, module = self.at.partition(" ")
         expected = {"kind": self.kind, "name": self.name, "step": self.step, "cause": self.cause}
-        if precision == "float32":
-            expected |= {key: value for key, value in {"phase": phase, "module": module}.items() if value}
-        else:
-            # A weight may hide in the rounding where its bias does not.
-            first["name"], expected["name"] = (name.rpartition(".")[0] or name for name in (first["name"], self.name))
-            first["cause"] = self.cause if first["cause"] == "unknown" else first["cause"]
+        expected |= {key: value for key, value in {"phase": phase, "module": module}.items() if value}
         mistakes = [f"{key} is {first[key]}, not {value}" for key, value in expected.items() if first[key] != value]
-        is_said = self.says in first["message"] or precision != "float32"
-        return mistakes if is_said else [*mistakes, f"it does not say {self.says!r}"]
+        return mistakes if self.says in first["message"] else [*mistakes, f"it does not say {self.says!r}"]
 
 
 def _of(script, nproc):
@@ -104,7 +95,6 @@ RIGHT = [
 ]
 
 UPDATE, START = {"kind": "parameter"}, {"kind": "parameter", "step": 0}
-BELOW_ROUNDING = {"in_bfloat16": (0, 1, 2)}
 FAULTS = [
     data("", "forward-bypasses-ddp", "head.weight", "averaged"),
     data("clipped", "never-leaves-no-sync", "head.weight", "unreduced"),
@@ -116,7 +106,7 @@ FAULTS = [
     data("by-hand", "broadcast-for-all-reduce", "head.weight", "one-rank", says="rank 0 computed alone"),
     data("by-hand", "reduced-only-once", "head.weight", "averaged", step=2),
     data("by-hand", "bucket-read-transposed", "head.weight", "permutation"),
-    data("by-hand", "off-by-a-thousandth", "layer.linear1.weight", "scaled", says="1.001", **BELOW_ROUNDING),
+    data("by-hand", "off-by-a-thousandth", "layer.linear1.weight", "scaled", says="1.001"),
     zero("", "update-not-gathered", "0.weight", "not-updated", **UPDATE),
     zero("", "gathered-in-reverse", "0.weight", "unknown", "optimizer", **UPDATE),
     zero("", "clipped-by-own-shard", "5.weight", "scaled", says="clipped"),
@@ -128,7 +118,7 @@ FAULTS = [
     tensor("", "backward-reduced-twice", "blocks.1.down.weight", "factor"),
     tensor("", "qkv-cut-in-blocks", "head.weight", "unknown", "forward blocks.0.out"),
     tensor("", "wrong-group", "head.weight", "unknown", "forward blocks.0.out", nproc=4),
-    tensor("", "reduced-in-float8", "head.weight", "unknown", "forward blocks.0.out", in_bfloat16=(1, 2)),
+    tensor("", "reduced-in-float8", "head.weight", "unknown", "forward blocks.0.out"),
     tensor("", "softmax-by-own-maximum", "head.weight", "unknown", "backward", says="look at the loss"),
     tensor("", "same-shard-everywhere", "embed.weight", "clones", **START),
     tensor("recompute", "recomputed-from-other-input", "blocks.1.qkv.weight", "unknown", "backward blocks.1.qkv"),
@@ -136,7 +126,7 @@ FAULTS = [
     tensor("sequence own-draws partition-dim", "scatter-without-reduce", "norm.weight", "unknown", "backward head"),
     dtensor("", "fused-cut-in-blocks", "head.weight", "unknown", "forward down"),
     dtensor("", "partial-taken-as-whole", "head.weight", "summed", "forward", says="output of down"),
-    dtensor("", "clip-counts-replicas", "head.weight", "scaled", says="clipped", **BELOW_ROUNDING),
+    dtensor("", "clip-counts-replicas", "head.weight", "scaled", says="clipped"),
     dtensor("", "divided-by-every-rank", "down.weight", "factor", says="1/2", nproc=4),
     dtensor("", "optimizer-made-before-sharding", "head.weight", "missing"),
     dtensor("hybrid", "seeded-by-rank", "embed.weight", "replicas-differ", nproc=4, **START),

@@ -13,7 +13,7 @@ from refshard_sim.watch import compare_script
 from tests.training.planted import FAULTS, RIGHT
 
 ROOT = Path(__file__).parents[2]
-PRECISIONS = ("float32", "bfloat16", "mixed")
+PRECISIONS = ("float32", "bfloat16", "float16", "mixed")
 MODES = ("ddp", "fsdp", "hsdp", "tp", "sp", "fsdp+tp", "fsdp+sp")
 PRELUDES = {
     "float32": "",
@@ -65,7 +65,7 @@ def check_right(name, compare, precision, seed):
 
 def check_fault(program, precision):
     comparison = program.compare(precision)
-    mistakes = program.mistakes_in(comparison, precision)
+    mistakes = program.mistakes_in(comparison)
     outcome = f"found, {comparison.findings[0].cause}" if comparison.findings else f"exit {comparison.exit_status}"
     print(f"fault {program} {precision}: {'; '.join(mistakes) or outcome}")
     return comparison, not mistakes
@@ -99,6 +99,7 @@ def main():
         (f"right {name}", functools.partial(check_right, name, compare, precision, seed))
         for seed in options.seeds
         for precision in options.precisions
+        if precision != "float16"  # These have no gradient scaler, and their optimizers' epsilon is 0 there.
         for name, compare in right_programs(precision)
     ]
     for script in sorted(ROOT.glob("tests/data/ordinary/*.py")):

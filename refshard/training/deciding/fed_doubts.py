@@ -24,7 +24,7 @@ def other_draws(measurements: Measurements, step: int) -> Obstacle | None:
     runs = measurements.runs
     draws = [one for _, one in _inputs(runs.reference, step) if one.occasion.kind in Kind.DRAWS]
     unsure = [one for one in draws if not _is_sure(measurements, step, one)] + _other_imports(measurements, step)
-    if draws and not unsure and not _is_guessed(measurements, step):
+    if any(one.given for one in draws) and not unsure and not _is_guessed(measurements, step):
         return None
     records = (record for record in (runs.reference, runs.candidate, *runs.jittered) if step <= record.steps)
     drawing = [module for record in records for part in record.step(step) for module in part.random_modules]
@@ -54,6 +54,10 @@ def _inputs(record: Record, step: int) -> list[tuple[int, Input]]:
 
 
 def _is_sure(measurements: Measurements, step: int, draw: Input) -> bool:
+    if draw.given == Given.OWN and draw.occasion.is_early:
+        # What is drawn once is a dataset or a table, which the samples show.
+        later = (one.occasion for part in measurements.runs.candidate.parts_of(0) for one in part.inputs)
+        return not any(occasion.site == draw.occasion.site and not occasion.is_early for occasion in later)
     is_joined = draw.given in (Given.JOINED, Given.REPEATED)
     return draw.given == Given.ALIKE or (is_joined and measurements.data(step).is_in_the_ranks_order)
 

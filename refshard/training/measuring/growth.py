@@ -51,7 +51,7 @@ class Growth:
     def _is_loss_a_sum(self) -> bool:
         """Whether a sample's gradient stays as it is when its batch grows. It may, until a run has shown otherwise."""
         runs = self.alignment.runs
-        alone, joined = (record and _first_gradient(record) for record in (runs.fed_one_rank, runs.reference))
+        alone, joined = (_first_gradient(record) if record else None for record in (runs.fed_one_rank, runs.reference))
         if alone is None or joined is None or alone.shape[1:] != joined.shape[1:] or not alone.ndim:
             return True
         return alone.shape == joined.shape or distance(joined[: len(alone)], alone) <= _NEAR * magnitude(alone)
@@ -83,4 +83,4 @@ def _first_gradient(record: Record) -> Array | None:
     """That of the last tensor which the first call puts out with a row for each sample."""
     found = (one for one in reversed(record.step(1)[0].activations) if one.gradient and one.gradient.shape)
     stored = next((one.gradient for one in found if not one.call), None)
-    return stored and np.asarray(working(record.load(0, stored)))
+    return np.asarray(working(record.load(0, stored))) if stored else None

@@ -74,11 +74,11 @@ class Data:
 
     def differs_by_fewer_than(self, count: int) -> bool:
         """Whether one run has all of the other's samples, and fewer than this many more."""
-        ours, theirs = _rows(_unique(self.candidate)), _rows(_unique(self.reference))
+        ours, theirs = rows_of(self.candidate), rows_of(self.reference)
         return (ours <= theirs or theirs <= ours) and abs(len(ours) - len(theirs)) < count
 
     def describe_samples(self) -> str:
-        ours, theirs = _rows(_unique(self.candidate)), _rows(_unique(self.reference))
+        ours, theirs = rows_of(self.candidate), rows_of(self.reference)
         return f"the ranks saw {len(ours):,} and the reference {len(theirs):,}, with {len(ours & theirs):,} in common"
 
     def mispairing(self) -> Parting | None:
@@ -161,6 +161,11 @@ def _load(record: Record, rank: int, call: Call) -> dict[str, Array]:
     stored |= {TARGET: call.targets[0]} if stored and call.targets else {}
     pieces = {key: declared_pieces(record, [(rank, each)]) for key, each in stored.items()}
     return {key: each[0].load().astype(np.complex128).real for key, each in pieces.items() if each}
+
+
+def rows_of(calls: Sequence[SeenCall]) -> set[bytes]:
+    """A hash of each sample."""
+    return _rows(_unique(calls))
 
 
 def _unique(calls: Sequence[SeenCall]) -> list[Array]:

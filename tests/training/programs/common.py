@@ -14,13 +14,13 @@ VOCABULARY, WIDTH, LENGTH, BATCH, HEADS, STEPS = 24, 16, 8, 8, 4, 4
 parser = argparse.ArgumentParser()
 parser.add_argument("--fault")
 parser.add_argument("--variant", action="append", default=[])
-parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16", "mixed"])
+parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16", "float16", "mixed"])
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
-dtype = torch.bfloat16 if options.precision == "bfloat16" else torch.float32
+dtype = torch.float32 if options.precision == "mixed" else getattr(torch, options.precision)
 torch.manual_seed(options.seed)
 
 

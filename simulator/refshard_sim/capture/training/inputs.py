@@ -70,7 +70,7 @@ class Inputs(TorchDispatchMode):
         self._journal, self._is_between_modules = journal, is_between_modules
         following = journal.recording.following
         self._feed = following.feed if following else None
-        self._replay = following and Replay(following.matching.reference, following.matching.candidate, self._feed)
+        self._replay = Replay(following.matching, self._feed) if following else None
         self._data: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """For each storage that is data, the sources of each view of it."""
         self._counts: Counter[object] = Counter()
@@ -153,7 +153,7 @@ class Inputs(TorchDispatchMode):
                 return _replaced(result, self._redrawn[own].values, writes), ()
             numbers = [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
             occasion = self._occasion(op, kind, "" if kind == Kind.PERMUTED else repr(numbers))
-            replayed = self._replay and self._replay.values_for(occasion, tuple(result.shape), can_grow=not writes)
+            replayed = self._replayed(occasion, tuple(result.shape), can_grow=not writes)
             if replayed:
                 self._redrawn[own], result = replayed, _replaced(result, replayed.values, writes)
             sources = self._source(occasion, result, replayed)
@@ -169,7 +169,7 @@ class Inputs(TorchDispatchMode):
             result = op(*args, **kwargs)
         except RuntimeError:
             result = next(leaves(args), None)  # It lends its dtype and its device.
-            if not (_is_plain(result) and self._replay and self._replay.values_for(occasion, None, can_grow=True)):
+            if not (_is_plain(result) and self._replayed(occasion, None)):
                 raise
         with self._journal.guard(), out_of_sight():
             if isinstance(result, torch.Tensor):
@@ -180,11 +180,14 @@ class Inputs(TorchDispatchMode):
 
     def _taken(self, occasion: Occasion, tensor: torch.Tensor, sources: _Sources) -> torch.Tensor:
         if _is_plain(tensor) and tensor.ndim and occasion.index < MAX_AT_A_SITE:
-            replayed = self._replay and self._replay.values_for(occasion, tuple(tensor.shape), can_grow=True)
+            replayed = self._replayed(occasion, tuple(tensor.shape))
             tensor = _replaced(tensor, replayed.values, in_place=False) if replayed else tensor
             sources += self._source(occasion, tensor, replayed)
         self._mark(tensor, sources)
         return tensor
+
+    def _replayed(self, occasion: Occasion, shape: tuple[int, ...] | None, can_grow: bool = True) -> Replayed | None:
+        return self._replay.values_for(occasion, shape, can_grow) if self._replay else None
 
     def _scaled(self, name: str, args: Any) -> Any:
         """A loss or a gradient may be divided by a count of samples that feeding has not changed."""

@@ -137,7 +137,7 @@ def is_wrapper(optimizer: Optimizer) -> bool:
 
 def _base_rate(optimizer: Optimizer) -> str:
     """That of its first group, before any schedule."""
-    group = next(iter(optimizer.param_groups), {})
+    group: dict[str, Any] = next(iter(optimizer.param_groups), {})
     is_one_group = len(optimizer.param_groups) == 1
     rate = group.get("initial_lr", getattr(optimizer, "defaults", {}).get("lr") if is_one_group else group.get("lr"))
     return _format_setting(rate) if isinstance(rate, float) or torch.is_tensor(rate) else ""

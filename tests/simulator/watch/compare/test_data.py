@@ -1,82 +1,173 @@
-"""Runs that see other samples get no verdict, unless the reference is fed the ranks'."""
+"""Where the runs see other samples the reference is fed the ranks', and what feeding may have made is no finding."""
 
+import numpy as np
 import pytest
 
-from refshard.training.wording import describe
+from refshard.training.joining import Padding, join, padding_in
 
-DRAWN_BY_RANK = """
-model = DDP(mlp())
-optimizer = torch.optim.Adam(model.parameters())
-data = torch.Generator().manual_seed(rank)
-microbatches = 2 // world if "accumulate" in sys.argv else 1
+SETUP = """
+import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+model, teacher = DDP(mlp()), mlp()
+words = DDP(nn.Sequential(nn.Embedding(20, 8), nn.Tanh(), nn.Linear(8, 20)))
+optimizer = torch.optim.AdamW((words if "words" in sys.argv else model).parameters(), 1e-2)
+samples = TensorDataset(torch.randn(24, 6), torch.randn(24, 4))
+loader = DataLoader(samples, 4, sampler=DistributedSampler(samples))
+def step(loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+def token_loss(x, y, count):
+    dist.all_reduce(count)
+    total = F.cross_entropy(words(x).view(-1, 20), y.view(-1), reduction="sum")
+    return total / (y != -100).sum() if is_wrong else total * world / count
+"""
+CONSUMERS = {
+    "a teacher, and a loss by hand": """
+torch.manual_seed(rank)
 for _ in range(3):
-    for _ in range(microbatches):
-        x, y = torch.randn(5, 6, generator=data), torch.randn(5, 4, generator=data)
-        loss = (model(x) - y).square().mean() if "by-hand" in sys.argv else F.mse_loss(model(x), y)
-        (loss / microbatches * (world if "wrong" in sys.argv else 1)).backward()
+    x = torch.randn(4, 6)
+    with torch.no_grad():
+        y = teacher(x)
+    step((model(x) - y).square().mean())
+""",
+    "an input that requires a gradient": """
+torch.manual_seed(rank)
+for _ in range(3):
+    x = torch.rand(4, 6, requires_grad=True)
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    step((slope - x.sin()).square().mean() + model(x).square().mean())
+""",
+    "slices of each rank's shard": """
+X, Y = torch.randn(32, 6)[rank::world], torch.randint(4, (32,))[rank::world]
+for at in range(0, 12, 4):
+    x, y = X[at : at + 4], Y[at : at + 4]
+    step(-model(x.view(len(x), -1)).log_softmax(-1)[torch.arange(len(y)), y].sum() / len(y))
+""",
+    "batches that are made beforehand": """
+torch.manual_seed(rank)
+for x, y in zip(torch.randn(3, 4, 6), [torch.randn(4, 4) for _ in range(3)]):
+    step((model(x) - y).abs().mean())
+""",
+    "microbatches in turn, fetched ahead": """
+torch.manual_seed(rank)
+def fetch():
+    return torch.randn(4, 6), torch.randn(4, 4)
+x, y = fetch()
+for _ in range(3):
+    for _ in range(2 // world):
+        loss = (model(x) - y).square().mean() / (2 // world)
+        x, y = fetch()
+        loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+""",
+    "strings from a loader": """
+texts = [" ".join(map(str, row)) for row in torch.randn(24, 10).tolist()]
+for lines in DataLoader(texts, 4, sampler=DistributedSampler(texts)):
+    rows = torch.tensor([list(map(float, line.split())) for line in lines])
+    step((model(rows[:, :6]) - rows[:, 6:] * torch.ones(4, 1)).square().mean())
+""",
+}
+
+
+@pytest.mark.parametrize("consumer", CONSUMERS)
+def test_every_consumer_of_a_batch_is_fed(passes, consumer):
+    assert "The reference was fed" in passes(SETUP + CONSUMERS[consumer]).notes[-1]
+
+
+def test_without_feeding_other_samples_are_no_finding_and_the_way_on_is_given(compared):
+    message = compared(SETUP + CONSUMERS["a teacher, and a loss by hand"], same_data=False).inconclusive
+    assert "the ranks saw 8 and the reference 4, with 4 in common" in message
+    assert "--reference-args" in message and "--no-same-data" in message
+
+
+FROM_NUMPY = """
+generator = np.random.default_rng(rank)
+for _ in range(2):
+    tokens = generator.integers(20, size=(4, 9))
+    labels = np.where(generator.random((4, 8)) < 0.3, -100, tokens[:, 1:])
+    x, y = torch.from_numpy(tokens[:, :-1]), torch.from_numpy(labels)
+    step(token_loss(x, y, {}))
+"""
+PADDED = """
+texts = [torch.randint(2, 20, (length,)) for length in torch.randint(3, 12, (48,)).tolist()]
+def collate(rows):
+    pad = nn.utils.rnn.pad_sequence
+    return pad([row[:-1] for row in rows], True, 1), pad([row[1:] for row in rows], True, -100)
+for x, y in DataLoader(texts, 4, sampler=DistributedSampler(texts), collate_fn=collate):
+    step(token_loss(x, y, (y != -100).sum()))
 """
 
-FROM_A_LOADER = """
-from torch.utils.data import DataLoader, DistributedSampler
-samples = [{"x": torch.randn(6), "y": torch.randn(4), "name": "sample"} for _ in range(32)]
-size = 8 // world if "shared-out" in sys.argv else 4
-loader = DataLoader(samples, size, sampler=DistributedSampler(samples))
-model = DDP(mlp())
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for batch in loader:
-    (model(batch["x"]) - batch["y"]).square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
+
+@pytest.mark.parametrize("script", [FROM_NUMPY.format("(y != -100).sum()"), PADDED], ids=["numpy", "padded"])
+def test_a_count_of_tokens_follows_the_feed_and_a_mean_of_means_still_shows(passes, first_finding, script):
+    passes(SETUP + script, "words")
+    assert first_finding(SETUP + script, "words").kind == "gradient"
+
+
+def test_a_count_that_the_feed_cannot_reach_is_no_finding(compared):
+    comparison = compared(SETUP + FROM_NUMPY.format("torch.tensor(int((labels != -100).sum()))"), "words")
+    assert "may be a count of its own batch" in comparison.inconclusive
+
+
+def test_a_loss_over_the_scripts_own_batch_size_passes_and_other_factors_do_not(passes, first_finding):
+    script = SETUP + "for x, y in loader:\n    step((model(x) - y).square().{})"
+    assert "divides by its own batch size" in passes(script.format("sum() / 4")).notes[-1]
+    for loss in ("sum()", "mean() / 4 / world", "sum() / 4 / world / world"):
+        assert first_finding(script.format(loss)).cause in ("factor", "scaled")
+
+
+SCHEDULED = """
+optimizer = torch.optim.AdamW(model.parameters(), {rate})
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, {length})
+for x, y in loader:
+    step(F.mse_loss(model(x), y))
+    for _ in range(world if is_wrong else 1):
+        schedule.step()
 """
 
 
-def test_other_samples_are_no_finding_and_the_way_on_is_given(compared):
-    comparison = compared(DRAWN_BY_RANK)
-    assert (comparison.exit_status, comparison.findings) == (2, [])
-    assert "the ranks saw 10 and the reference 5, with 5 in common" in comparison.inconclusive
-    assert "Pass --same-data" in comparison.inconclusive
+def test_a_learning_rate_may_follow_the_whole_batch(passes, first_finding, compared):
+    script = SETUP + SCHEDULED.format(rate="1e-2 * world", length="len(loader)")
+    assert "scales its learning rate by 2" in passes(script).notes[-1]
+    assert first_finding(script).cause == "settings"
+    by_samples = SETUP + SCHEDULED.format(rate="1e-2", length="len(samples) // (4 * world)")
+    assert "goes by the samples seen" in compared(by_samples, steps=3).inconclusive
 
 
-def test_feeding_is_not_advised_where_it_would_not_work(compared):
-    message = compared(DRAWN_BY_RANK, "by-hand").inconclusive
-    assert "--same-data" not in message and "--reference-args" in message
+def test_feeding_does_not_hide_a_remainder_that_no_rank_takes(passes, first_finding):
+    script = """
+stream, size = torch.randn(30, 6), 9 // world
+for at in range(0, 18, 9 if is_wrong else size * world):
+    step(model(stream[at + rank * size :][:size]).square().mean())
+"""
+    assert first_finding(SETUP + script).cause == "dropped-samples"
+    passes(SETUP + script.replace("18", "16"))
+
+
+def test_the_order_of_samples_does_not_matter(passes):
+    script = (
+        SETUP.replace("samples, 4,", "samples, 8 // world,") + "for x, y in loader:\n    step(F.mse_loss(model(x), y))"
+    )
+    assert not passes(script).notes
 
 
 @pytest.mark.parametrize(
-    ("script", "args"), [(DRAWN_BY_RANK, []), (DRAWN_BY_RANK, ["accumulate"]), (FROM_A_LOADER, [])]
+    ("rows", "expected"),
+    [
+        ([[5, 6, 7, 8], [5, 6, -100, -100]], Padding(-100, False, True)),
+        ([[5, 6, 7, 8], [9, 9, 7, 8]], Padding(9, True, True)),
+        ([[1, 1, 1, 1], [0, 0, 1, 1]], Padding(0, True, True)),
+        ([[1, 1, 1, 1], [1, 1, 0, 0]], Padding(0, False, True)),
+        ([[5, 6, 7, 8], [4, 3, 1, 1]], Padding(1, False, True)),
+        ([[5, 6, 7, 8], [4, 3, 2, 1]], Padding()),
+    ],
 )
-def test_the_reference_is_fed_joined_or_as_microbatches(compared, script, args):
-    comparison = compared(script, *args, same_data=True)
-    assert comparison.exit_status == 0, describe(comparison)
-    assert "the split of the data was not checked" in comparison.notes[-1]
-
-
-def test_a_fault_still_shows_on_the_same_data(compared):
-    assert compared(DRAWN_BY_RANK, "wrong", same_data=True).findings[0].cause == "factor"
-
-
-@pytest.mark.parametrize("args", [["by-hand"], ["by-hand", "accumulate"]])
-def test_labels_that_cannot_be_fed_are_no_finding(compared, args):
-    comparison = compared(DRAWN_BY_RANK, *args, same_data=True, steps=1)
-    assert comparison.exit_status == 2 and "cannot feed" in comparison.inconclusive
-
-
-def test_other_samples_that_give_nearly_the_same_gradient_are_no_pass(compared):
-    script = """
-    model = DDP(mlp().bfloat16())
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    torch.manual_seed(rank)
-    model(1 + torch.randn(64, 6).bfloat16() / 50).square().mean().backward()
-    optimizer.step()
-    """
-    comparison = compared(script)
-    assert not any(each.differs for each in comparison.measurements) and comparison.exit_status == 2
-
-
-def test_the_order_of_samples_does_not_matter(compared):
-    assert compared(FROM_A_LOADER, "shared-out").exit_status == 0
+def test_batches_are_padded_as_the_script_pads(rows, expected):
+    assert padding_in([np.array(rows)]) == expected
+    short = join([np.array(rows), np.array([[2, 3, 4]])], lambda: expected)[-1].tolist()
+    assert short == ([expected.value, 2, 3, 4] if expected.is_on_the_left else [2, 3, 4, expected.value])
 
 
 EPOCHS = """
@@ -100,15 +191,15 @@ for epoch in range(3):
 
 
 def test_a_fed_loader_has_the_ranks_epochs(passes):
-    assert passes(EPOCHS, same_data=True, steps=None).steps == 6
+    assert passes(EPOCHS, steps=None).steps == 6
 
 
-def test_a_samplers_padding_at_an_epochs_end_needs_no_flag(passes):
-    assert "pads or cuts" in passes(EPOCHS, "shared-out", steps=None).notes[0]
+def test_a_samplers_padding_is_made_up_for_even_without_feeding(passes):
+    assert "pads or cuts" in passes(EPOCHS, "shared-out", steps=None, same_data=False).notes[0]
 
 
 def test_feeding_does_not_hide_ranks_that_all_get_the_same_samples(first_finding):
-    finding = first_finding(EPOCHS, same_data=True)
+    finding = first_finding(EPOCHS)
     assert (finding.kind, finding.cause, finding.ranks) == ("samples", "same-samples", (0, 1))
 
 
@@ -125,7 +216,7 @@ def test_samples_that_no_module_is_given_are_no_grounds_for_a_finding(compared):
 
 def test_padding_is_no_excuse_for_other_samples_in_later_epochs(compared):
     script = EPOCHS.replace("sampler.set_epoch(epoch)", "sampler.set_epoch(0 if rank else epoch)")
-    assert "different samples" in compared(script, "shared-out", steps=None).inconclusive
+    assert "different samples" in compared(script, "shared-out", steps=None, same_data=False).inconclusive
 
 
 @pytest.mark.parametrize(("count", "sampler", "loader"), [(17, True, False), (15, False, True)])
@@ -138,8 +229,8 @@ def test_a_last_batch_that_only_one_run_drops(passes, count, sampler, loader):
 
 def test_feeding_does_not_hide_ranks_that_stop_early(passes, first_finding):
     script = "data.manual_seed(rank)\nfit(DDP(mlp()), steps=({} if is_wrong else 24 // world))"
-    assert passes(script.format(0), same_data=True, steps=None, warnings=["fewer-steps"]).steps == 12
-    assert first_finding(script.format(5), same_data=True, steps=None).cause == "stopped-early"
+    assert passes(script.format(0), steps=None, warnings=["fewer-steps"]).steps == 12
+    assert first_finding(script.format(5), steps=None).cause == "stopped-early"
 
 
 def test_ranks_that_all_have_the_references_samples_get_a_warning(passes):
@@ -153,4 +244,4 @@ def test_other_one_hot_rows_are_other_samples(compared):
     model(torch.eye(6)[rank : rank + 3]).square().mean().backward()
     optimizer.step()
     """
-    assert "different samples" in compared(script).inconclusive
+    assert "different samples" in compared(script, same_data=False).inconclusive

@@ -50,16 +50,17 @@ def test_planted_faults(program):
     assert program.mistakes_in(comparison) == [], describe(comparison)
 
 
-def test_the_sweep_can_fail_in_bfloat16():
-    program = next(one for one in FAULTS if one.fault == "sum-for-mean")
-    comparison = program.compare("bfloat16", steps=1)
-    assert program.mistakes_in(comparison, "bfloat16") == []
-    assert program._replace(name="embed.weight").mistakes_in(comparison, "bfloat16")
-    assert program._replace(cause="summed").mistakes_in(comparison, "bfloat16")
-    assert program.mistakes_in(replace(comparison, findings=[]), "bfloat16")
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_thousandth_shows_in_a_narrow_script_and_the_sweep_can_fail(precision):
+    program = next(one for one in FAULTS if one.fault == "off-by-a-thousandth")
+    comparison = program.compare(precision, steps=1)
+    assert program.mistakes_in(comparison) == []
+    assert program._replace(name="embed.weight").mistakes_in(comparison)
+    assert program._replace(cause="summed").mistakes_in(comparison)
+    assert program.mistakes_in(replace(comparison, findings=[]))
 
 
 @pytest.mark.parametrize("program", [each for each in RIGHT if str(each) in SAMPLED_RIGHT], ids=str)
 def test_right_programs(program):
     comparison = program.compare(SAMPLED_RIGHT[str(program)], steps=2)
-    assert comparison.exit_status == 0 and comparison.resolution.typical < 0.2, describe(comparison)
+    assert comparison.exit_status == 0 and comparison.resolution.typical < 1e-4, describe(comparison)

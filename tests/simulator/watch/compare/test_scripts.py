@@ -132,12 +132,6 @@ def test_a_bias_that_only_one_rank_adds_may_go_stale_on_the_others(compared):
     assert compared(script).exit_status == 0
 
 
-def test_other_random_numbers_are_no_finding(compared):
-    noisy = "class Noise(nn.Module):\n    def forward(self, x): return x + torch.randn_like(x)\n"
-    comparison = compared(noisy + LOOP.replace("mlp()", "nn.Sequential(mlp(), Noise())").format("pass"), steps=1)
-    assert comparison.exit_status == 2 and "module 1 draws random numbers" in comparison.inconclusive
-
-
 def test_a_relu_that_rounds_the_other_way_is_no_finding(compared):
     script = """
     class Net(nn.Module):
@@ -194,7 +188,7 @@ def test_an_error_on_the_ranks_alone_is_a_finding_and_one_in_the_reference_is_no
 
 
 def test_a_fault_of_the_recorder_is_ours(compared, monkeypatch):
-    monkeypatch.setattr(launching, "Recording", lambda folder, *_: Recording(folder, "planted"))
+    monkeypatch.setattr(launching, "Recording", lambda folder, *_, **__: Recording(folder, "planted"))
     with pytest.raises(CheckerError, match="fault in refshard"):
         compared(LOOP.format("pass"))
 
