@@ -13,7 +13,7 @@ class Parting:
     """The first place at which the two runs compute different things."""
 
     phase: str
-    """`data`, `forward`, `backward`, `optimizer`, or `script` for an error."""
+    """`data`, `forward`, `backward`, `optimizer`, or `script` for an error or a save."""
     module: str | None
     place: Place | None
     lines: tuple[str, ...]

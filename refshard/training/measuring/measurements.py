@@ -1,7 +1,9 @@
 """All that is measured of two aligned runs. What only a difference calls for is worked out when it is asked for."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,6 +21,10 @@ from refshard.training.measuring.samples import Data, data_of
 from refshard.training.measuring.trace import Trace
 from refshard.training.pieces import assemble
 from refshard.training.runs import Runs
+
+_LARGE_TENSOR = 2**20
+_THREADS = 2
+"""Each holds several copies of a tensor."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,7 @@ def measure(alignment: Alignment) -> Measurements:
     runs = alignment.runs
     is_comparable = alignment.is_start_shared and runs.reference.has_updates == runs.candidate.has_updates
     wholes = alignment.wholes if is_comparable else ()
-    gaps = settle_noise(runs, (gap for whole in wholes for gap in Tensor(runs, whole).gaps(alignment.last_step)))
+    gaps = settle_noise(runs, (gap for own in _gaps_by_tensor(alignment, wholes) for gap in own))
     by_tensor: dict[Whole, list[Gap]] = defaultdict(list, {whole: [] for whole in wholes})
     for gap in gaps:
         by_tensor[gap.whole].append(gap)
@@ -140,6 +146,18 @@ def measure(alignment: Alignment) -> Measurements:
         if whole not in untraced
     }
     return Measurements(alignment, judged, reductions, tuple(untraced))
+
+
+def _gaps_by_tensor(alignment: Alignment, wholes: Sequence[Whole]) -> list[list[Gap]]:
+    """Numpy works on large tensors without the GIL. On small ones, threads would only take turns."""
+
+    def gaps_of(whole: Whole) -> list[Gap]:
+        return list(Tensor(alignment.runs, whole).gaps(alignment.last_step))
+
+    if not any(math.prod(whole.shape) >= _LARGE_TENSOR for whole in wholes):
+        return list(map(gaps_of, wholes))
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(threads.map(gaps_of, wholes))
 
 
 def _untraced(alignment: Alignment, gaps: Iterable[Gap]) -> dict[Whole, None]:

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import threading
 from collections import OrderedDict
 from enum import Enum
 from functools import cached_property
@@ -16,6 +17,9 @@ from safetensors import SafetensorError, safe_open
 
 from refshard.dtypes import DTYPES, Array, as_dtype
 from refshard.errors import InputError
+from refshard.storage.findings import Finding
+from refshard.storage.formats.safetensors_header import read_headers
+from refshard.storage.sources.local import LocalFolder
 from refshard.text import counted, format_bytes, quoted
 from refshard.training.records.decoding import decode
 from refshard.training.records.schema import (
@@ -38,6 +42,7 @@ MAX_JSON_BYTES = 2**28
 MAX_ELEMENTS = 2**34
 # The pages of an open file stay in memory.
 _OPEN_FILES, _OPEN_BYTES = 4096, 2**28
+_LARGE_BYTES = 2**22
 T = TypeVar("T")
 
 
@@ -57,6 +62,15 @@ def has_every_rank(folder: Path, world_size: int) -> bool:
 def whole_steps(folder: Path) -> int:
     """How many one rank has written."""
     return next(step for step in itertools.count(1) if not step_file(folder, step).is_file()) - 1
+
+
+def _read_large(path: Path, key: str) -> Array:
+    """Numpy asks for huge pages at this size, and reads without the GIL. The safetensors library does neither."""
+    header = read_headers(LocalFolder(path.parent), {path.name: 0})[path.name]
+    if isinstance(header, Finding) or key not in header.tensors:
+        raise ValueError("its header does not list that tensor")
+    listed = header.tensors[key]
+    return np.fromfile(path, as_dtype(listed.dtype), math.prod(listed.sizes), offset=listed.start).reshape(listed.sizes)
 
 
 class Record:
@@ -85,6 +99,7 @@ class Record:
         self._channels: dict[str, list[list[Any]]] = {}
         self._open_files: OrderedDict[tuple[int, int, int], tuple[Any, int]] = OrderedDict()
         self._open_bytes = 0
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Record, (self.folder,)
@@ -160,10 +175,14 @@ class Record:
     def load(self, rank: int, stored: Stored) -> Array:
         dtype = as_dtype(stored.dtype)  # This also teaches numpy bfloat16, which the reader asks for by name.
         try:
-            array: Array = self._opened(rank, stored.step, stored.file).get_tensor(stored.key)
+            if math.prod(stored.shape) * dtype.itemsize >= _LARGE_BYTES:
+                array = _read_large(tensor_file(rank_folder(self.folder, rank), stored.step, stored.file), stored.key)
+            else:
+                with self._lock:
+                    array = self._opened(rank, stored.step, stored.file).get_tensor(stored.key)
             if array.shape != stored.shape + (2,) * (dtype.kind == "c"):
                 raise TypeError("it holds a tensor of another shape than its step says")
-        except (SafetensorError, OSError, TypeError, AttributeError) as error:
+        except (SafetensorError, OSError, TypeError, AttributeError, ValueError) as error:
             path = tensor_file(rank_folder(Path(), rank), stored.step, stored.file)
             raise self.damaged(f"{path} cannot be read: {error}") from error
         return np.asarray(array[..., 0] + 1j * array[..., 1] if dtype.kind == "c" else array, DTYPES[dtype.name])

@@ -36,6 +36,8 @@ _ENVIRONMENT = {
     # Asking whether CUDA is there must not start it: a process that has started CUDA cannot be forked.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
+# With small pages, a large model's rank spends a third of its time on faults in fresh tensors.
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 RANK_VARIABLES = frozenset({*_ENVIRONMENT, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
 """The environment variables in which a rank differs from its parent."""
 # Packages that are safe to import before a fork. Once a rank has needed one of their modules, later ranks inherit it.
@@ -151,7 +153,7 @@ class ForkServer:
         arguments = [str(far_end.fileno()), str(self._owner), str(self._directory), *map(os.path.abspath, sys.path)]
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", _START_SERVER, *arguments],
-            env=os.environ | _ENVIRONMENT | {"PYTHONHASHSEED": hash_seed},
+            env=_HUGE_PAGES | os.environ | _ENVIRONMENT | {"PYTHONHASHSEED": hash_seed},
             pass_fds=[far_end.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -29,6 +29,7 @@ from refshard.training.matching.matcher import match
 from refshard.training.measuring.samples import data_of
 from refshard.training.pipeline import judge, judge_repeated, report
 from refshard.training.records.reader import Ending, Record
+from refshard.training.records.schema import Given
 from refshard.training.runs import DEFAULT_STEPS, MAX_STEPS, Failure, Runs, roundoff_of
 from refshard.training.start.check import Start, check_start
 from refshard_sim import standin
@@ -198,7 +199,7 @@ class _Planner:
         if verdict.obstacle and verdict.obstacle.kind == "count":
             alone = replace(plan, feed=replace(plan.feed, is_first_only=True))
             runs = replace(verdict.measurements.runs, fed_one_rank=self._follow("reference-fed-one-rank", alone, 1)[1])
-            verdict = judge(runs, plan.start)
+            verdict = self._judge(runs, plan)
         growth, feed = verdict.measurements.growth, plan.feed
         if verdict.obstacle and verdict.obstacle.kind == "count" and (site := growth.count_to_grow()):
             feed = replace(feed, growth=growth.factor, counts=frozenset({site}))
@@ -284,21 +285,24 @@ class _Planner:
             or (jittered.failure if jittered_record.steps < self._candidate.steps else None),
             candidate_failure=self._failure if is_whole else None,
         )
-        verdict = judge(runs, plan.start)
+        verdict = self._judge(runs, plan)
         if Fact.MET_CHOICES in jittered.facts and could_be_ties(verdict):
             # One input of a ReLU or a router that rounds the other way moves a gradient far more than rounding does.
             jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
             tipping = (self._spec("reference-tipped", plan, self._shared(plan), jitter) for jitter in jitters)
             tipped = tuple(record for _, record in self._follow_together(*tipping))
-            verdict = judge(replace(runs, tipped=tipped), plan.start)
+            verdict = self._judge(replace(runs, tipped=tipped), plan)
         if (step := verdict.measurements.step_to_repeat(verdict.step)) and not _wants_feeding(verdict):
             steps = self._candidate.taken_through(step)
-            is_repeat = step == self._first_step.steps == 1 and not (
-                plan.start.drawn or plan.feed or record.step(1)[0].inputs
-            )
+            is_replayed = any(one.given not in (Given.OWN, Given.ALIKE) for one in record.step(1)[0].inputs)
+            is_repeat = step == self._first_step.steps == 1 and not (plan.start.drawn or plan.feed or is_replayed)
             repeated = self._first_step if is_repeat else self._follow("reference-repeated", plan, steps)[1]
             verdict = judge_repeated(verdict, repeated)
         return verdict, plan
+
+    def _judge(self, runs: Runs, plan: _Plan) -> Verdict:
+        with self._launcher.progress.during("comparing the records"):
+            return judge(runs, plan.start)
 
     def _with_and_without_jitter(self, plan: _Plan, steps: int) -> list[tuple[Run, Record]]:
         jittered = self._spec("reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff))

@@ -1,8 +1,9 @@
 """Telling a user who waits what is being done."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 _QUIET_SECONDS = 5.0
@@ -23,3 +24,18 @@ class Progress:
             if self._stream and now - self._last_said >= _QUIET_SECONDS:
                 self._last_said = now
                 print(f"refshard: {now - self._started:.0f} s: {doing()}", file=self._stream, flush=True)
+
+    @contextlib.contextmanager
+    def during(self, doing: str) -> Iterator[None]:
+        """For work that cannot tick by itself."""
+        is_over = threading.Event()
+
+        def keep_ticking() -> None:
+            while not is_over.wait(_QUIET_SECONDS / 5):
+                self.tick(lambda: doing)
+
+        threading.Thread(target=keep_ticking, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()

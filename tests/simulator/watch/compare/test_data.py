@@ -73,7 +73,7 @@ for lines in DataLoader(texts, 4, sampler=DistributedSampler(texts)):
 
 @pytest.mark.parametrize("consumer", CONSUMERS)
 def test_every_consumer_of_a_batch_is_fed(passes, consumer):
-    assert "The reference was fed" in passes(SETUP + CONSUMERS[consumer]).notes[-1]
+    assert passes(SETUP + CONSUMERS[consumer]).resolution.typical < 1e-4
 
 
 def test_without_feeding_other_samples_are_no_finding_and_the_way_on_is_given(compared):

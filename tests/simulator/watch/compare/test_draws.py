@@ -14,7 +14,7 @@ class Noisy(nn.Linear):
 class Timed(nn.Linear):
     def forward(self, time, x):
         return super().forward(x + time[:, None] / 10)
-first, last = DDP(Timed(6, 6) if "timed" in sys.argv else Noisy(6, 6) if "noisy" in sys.argv else nn.Linear(6, 6)), DDP(mlp())
+first, last = DDP((Timed if "timed" in sys.argv else Noisy if "noisy" in sys.argv else nn.Linear)(6, 6)), DDP(mlp())
 optimizer = torch.optim.AdamW([*first.parameters(), *last.parameters()])
 samples = TensorDataset(torch.randn(16, 6), torch.randn(16, 4))
 size = 8 // world if "shared-out" in sys.argv else 4
