@@ -1,0 +1,1 @@
+"""What a run has shown, and what had left its tensors by then."""
