@@ -22,11 +22,12 @@ from refshard.training.wording import format_names, format_place
 _MOST_WARNINGS = 3
 _MOST_NUMBERS, _MOST_SHOWINGS = 64, 8
 """How many differing numbers are traced to their tensors, and at how many of the times that each is shown."""
-_COINCIDENCE = 0.02
+_FIRST_SHOWINGS = 3
+_COINCIDENCE = 0.01
 _CLEAR = 1e-3
 """A relative difference that rounding in float32 does not make."""
 _NOT_OF_THE_MODEL = re.compile(
-    r"(?<![a-z])(time|elapsed|duration|latency|throughput|speed|v?ram|mem|memory|allocated|reserved|[kmg]i?b|t?flops"
+    r"(?<![a-z])(time|took|seconds|wall|eta|elapsed|duration|latency|throughput|speed|v?ram|mem|memory|allocated|reserved|[kmg]i?b|t?flops"
     r"|mfu|seed|local|shard|per.?(rank|gpu|device|worker|sec|second)|this.(rank|gpu))(?![a-z])|/s(ec)?\b",
     re.IGNORECASE,
 )
@@ -55,6 +56,18 @@ class _Pair:
     @cached_property
     def actual_sources(self) -> list[Source]:
         return sources_of(self.actual, self.ranks)
+
+    @cached_property
+    def chance(self) -> float:
+        """That it is of no tensor. If one run's number is a multiple of the other's, both fit or neither does."""
+        factors = (factor for factor in range(2, len(self.ranks) + 1) if len(self.ranks) % factor == 0)
+        is_multiple = any(map(self.factor_cause, factors))
+        return chance_of(self.expected_sources, () if is_multiple or not self.expected_sources else self.actual_sources)
+
+    def factor_cause(self, factor: int, slack: float = 0.0) -> Cause | None:
+        if self.fits(self.actual.value / factor, slack):
+            return Cause.LARGE
+        return Cause.SMALL if self.fits(self.actual.value * factor, slack + factor * self.digit / 2) else None
 
     @cached_property
     def movement(self) -> float:
@@ -106,7 +119,7 @@ def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
     """For each number of each form of line, the times that both runs show it. They must do so as often in a step."""
     runs, alignment = measurements.runs, measurements.alignment
     reference, ranks = logs_of(runs.reference), logs_of(runs.candidate)
-    jittered = logs_of(runs.jittered[0]) if runs.jittered and runs.is_followed else None
+    jittered = logs_of(runs.jittered[0]) if runs.jittered and runs.is_followed else []
     steps = range(START + bool(alignment.start.drawn), alignment.last_step + 1)
     noises = {step: _noise(measurements, step) for step in steps}
     first_to_show = {form: log for log in reversed(reference) for form in log.shown}
@@ -114,7 +127,8 @@ def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
         by_position: dict[int, list[_Pair]] = defaultdict(list)
         for step, lines in log.shown[form].items():
             peers = [peer for peer in ranks if len(peer.at(form, step)) == len(lines)]
-            again = [jittered[log.rank]] if jittered else []
+            # The jittered run ends with its last step, and may not come to what the script shows afterwards.
+            again = [other for other in jittered[log.rank : log.rank + 1] if other.at(form, step)]
             if step not in noises or not peers or any(len(other.at(form, step)) != len(lines) for other in again):
                 continue
             for at in range(len(lines)):
@@ -148,7 +162,9 @@ def _diagnose(measurements: Measurements, pairs: Sequence[_Pair]) -> tuple[_Pair
     distinct = {(pair.expected.text, pair.actual.text): pair for pair in reversed(pairs) if pair.differs}
     differing = [pair for pair in reversed(distinct.values()) if pair.is_repeatable]
     tried = differing[:: max(1, math.ceil(len(differing) / _MOST_SHOWINGS))]
-    chances = [chance_of(pair.expected_sources, pair.actual_sources) for pair in tried]
+    if all(pair.chance == 1 for pair in tried[:_FIRST_SHOWINGS]):
+        return None
+    chances = [pair.chance for pair in tried]
     traced = [pair for pair, chance in zip(tried, chances) if chance < 1]
     if math.prod(chances) * math.comb(len(tried), len(traced)) > _COINCIDENCE:
         return None
@@ -202,11 +218,7 @@ def _causes(measurements: Measurements, pair: _Pair, movement: float) -> Iterato
     if pair.fits(actual, slack + 4 * overlap.padding):
         return
     sizes = {size for partition in runs.partitions for size in (partition.size, len(partition.groups)) if size > 1}
-    for factor in sorted(sizes):
-        if pair.fits(actual / factor, slack):
-            yield Cause.LARGE, factor
-        if pair.fits(actual * factor, slack + factor * pair.digit / 2):
-            yield Cause.SMALL, factor
+    yield from ((cause, factor) for factor in sorted(sizes) if (cause := pair.factor_cause(factor, slack)))
     # In narrow floats, near ties alone move a count of right answers.
     if runs.is_narrow or runs.reference.world_size > 1 or pair.fits(actual, _CLEAR * abs(expected)):
         return
@@ -222,15 +234,15 @@ def _causes(measurements: Measurements, pair: _Pair, movement: float) -> Iterato
 def _is_sound_reference(measurements: Measurements, pair: _Pair, movement: float) -> bool:
     """Whether the reference's number is what the ranks' should be, as far as its training batches go."""
     runs, forwards = measurements.runs, pair.expected.forwards
-    seen = (
-        measurements.data(step) for step in {forward.step for forward in forwards if not forward.is_evaluation} if step
-    )
-    if any(data.is_seen and not data.has_same_samples for data in seen):
+    steps = {forward.step for forward in forwards if not forward.is_evaluation} - {START}
+    if any(data.is_seen and not data.has_same_samples for data in map(measurements.data, steps)):
         return False
     if pair.expected.value in Counter(forward.is_evaluation for forward in forwards).values():
         return False  # A count of batches, which the ranks have more of.
     if runs.feed is None:
         return True
+    if any(part.is_feed_guessed for step in steps for part in runs.reference.step(step)):
+        return False
     if runs.feed.source is Fed.ARGUMENTS and not movement:
         return False  # The script holds a batch of its own, and only the model has had the ranks'.
     # A fed reference has larger batches than its arguments say, so a count that it takes from those is wrong.

@@ -16,6 +16,8 @@ from refshard.training.checks.logs.log import Log, Showing, between, counterpart
 
 _ROUNDING = 2e-6
 """Of a sum that the script may have taken in float32."""
+_VARIANTS = 4
+"""Roughly how many ways of scaling are tried for each recipe."""
 _MOST_SITES = 48
 _MOST_WINDOWS = 32
 
@@ -150,5 +152,6 @@ def chance_of(expected: Sequence[Source], actual: Sequence[Source]) -> float:
     best: dict[tuple[str, str], float] = {}
     for source in actual:
         best[source.recipe] = min(source.chance, best.get(source.recipe, 1))
-    apart = min([1, *(source.chance * source.tries for source in actual)])
-    return min([1, *(source.chance * source.tries * min(apart, best.get(source.recipe, 1)) for source in expected)])
+    apart = min([1, *(source.chance * source.tries * _VARIANTS for source in actual)])
+    chances = (source.chance * source.tries * min(apart, best.get(source.recipe, 1)) for source in expected)
+    return min(1, _VARIANTS * min(chances, default=1))

@@ -69,7 +69,8 @@ class _Logbook:
     @property
     def _is_on(self) -> bool:
         journal = self._journal
-        return threading.get_ident() == self._thread and journal.is_own_process and not journal.is_complete
+        is_script = threading.get_ident() == self._thread and journal.is_own_process and not journal.is_guarded
+        return is_script and not journal.is_complete
 
     def flush(self) -> None:
         if any(vars(self._events).values()):
@@ -121,7 +122,10 @@ class _Logbook:
             return original(module, *args, **kwargs)
         is_model = not (self._depth or is_in_backward()) and next(module.parameters(), None) is not None
         is_evaluation = is_model and not torch.is_grad_enabled()
-        state = generator_state() if is_evaluation else None
+        state = None
+        if is_evaluation:
+            with self._journal.guard():
+                state = generator_state()
         self._depth += 1
         try:
             result = original(module, *args, **kwargs)
