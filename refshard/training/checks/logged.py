@@ -11,12 +11,13 @@ from functools import cached_property
 from refshard.numerics.noise import MARGIN, assumed_noise
 from refshard.text import counted, printable
 from refshard.training.checks.logs.causes import Cause, is_fair, is_one_of_several, repairs
-from refshard.training.checks.logs.log import Log, Showing, counterparts, logs_of, overlap_of
-from refshard.training.checks.logs.sources import Source, Tally, chance_of, sources_of
+from refshard.training.checks.logs.log import Log, Showing, counterparts, in_step, logs_of, overlap_of
+from refshard.training.checks.logs.sources import Source, Tally, chance_of, chance_of_series, sources_of
 from refshard.training.comparison import Caution, Outcome
 from refshard.training.feeding import Source as Fed
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.schema import START
+from refshard.training.runs import Runs
 from refshard.training.wording import format_names, format_place
 
 _MOST_WARNINGS = 3
@@ -162,13 +163,8 @@ def _diagnose(measurements: Measurements, pairs: Sequence[_Pair]) -> tuple[_Pair
     distinct = {(pair.expected.text, pair.actual.text): pair for pair in reversed(pairs) if pair.differs}
     differing = [pair for pair in reversed(distinct.values()) if pair.is_repeatable]
     tried = differing[:: max(1, math.ceil(len(differing) / _MOST_SHOWINGS))]
-    if all(pair.chance == 1 for pair in tried[:_FIRST_SHOWINGS]):
+    if not (traced := _of_tensors(tried)):
         return None
-    chances = [pair.chance for pair in tried]
-    traced = [pair for pair, chance in zip(tried, chances) if chance < 1]
-    if math.prod(chances) * math.comb(len(tried), len(traced)) > _COINCIDENCE:
-        return None
-    traced = [pair for pair, chance in zip(tried, chances) if chance < _COINCIDENCE] or traced
     movement = statistics.median_high(pair.movement for pair in traced)
     if movement > max(_CLEAR, traced[0].noise):
         return None
@@ -183,6 +179,19 @@ def _diagnose(measurements: Measurements, pairs: Sequence[_Pair]) -> tuple[_Pair
                 return None
             return pair, cause.value.format(rank=pair.actual.log.rank, factor=factor)
     return None
+
+
+def _of_tensors(pairs: Sequence[_Pair]) -> Sequence[_Pair]:
+    """The showings that were traced to tensors, or none if chance could explain those."""
+    if not any(pair.expected_sources for pair in pairs[:_FIRST_SHOWINGS]):
+        return ()
+    distinct = {pair.expected.text: pair.expected_sources for pair in pairs}
+    if chance_of_series(list(distinct.values())) < _COINCIDENCE:
+        return pairs
+    traced = [pair for pair in pairs if pair.chance < 1]
+    if math.prod(pair.chance for pair in traced) * math.comb(len(pairs), len(traced)) > _COINCIDENCE:
+        return ()
+    return [pair for pair in traced if pair.chance < _COINCIDENCE] or traced
 
 
 def _is_per_rank(pairs: Sequence[_Pair]) -> bool:
@@ -217,13 +226,11 @@ def _causes(measurements: Measurements, pair: _Pair, movement: float) -> Iterato
     slack += 4 * overlap.padding * abs(expected)
     if pair.fits(actual, slack + 4 * overlap.padding):
         return
-    sizes = {size for partition in runs.partitions for size in (partition.size, len(partition.groups)) if size > 1}
-    yield from ((cause, factor) for factor in sorted(sizes) if (cause := pair.factor_cause(factor, slack)))
+    yield from ((cause, factor) for factor in sorted(_sizes(runs)) if (cause := pair.factor_cause(factor, slack)))
     # In narrow floats, near ties alone move a count of right answers.
     if runs.is_narrow or runs.reference.world_size > 1 or pair.fits(actual, _CLEAR * abs(expected)):
         return
-    sure = [source for source in sources if source.chance * source.tries < _COINCIDENCE]
-    own = [source for source in sure if is_one_of_several(source)]
+    own = [source for source in sources if _is_sure(source) and is_one_of_several(source)]
     if own and (overlap.is_batched_alike or any(len(source.own.reads) > 1 for source in own)):
         yield Cause.OWN, 0
     is_of_the_model = movement > 0 or any(forward.is_evaluation for forward in pair.expected.forwards[-1:])
@@ -246,8 +253,23 @@ def _is_sound_reference(measurements: Measurements, pair: _Pair, movement: float
     if runs.feed.source is Fed.ARGUMENTS and not movement:
         return False  # The script holds a batch of its own, and only the model has had the ranks'.
     # A fed reference has larger batches than its arguments say, so a count that it takes from those is wrong.
-    counts = {source.count for source in pair.expected_sources if source.chance * source.tries < _COINCIDENCE}
-    return "seen" in counts or "other" not in counts
+    evaluation = [forward.samples for forward in in_step(forwards, pair.expected.line.step) if forward.is_evaluation]
+    ratios = {
+        max(count / source.divisor, source.divisor / count)
+        for source in pair.expected_sources
+        for count in (len(source.own.reads), source.own.samples, sum(evaluation))
+        if count > 1 and source.divisor > 1 and is_fair(source)
+    }
+    return 1 in ratios or _sizes(runs).isdisjoint(ratios)
+
+
+def _is_sure(source: Source) -> bool:
+    return source.chance * source.tries < _COINCIDENCE
+
+
+def _sizes(runs: Runs) -> set[int]:
+    """The numbers of ranks that a reduction may be over."""
+    return {size for partition in runs.partitions for size in (partition.size, len(partition.groups)) if size > 1}
 
 
 def _where(showing: Showing) -> str:

@@ -48,6 +48,8 @@ def repairs(source: Source) -> Iterator[tuple[Cause, float]]:
         ratios += [(Cause.WEIGHTED, right, own.means[kind]) for kind, right in weighted]
         ratios += [(Cause.SUM, tally.total, own.total) for tally in (whole, distinct)]
         ratios += [(Cause.SUM, tally.weighted, own.weighted) for tally in (whole, distinct)]
+    elif source.is_own and float(own.total).is_integer():
+        ratios.append((Cause.SUM, whole.total, own.total))  # The ranks' own counts are often equal.
     elif not source.is_own:
         ratios += [(Cause.UNEQUAL, right, averaged[kind]) for kind, right in weighted]
     return ((cause, source.value * right / had) for cause, right, had in ratios if had)

@@ -64,8 +64,7 @@ class Source(NamedTuple):
     by_rank: Sequence[Tally]
     is_own: bool
     """Whether it takes only the values of the rank that shows it."""
-    count: str
-    """What it is divided by: `none`, a count that the run has `seen`, or some `other` whole number."""
+    divisor: float
 
 
 def sources_of(showing: Showing, ranks: Sequence[Log]) -> list[Source]:
@@ -82,9 +81,9 @@ def sources_of(showing: Showing, ranks: Sequence[Log]) -> list[Source]:
             others = (counterparts(chosen, log.reads[site], other.reads.get(site, [])) for other in ranks)
             own, by_rank = Tally(chosen), [Tally(theirs) for theirs in others if theirs]
             for amount, divisors, is_own in _amounts(own, by_rank):
-                for chance, value, count in _fits(showing, amount, counts | divisors):
-                    recipe = site, window
-                    found.append(Source(recipe, tries * len(sites), chance, value, own, by_rank, is_own, count))
+                recipe = site, window
+                for chance, value, divisor in _fits(showing, amount, counts | divisors):
+                    found.append(Source(recipe, tries * len(sites), chance, value, own, by_rank, is_own, divisor))
     return found
 
 
@@ -93,7 +92,7 @@ def _windows(reads: list[Read], previous: int) -> Iterator[tuple[str, int, list[
     last = reads[-1]
     usual = {"since": between(reads, previous, last.order + 1), "step": in_step(reads, last.step), "all": reads}
     yield "last", 1, [last]
-    yield from ((name, 2, chosen) for name, chosen in usual.items() if len(chosen) > 1)
+    yield from ((name, 2, chosen) for name, chosen in usual.items() if chosen)
     for back, read in enumerate(reads[-2:-_MOST_WINDOWS:-1], 2):
         yield f"back {back}", 4 * back, [read]
     starts = [at for at in range(1, len(reads) - 1) if reads[at].step != reads[at - 1].step][-_MOST_WINDOWS:]
@@ -126,25 +125,24 @@ def _amounts(own: Tally, by_rank: Sequence[Tally]) -> Iterator[tuple[float, set[
         yield from ((sum(means) / len(means), set(), False) for means in zip(*(tally.means for tally in by_rank)))
 
 
-def _fits(showing: Showing, amount: float, counts: set[float]) -> Iterator[tuple[float, float, str]]:
-    """The chance, the exact value and the kind of count, for each way in which an amount gives the shown number."""
+def _fits(showing: Showing, amount: float, counts: set[float]) -> Iterator[tuple[float, float, float]]:
+    """The chance, the exact value and the divisor, for each way in which an amount gives the shown number."""
     shown, digit = showing.value, showing.last_digit
     width = digit / 2 + _ROUNDING * abs(shown)
     chance = 2 * width / abs(shown)
     if abs(amount - shown) <= width:
-        yield chance, amount, "none"
+        yield chance, amount, 1
     elif digit < 1:
         if shown > 0 and abs(amount) < 700 and abs(math.exp(amount) - shown) <= width:
-            yield 4 * chance, math.exp(amount), "none"
+            yield 4 * chance, math.exp(amount), 1
         for scaled in (amount, 100 * amount):
             if not 1e-12 < (ratio := scaled / shown) < 1e12:
                 continue
             for count in {*counts, round(ratio) or 1}:
                 if abs(scaled / count - shown) <= width:
-                    is_seen = count in counts
-                    yield chance * (len(counts) + (not is_seen) * count), scaled / count, "seen" if is_seen else "other"
+                    yield chance * (len(counts) + (0 if count in counts else count)), scaled / count, count
             if (factor := round(1 / ratio)) > 1 and abs(scaled * factor - shown) <= width:
-                yield chance * (len(counts) + factor), scaled * factor, "none"
+                yield chance * (len(counts) + factor), scaled * factor, 1
 
 
 def chance_of(expected: Sequence[Source], actual: Sequence[Source]) -> float:
@@ -154,4 +152,12 @@ def chance_of(expected: Sequence[Source], actual: Sequence[Source]) -> float:
         best[source.recipe] = min(source.chance, best.get(source.recipe, 1))
     apart = min([1, *(source.chance * source.tries * _VARIANTS for source in actual)])
     chances = (source.chance * source.tries * min(apart, best.get(source.recipe, 1)) for source in expected)
+    return min(1, _VARIANTS * min(chances, default=1))
+
+
+def chance_of_series(series: Sequence[Sequence[Source]]) -> float:
+    """As `chance_of`, for one run's showings, if one recipe gives them all. Each may have too few digits by itself."""
+    best = [{source.recipe: source for source in sorted(sources, key=lambda one: -one.chance)} for sources in series]
+    shared = (recipe for recipe in best[0] if all(recipe in found for found in best))
+    chances = (best[-1][recipe].tries * math.prod(found[recipe].chance for found in best) for recipe in shared)
     return min(1, _VARIANTS * min(chances, default=1))
