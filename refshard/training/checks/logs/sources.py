@@ -94,7 +94,7 @@ def _windows(reads: list[Read], previous: int) -> Iterator[tuple[str, int, list[
     yield "last", 1, [last]
     yield from ((name, 2, chosen) for name, chosen in usual.items() if chosen)
     for back, read in enumerate(reads[-2:-_MOST_WINDOWS:-1], 2):
-        yield f"back {back}", 4 * back, [read]
+        yield f"back {back}", back * (1 if back <= 4 else 4), [read]
     starts = [at for at in range(1, len(reads) - 1) if reads[at].step != reads[at - 1].step][-_MOST_WINDOWS:]
     yield from ((f"from {reads[at].step}", 4 * len(starts), reads[at:]) for at in starts)
 

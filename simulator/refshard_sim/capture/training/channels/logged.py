@@ -64,7 +64,7 @@ class _Logbook:
         self._unfinished: dict[str, str] = {}
         """For each destination, the text since its last newline."""
         self._samples = self._depth = 0
-        self._has_read = False
+        self._has_read = self._is_reentered = False
 
     @property
     def _is_on(self) -> bool:
@@ -104,20 +104,28 @@ class _Logbook:
                 self._events.reads.append(Read(next(self._order), self._step, f"{site}.{name}", repr(value), count))
 
     def backward(self, original: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._is_on and (value := readable(loss, 1)) is not None:
+        if self._is_on and not self._is_reentered and (value := readable(loss, 1)) is not None:
             self.read(value)
-        return original(loss, *args, **kwargs)
+        return self._once(original, loss, *args, **kwargs)
 
     def loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loss = original(*args, **kwargs)
-        if self._is_on and (value := readable(loss, _MOST_SUMMED)) is not None:
+        loss = self._once(original, *args, **kwargs)
+        if self._is_on and not self._is_reentered and (value := readable(loss, _MOST_SUMMED)) is not None:
             target = args[1] if len(args) > 1 else kwargs.get("target")
             is_classes = isinstance(target, torch.Tensor) and not target.is_floating_point()
             classes = readable(target) if is_classes and value.size == 1 else None
             self.read(value, None if classes is None else int((classes != kwargs.get("ignore_index", -100)).sum()))
         return loss
 
-    def call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _once(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Under a function mode, torch's functions call themselves again by name."""
+        was_reentered, self._is_reentered = self._is_reentered, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._is_reentered = was_reentered
+
+    def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_on:
             return original(module, *args, **kwargs)
         is_model = not (self._depth or is_in_backward()) and next(module.parameters(), None) is not None
