@@ -51,6 +51,13 @@ def _set_default(original: Any, *args: Any, **kwargs: Any) -> None:
         _set_default_dtype(torch.float32)
 
 
+def _set_matmul_precision(original: Any, precision: str) -> None:
+    """At "medium", a CPU that has bfloat16 multiplies float32 matrices in it."""
+    original(precision)
+    if hasattr(torch.backends.mkldnn, "matmul"):
+        torch.backends.mkldnn.matmul.fp32_precision = "ieee"
+
+
 def widen_defaults() -> None:
     DEFAULT.dtype = _get_default_dtype()
     table = {
@@ -63,6 +70,7 @@ def widen_defaults() -> None:
         "set_autocast_dtype": lambda _, device_type, dtype: _set_autocast(device_type, dtype),
         "set_autocast_cpu_dtype": lambda _, dtype: _set_autocast("cpu", dtype),
         "set_autocast_gpu_dtype": lambda _, dtype: _set_autocast("cuda", dtype),
+        "set_float32_matmul_precision": _set_matmul_precision,
         "set_autocast_enabled": _enable_autocast,
         "set_autocast_cpu_enabled": _enable_autocast,
     }

@@ -57,7 +57,8 @@ def float32_only():
     sizes = {bfloat16: torch.finfo(bfloat16).bits, float16: torch.promote_types(float16, bfloat16)}
     with torch.autocast(device, enabled=False):
         trained(model := mlp().float(), model[0])
-    return [sizes, widening.has_widened()]
+    torch.set_float32_matmul_precision("medium")
+    return [sizes, torch.get_float32_matmul_precision(), widening.has_widened()]
 
 
 def loader():
