@@ -22,10 +22,10 @@ def test_a_script_sees_its_own_dtypes_copies_and_bits_and_no_tensor_is_left_narr
     assert seen["wide"] == seen["native"]
 
 
-def test_master_weights_under_autocast_and_compression_agree_to_float32s_rounding(passes):
+def test_clipped_master_weights_under_autocast_and_compression_agree_to_float32s_rounding(passes):
     body = """
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-        model = DDP(mlp().cuda().bfloat16())
+        model = DDP(nn.Sequential(mlp(), nn.Linear(4, 999), nn.Linear(999, 999)).cuda().bfloat16())
         model.register_comm_hook(None, bf16_compress_hook)
         masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
         optimizer = torch.optim.AdamW(masters, 1e-2)
@@ -36,6 +36,7 @@ def test_master_weights_under_autocast_and_compression_agree_to_float32s_roundin
             output.float().square().mean().backward()
             for master, weight in zip(masters, model.parameters()):
                 master.grad, weight.grad = weight.grad.float(), None
+            nn.utils.clip_grad_norm_(masters, 1e-3)
             optimizer.step()
             for master, weight in zip(masters, model.parameters()):
                 weight.data.copy_(master)

@@ -8,6 +8,7 @@ from refshard_sim.bridge import nominal_dtypes
 from refshard_sim.capture.training.widening.bits import set_storage
 from refshard_sim.capture.training.widening.defaults import widen_defaults
 from refshard_sim.capture.training.widening.mode import WideningMode
+from refshard_sim.capture.training.widening.norms import sum_norms_in_stages
 from refshard_sim.standin.patching import Wrap, apply
 
 
@@ -15,6 +16,7 @@ def widen() -> None:
     """For the rest of the process's life."""
     nominal_dtypes.DEMAND.start()
     widen_defaults()
+    sum_norms_in_stages()
     apply({"torch.Tensor.set_": Wrap(set_storage)})
     nominal_dtypes.widen_declared_dtypes()
     nominal_dtypes.label_across_processes()

@@ -52,6 +52,6 @@ def _name_of(function: Any) -> str:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         name = ("set_" if name == "__set__" else "") + getattr(function.__self__, "__name__", "")
-    name = name.partition(".")[0]
+    name = "item" if name == "__float__" else name.partition(".")[0]  # It is not the cast `float`.
     _NAMES[function] = name = name[2:-2] if name.endswith("__") else name.lstrip("_")
     return name

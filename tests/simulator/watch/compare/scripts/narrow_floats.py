@@ -76,7 +76,8 @@ def casts():
     of_narrow += [narrow.type_as(full), narrow.to(device, float32), narrow.type(torch.FloatTensor)]
     shared = [cast.data_ptr() in (full.data_ptr(), narrow.data_ptr()) for cast in of_full + of_narrow]
     others = [full.long().half(), narrow.to(torch.float8_e4m3fn), torch.from_numpy(np.ones(3, np.float16))]
-    return [*of_full, *of_narrow, *others, shared, narrow.type(), half.type(), torch.finfo(narrow.dtype).eps]
+    others += [type(float(half.sum())), narrow.type(), half.type(), torch.finfo(narrow.dtype).eps]
+    return [*of_full, *of_narrow, *others, shared]
 
 
 def ops():
