@@ -1,4 +1,4 @@
-"""Long norms, summed in two stages as a GPU sums them.
+"""Long norms and dot products, summed in stages as a GPU sums them.
 
 The host adds the terms one by one, and loses 0.01% of a million. Clipping would pass that error on to every gradient.
 """
@@ -27,5 +27,12 @@ def _norm(
         return op(terms, order).float().view([1] * tensor.ndim if keepdim else [])
 
 
+def _dot(op: Any, proceed: Any, left: Any, right: Any) -> Any:
+    with without_modes():
+        is_long = left.dtype is right.dtype is torch.float32 and left.ndim == 1 and left.numel() > _ROW
+        return (left * right).sum() if is_long and left.shape == right.shape else proceed(left, right)
+
+
 def sum_norms_in_stages() -> None:
     register_kernel("aten::linalg_vector_norm", _norm, "BackendSelect")
+    register_kernel("aten::dot", _dot, "BackendSelect")
