@@ -32,6 +32,7 @@ _NOT_OF_THE_MODEL = re.compile(
     r"|mfu|seed|local|shard|per.?(rank|gpu|device|worker|sec|second)|this.(rank|gpu))(?![a-z])|/s(ec)?\b",
     re.IGNORECASE,
 )
+_UNJUDGED = "Logged and not judged, since other data or rounding may explain the difference"
 _UNITS = re.compile(r"[mun]?s|secs?|[kmg]i?b", re.IGNORECASE)
 _RANK = re.compile(r"(rank|gpu|worker|process|cuda)$", re.IGNORECASE)
 
@@ -102,18 +103,23 @@ class _Pair:
 
 def check_logged(measurements: Measurements) -> Outcome:
     by_line: dict[object, list[tuple[_Pair, str]]] = defaultdict(list)
+    unjudged: dict[str, None] = {}
     suspects = [pairs for pairs in _paired(measurements) if _is_suspect(pairs)]
     # Counters and clocks, which are many, come last.
     for pairs in sorted(suspects, key=lambda pairs: pairs[0].digit >= 1)[:_MOST_NUMBERS]:
-        if told := _diagnose(measurements, pairs):
-            by_line[told[0].actual.line.places].append(told)
+        pair, cause = _diagnose(measurements, pairs) or (None, "")
+        if pair and cause:
+            by_line[pair.actual.line.places].append((pair, cause))
+        elif pair:
+            unjudged[_title(pair.actual) + _where(pair.actual)] = None
     lines = list(by_line.values())
     warnings = [Caution("logged-value", _message(told)) for told in lines[:_MOST_WARNINGS]]
     if left := lines[_MOST_WARNINGS:]:
         first = _where(left[0][0][0].actual)
         more = f" Numbers differ on {counted(len(left), 'more line')} too{first}."
         warnings[-1] = warnings[-1]._replace(message=warnings[-1].message + more)
-    return Outcome(warnings=tuple(warnings))
+    notes = (f"{_UNJUDGED}: {format_names(list(unjudged))}.",) if unjudged else ()
+    return Outcome(warnings=tuple(warnings), notes=notes)
 
 
 def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
@@ -159,7 +165,7 @@ def _is_suspect(pairs: Sequence[_Pair]) -> bool:
 
 
 def _diagnose(measurements: Measurements, pairs: Sequence[_Pair]) -> tuple[_Pair, str] | None:
-    """A showing that differs and its cause, if the number comes from tensors and should be equal."""
+    """A showing that differs and its cause, if the number comes from tensors. With no cause, it cannot be judged."""
     distinct = {(pair.expected.text, pair.actual.text): pair for pair in reversed(pairs) if pair.differs}
     differing = [pair for pair in reversed(distinct.values()) if pair.is_repeatable]
     tried = differing[:: max(1, math.ceil(len(differing) / _MOST_SHOWINGS))]
@@ -178,7 +184,7 @@ def _diagnose(measurements: Measurements, pairs: Sequence[_Pair]) -> tuple[_Pair
             if is_per_rank and not (is_shared and cause in (Cause.LARGE, Cause.UNEQUAL)):
                 return None
             return pair, cause.value.format(rank=pair.actual.log.rank, factor=factor)
-    return None
+    return None if is_per_rank else (traced[0], "")
 
 
 def _of_tensors(pairs: Sequence[_Pair]) -> Sequence[_Pair]:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from refshard.training import compare_records
 from refshard.training.checks import logged
 from refshard.training.wording import describe
 
@@ -137,7 +138,7 @@ def test_a_reference_that_is_not_fed_and_a_sampler_that_pads(warns_as_marked):
 
 
 def test_numbers_of_other_data_are_not_compared(warns_as_marked):
-    warns_as_marked("""
+    comparison = warns_as_marked("""
 for step in range(3):
     x, y = own(torch.randn(8, 6, generator=data)), own(torch.randn(8, 4, generator=data))
     optimizer.zero_grad()
@@ -155,6 +156,7 @@ for step in range(3):
         print(f"the last microbatch {last.item():.5f}, fresh samples {drawn:.5f}")
         print(f"loss {total:.5f}")  # the mean over the ranks would be right
 """)
+    assert any(re.search('not judged.*"the last microbatch".*"fresh samples"', note) for note in comparison.notes)
 
 
 def test_the_script_keeps_its_numbers_and_files_and_gets_few_warnings(compared):
@@ -179,3 +181,20 @@ for x, y in loader(24, 4):
     messages = [warning.message for warning in comparison.warnings]
     assert comparison.exit_status == 0 and len(messages) == 3, describe(comparison)
     assert 'Also differing there: "b".' in messages[1] and "on 1 more line too" in messages[2]
+
+
+def test_two_records_with_and_without_the_channel(compared, tmp_path):
+    body = """
+for step in range(3):
+    update(loss := loss_of(model))
+    show(f"the password is sesame; loss {loss.item():.4f}")
+"""
+    compared(HELPERS + body, keep=tmp_path / "kept")
+    folders = [tmp_path / "kept" / run / "record" for run in ("reference", "candidate")]
+    (warning,) = compare_records(*folders).warnings
+    assert "called from" in warning.message and "the mean over the ranks would be right" in warning.message
+    for file in folders[1].glob("*/logged.jsonl"):
+        assert "sesame" not in file.read_text()
+        file.unlink()
+    comparison = compare_records(*folders)
+    assert (comparison.exit_status, comparison.warnings) == (0, [])

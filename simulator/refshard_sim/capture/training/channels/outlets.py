@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ _BARS = {
     "set_description": "desc",
     "set_description_str": "desc",
 }
+_DRAWN_BAR = re.compile(r"\r.*\[\d+:[\d:]+[<,]")
 _MOST_DEPTH = 3
 
 
@@ -40,9 +42,9 @@ class Outlets:
         self._is_in_tracker = False
 
     def install(self) -> None:
-        for stream in {sys.stdout, sys.stderr}:
+        for stream, name in {sys.stdout: "stdout", sys.stderr: "stderr"}.items():
             if hasattr(stream, "__dict__"):
-                vars(stream)["write"] = functools.partial(self._write, stream.write)
+                vars(stream)["write"] = functools.partial(self._write, name, stream.write)
         apply({"builtins.open": Wrap(self._open), "io.open": Wrap(self._open)})
 
     def look_for_libraries(self) -> None:
@@ -53,9 +55,10 @@ class Outlets:
         for method, field in _BARS.items() if "tqdm.std" in sys.modules else ():
             _wrap_once(sys.modules["tqdm.std"], f"tqdm.{method}", functools.partial(self._set_bar, field))
 
-    def _write(self, original: Callable[[str], int], text: str) -> int:
+    def _write(self, name: str, original: Callable[[str], int], text: str) -> int:
         written = original(text)
-        self._listener.write(text)
+        if not _DRAWN_BAR.match(text):
+            self._listener.write(text, name)
         return written
 
     def _open(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
