@@ -1,6 +1,91 @@
-from refshard.training.comparison import Outcome
+"""How the samples are shared out over the ranks, which feeding them to the reference would hide."""
+
+from collections.abc import Iterator, Sequence
+
+from refshard.training.checks import epochs as rules
+from refshard.training.checks.epochs import Stream, epochs_of
+from refshard.training.checks.replicas import data_parallel_sets, grouped, inputs_of
+from refshard.training.checks.twins import Twins
+from refshard.training.comparison import Caution, Finding, Outcome
+from refshard.training.matching.matcher import Matching
 from refshard.training.measuring.measurements import Measurements
+from refshard.training.records.split import TRAFFIC, Traffic
+
+Result = Finding | Caution | str | None
+"""A text is a note."""
 
 
 def check_split(measurements: Measurements) -> Outcome:
-    return Outcome()
+    """It rests on the candidate, and on a reference that was not fed."""
+    if not measurements.runs.candidate.has_updates:
+        return Outcome()
+    results = list(dict.fromkeys(_results(measurements)))
+    return Outcome(
+        tuple(result for result in results if isinstance(result, Finding))[:1],
+        tuple(result for result in results if isinstance(result, Caution)),
+        tuple(result for result in results if isinstance(result, str)),
+    )
+
+
+def _results(measurements: Measurements) -> Iterator[Result]:
+    matching, is_fed = measurements.alignment.matching, measurements.runs.feed is not None
+    twins, ours, theirs = Twins(matching), epochs_of(matching.candidate), epochs_of(matching.reference)
+    if finding := twins.find():
+        is_meant = not is_fed and _may_be_meant(matching, twins, finding.ranks[0], has_loader=bool(ours))
+        message = f"{finding.headline.capitalize()}. {finding.explanation}".replace("\n", " ")
+        yield Caution("same-samples", message) if is_meant else finding
+        return
+    for dataset, epochs in ours.items():
+        yield from _of_dataset(matching, epochs, theirs[dataset][0] if ours.keys() == theirs.keys() else [])
+    if not ours:
+        yield rules.repeated_inputs({rank: twins.rows(rank) for rank in data_parallel_sets(matching)[0]})
+    if not ours and is_fed:
+        yield "The samples come from no DataLoader, so it was not checked that an epoch has every one."
+
+
+def _may_be_meant(matching: Matching, twins: Twins, rank: int, has_loader: bool) -> bool:
+    """A benchmark runs one dummy batch, and ranks that never communicate are not data-parallel."""
+    traffic = matching.candidate.channel(TRAFFIC, Traffic)[rank]
+    if traffic and not traffic[0].has_communicated:
+        return True
+    return twins.has_one_batch(rank) and not (has_loader and _has_other_samples_to_give(matching, rank))
+
+
+def _has_other_samples_to_give(matching: Matching, rank: int) -> bool:
+    streams = (stream for epochs in epochs_of(matching.candidate).values() for stream in epochs[0])
+    return any(stream.rank == rank and stream.epoch.fingerprint for stream in streams)
+
+
+def _of_dataset(matching: Matching, epochs: list[list[Stream]], reference: Sequence[Stream]) -> Iterator[Result]:
+    first, record = epochs[0], matching.candidate
+    is_whole = all(stream.epoch.is_whole for stream in first)
+    if any(stream.epoch.rows for stream in first):
+        yield from (rules.repeated_rows(used) for streams in epochs if (used := _in_use(matching, streams)))
+        if is_whole and reference and reference[0].epoch.length and not reference[0].epoch.indices:
+            yield rules.dropped(first, reference)
+        else:
+            yield "No whole epoch of the IterableDataset was seen, so it was not checked that one has every sample."
+    elif not (is_whole and reference and all(stream.epoch.indices for stream in reference)):
+        yield "No whole epoch of a sampler could be read, so it was not checked that one has each sample once."
+    elif rules.takes_each_once(reference):
+        yield from (rules.repeated(used, reference) for streams in epochs if (used := _in_use(matching, streams)))
+        yield rules.dropped(first, reference)
+        if len(first) > 1 and not all(stream.epoch.fingerprint for stream in first):
+            yield "The ranks' datasets could not be told apart, so samples that two ranks repeat may have passed."
+    else:
+        yield "On one rank too the sampler does not take each sample once, so the ranks' epoch was not held to that."
+    yield from rules.same_order(epochs)
+    if len(epochs) == 1 and first[0].epoch.is_shuffled and record.headers[0].final_step is None:
+        note = "No second epoch began, so it was not checked that it has another order."
+        if first[0].epoch.awaits_set_epoch:
+            note += " It will have this one's unless the script calls the sampler's set_epoch, which it has not yet."
+        yield note
+
+
+def _in_use(matching: Matching, streams: Sequence[Stream]) -> list[Stream]:
+    """A later pipeline stage, or a rank that is sent its batches by a peer, may run a loader and ignore it."""
+    record = matching.candidate
+    holders = ({rank for part in whole.candidate for rank in part.held.ranks} for whole in matching.wholes)
+    first_stage = next((ranks for ranks in holders if 0 in ranks), set(record.ranks))
+    groups = grouped(sorted(first_stage), lambda rank: inputs_of(record, rank) or rank)
+    return [stream for stream in streams if stream.rank in {group[0] for group in groups}]

@@ -11,7 +11,6 @@ from refshard.text import counted
 from refshard.training.alignment import has_overflowed
 from refshard.training.comparison import Caution
 from refshard.training.deciding.doubts import BLUNT, SHARP, Obstacle, other_samples, own_randomness, sharper
-from refshard.training.deciding.helps import same_samples
 from refshard.training.deciding.steps import is_length_explained
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.gaps import Gap
@@ -166,8 +165,6 @@ def _odd_steps(measurements: Measurements) -> Iterator[Caution]:
         why = "they take more data in each" if runs.feed else "one of them drops a last batch"
         counts = f"The ranks take {counted(runs.candidate.steps, 'step')} and the reference {runs.reference.steps}"
         yield Caution("fewer-steps", f"{counts}, as {why}.")
-    if not runs.feed and (twins := same_samples(measurements)):
-        yield Caution("same-samples", f"{twins.headline.capitalize()}. {twins.explanation}".replace("\n", " "))
 
 
 def _obstacles(evidence: Evidence) -> Iterator[Obstacle | None]:

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 
 from refshard.training.checks.logged import check_logged
-from refshard.training.checks.masks import check_masks
+from refshard.training.checks.masks import check_masks, recomputation_faults
 from refshard.training.checks.saved import check_saved
 from refshard.training.checks.split import check_split
 from refshard.training.comparison import Caution, Finding, Outcome
 from refshard.training.deciding.doubts import Obstacle, doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of
-from refshard.training.deciding.helps import hidden_faults
 from refshard.training.deciding.steps import ending_fault, ending_obstacle, failure_of, skipped_step
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
@@ -54,11 +53,24 @@ def decide(measurements: Measurements) -> Verdict:
     # A crash that the reference gets past is certain, whatever is in doubt about the steps before it.
     if not verdict.is_fail and (failure := failure_of(measurements.runs)):
         return Verdict(measurements, evidence, verdict.step, (failure,))
-    return verdict if verdict.is_fail or verdict.obstacle else _with_checks(verdict)
+    if verdict.is_fail or verdict.obstacle:
+        faults = _faults_of_the_ranks_alone(verdict)
+        return Verdict(measurements, evidence, verdict.step, faults) if faults else verdict
+    return _with_checks(verdict)
+
+
+def _faults_of_the_ranks_alone(verdict: Verdict) -> tuple[Finding, ...]:
+    """Those that need no agreement with the reference, and may be why there is none."""
+    measurements = verdict.measurements
+    if verdict.obstacle and verdict.step and verdict.obstacle.kind not in ("evidence", "not-finite", "layout"):
+        return recomputation_faults(measurements) or check_split(measurements).faults
+    # A batch that two ranks have is fed once, and so weighs less in the reference.
+    is_fed = verdict.gaps and measurements.runs.feed
+    return tuple(fault for fault in check_split(measurements).faults if fault.cause == "same-samples") if is_fed else ()
 
 
 def _with_checks(verdict: Verdict) -> Verdict:
-    checked = tuple(check(verdict.measurements) for check in (check_split, check_masks, check_saved, check_logged))
+    checked = tuple(check(verdict.measurements) for check in (check_masks, check_split, check_saved, check_logged))
     return replace(verdict, faults=tuple(fault for outcome in checked for fault in outcome.faults), checked=checked)
 
 
@@ -70,7 +82,7 @@ def _by_steps(measurements: Measurements, evidence: Evidence) -> Verdict:
             break
         differing = tuple(gap for gap in gaps if gap.differs)
         outputs = tuple(output for output in measurements.outputs if output.agreement and not output.agreement.holds)
-        if fault := skipped_step(measurements, step, differing) or hidden_faults(measurements, step, differing):
+        if fault := skipped_step(measurements, step, differing):
             return Verdict(measurements, evidence, step, (fault,))
         if (differing or outputs) and (doubt := doubt_about(measurements, step, differing)):
             return Verdict(measurements, evidence, step, obstacle=doubt)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from refshard_sim.bridge.training import intercept
+from refshard_sim.bridge.draws import DROPOUTS, intercept_attention, intercept_dropout, unobserved
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _FIRST_SEED = 7_340_033
 _DROPOUT_POSITION = 4
 # Dropping a library takes its kernels away again.
 _libraries: list[object] = []
+rate_listeners: list[Callable[[float], None]] = []
+"""Each is told the rate of every dropout that is turned off."""
 
 
 def seed(rank: int) -> None:
@@ -26,8 +26,13 @@ def seed(rank: int) -> None:
     torch.manual_seed(_FIRST_SEED + rank)
 
 
-def turn_dropout_off(note_rate: Callable[[float], None] = lambda rate: None) -> None:
+def turn_dropout_off(*listeners: Callable[[float], None]) -> None:
     """In the dispatcher, which also serves the callers in C++ and TorchScript."""
+    rate_listeners.extend(listeners)
+
+    def note_rate(rate: float) -> None:
+        for listener in rate_listeners:
+            listener(rate)
 
     def keep_all(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
         note_rate(p if train else 0.0)
@@ -44,23 +49,43 @@ def turn_dropout_off(note_rate: Callable[[float], None] = lambda rate: None) -> 
     _libraries.append(library)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in _DROPOUTS:
+        for name in DROPOUTS:
             library.impl(name, keep_all, "CompositeImplicitAutograd")
-            library.impl(f"{name}_", keep_all, "CompositeImplicitAutograd")
     # The stand-in for CUDA has a kernel of its own for this one.
-    torch.dropout = torch._VF.dropout = keep_all
-    intercept(F, "scaled_dot_product_attention", attend)
+    intercept_dropout("dropout", lambda _, *args, **kwargs: keep_all(*args, **kwargs))
+    intercept_attention(attend)
+
+
+def _path_rate_name(module: nn.Module) -> str | None:
+    """Stochastic depth is dropout too, but draws its own mask."""
+    names = ("drop_prob", "p") if type(module).__name__.endswith(("DropPath", "StochasticDepth")) else ()
+    return next((name for name in names if isinstance(vars(module).get(name), float)), None)
 
 
 def keep_every_path(module: nn.Module) -> float | None:
-    """Stochastic depth is dropout too, but draws its own mask. Returns the rate that such a module had."""
-    for name in ("drop_prob", "p") if type(module).__name__.endswith(("DropPath", "StochasticDepth")) else ():
-        if isinstance(rate := vars(module).get(name), float):
-            setattr(module, name, 0.0)
-            return rate
-    return None
+    """Turn stochastic depth off. Returns the rate that the module had."""
+    if (name := _path_rate_name(module)) is None:
+        return None
+    rate: float = getattr(module, name)
+    setattr(module, name, 0.0)
+    return rate
+
+
+def draws_its_own_masks(module: nn.Module) -> bool:
+    """Through no dropout function of Python's. A path that is dropped for a whole batch has no mask."""
+    is_by_sample = _path_rate_name(module) is not None and vars(module).get("mode") != "batch"
+    return is_by_sample or isinstance(module, nn.RNNBase | torch.jit.ScriptModule)
+
+
+def state_bytes(state: torch.Tensor) -> bytes:
+    with unobserved():
+        return bytes(state.numpy())
+
+
+def generator_states(gpu: Any = "cuda") -> list[bytes]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(gpu)] if torch.cuda.is_initialized() else [])]
+    return [state_bytes(state) for state in states]
 
 
 def generator_state() -> bytes:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return b"".join(state.numpy().tobytes() for state in states)
+    return b"".join(generator_states())

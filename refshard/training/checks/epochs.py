@@ -1,0 +1,174 @@
+"""Whether an epoch has each sample once, and in a new order. What one rank's sampler does is taken as meant."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from refshard.dtypes import Array
+from refshard.text import counted
+from refshard.training.comparison import Caution, Finding
+from refshard.training.groups import format_ranks
+from refshard.training.records.reader import Record
+from refshard.training.records.split import EPOCHS, Epoch
+
+CHANCE = 1e-6
+"""The most probability with which independent draws may look like a finding."""
+_FEWEST_SHUFFLED = 10
+_ONE_SHUFFLE = "Shuffle with one seed on all ranks and give each its share, as DistributedSampler does."
+Batches = Sequence[Sequence[Hashable]]
+"""The samples of each batch."""
+
+
+class Stream(NamedTuple):
+    """One rank's part of an epoch."""
+
+    rank: int
+    epoch: Epoch
+    indices: Array
+
+    @property
+    def dataset(self) -> Hashable:
+        """An index means the same on two ranks only if their datasets are known to be one."""
+        return self.epoch.fingerprint or self.rank
+
+    @property
+    def key(self) -> Hashable:
+        return (self.dataset, self.indices.tobytes()) if self.indices.size else self.epoch.rows or self.rank
+
+
+def epochs_of(record: Record) -> dict[int, list[list[Stream]]]:
+    """For each dataset, its epochs in order, each with the streams of the ranks that have it."""
+    found: dict[int, dict[int, list[Stream]]] = defaultdict(lambda: defaultdict(list))
+    for rank, entries in enumerate(record.channel(EPOCHS, Epoch)):
+        numbers: dict[int, int] = defaultdict(int)
+        for epoch in entries:
+            indices = record.load(rank, epoch.indices).reshape(-1) if epoch.indices else np.zeros(0, np.int64)
+            found[epoch.dataset][numbers[epoch.dataset]].append(Stream(rank, epoch, indices))
+            numbers[epoch.dataset] += 1
+    return {dataset: list(epochs.values()) for dataset, epochs in found.items()}
+
+
+def distinct(streams: Sequence[Stream]) -> list[Stream]:
+    """Ranks with one stream share its samples, or take their slices of each batch."""
+    return list({stream.key: stream for stream in reversed(streams)}.values())[::-1]
+
+
+def count_samples(streams: Sequence[Stream]) -> tuple[int, int]:
+    """How many indices are handed out, and how many different samples they stand for."""
+    by_dataset: dict[Hashable, list[Array]] = defaultdict(list)
+    for stream in distinct(streams):
+        by_dataset[stream.dataset].append(stream.indices)
+    joined = [np.concatenate(indices) for indices in by_dataset.values()]
+    return sum(map(len, joined)), sum(len(np.unique(indices)) for indices in joined)
+
+
+def takes_each_once(reference: Sequence[Stream]) -> bool:
+    """Not so if it draws with replacement, by weight, or only a part of its dataset."""
+    (handed, different), epoch = count_samples(reference), reference[0].epoch
+    left = max(len(reference) * epoch.batch_size * epoch.batches_per_step, epoch.length // 10)
+    return handed > 0 and handed - different < len(distinct(reference)) and epoch.length - different <= left
+
+
+def repeated(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding | None:
+    """Padding fills the last step, and never takes the place of a sample that has not had its turn."""
+    streams, (handed, different) = distinct(streams), count_samples(streams)
+    last_step = sum(stream.epoch.batch_size * stream.epoch.batches_per_step for stream in streams)
+    wanted, again = count_samples(reference)[1], handed - different
+    if again < len(streams) or (different >= wanted and again < last_step):
+        return None
+    why = (
+        f"They take {handed:,} samples in it, of which {different:,} differ. The reference takes {wanted:,}, once each."
+    )
+    return _repeats([stream.rank for stream in streams], streams[0].epoch.step, f"{why}\n{_ONE_SHUFFLE}")
+
+
+def dropped(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding | None:
+    """`drop_last` leaves out less than a step's worth, and may do so for each of a sampler's buckets."""
+    streams, whole = distinct(streams), reference[0].epoch
+    epochs = [stream.epoch for stream in streams]
+    if whole.indices:
+        seen, wanted = count_samples(streams)[1], count_samples(reference)[1]
+        allowed = sum(epoch.batch_size * epoch.batches_per_step + max(0, whole.length - wanted) for epoch in epochs)
+    else:
+        seen, wanted = sum(len(epoch.rows) * epoch.batch_size for epoch in epochs), whole.length
+        allowed = sum(epoch.batch_size * epoch.batches_per_step * max(1, epoch.workers) for epoch in epochs)
+    if wanted - seen < allowed:
+        return None
+    ranks, most = tuple(stream.rank for stream in streams), "" if whole.indices else "at least "
+    headline = f"an epoch on {format_ranks(ranks)} leaves out {most}{counted(wanted - seen, 'sample')} of {wanted:,}"
+    why = (
+        "That is more than drop_last explains, and the reference has them.\nIs the data shared out twice, or over more "
+        "ranks than are data-parallel?"
+    )
+    return Finding("samples", None, epochs[0].step, ranks, headline, "dropped-samples", why)
+
+
+def repeated_rows(streams: Sequence[Stream]) -> Finding | None:
+    """Of an `IterableDataset`, whose workers take turns."""
+    streams = distinct(streams)
+    step, sources = streams[0].epoch.step, {}
+    for stream in streams:
+        workers = max(1, stream.epoch.workers)
+        own = [stream.epoch.rows[worker::workers] for worker in range(workers)]
+        rounds = [batches for batches in zip(*own) if all(batches)]
+        if workers > 1 and len(set(rounds)) > 1 and all(len(set(batches)) == 1 for batches in rounds):
+            why = (
+                f"Each of its loader's {workers} workers gives the same batches.\nShare the IterableDataset out over "
+                "them, with torch.utils.data.get_worker_info()."
+            )
+            return _repeats([stream.rank], step, why)
+        sources |= {(stream.rank, worker): batches for worker, batches in enumerate(own)}
+    if not (count := count_crossings(list(sources.values()))):
+        return None
+    why = (
+        f"{counted(count, 'sample')} came from one rank or worker and then from another, before any had repeated one "
+        "of its own.\nShare the IterableDataset out over both ranks and workers, before any shuffle of their own."
+    )
+    return _repeats([stream.rank for stream in streams], step, why)
+
+
+def repeated_inputs(sources: dict[int, Batches]) -> Finding | None:
+    """Of a script that has no loader, from each rank's samples in each step."""
+    if not (count := count_crossings(list(sources.values()))):
+        return None
+    why = f"{counted(count, 'sample')} went to one rank and then to another, before any had repeated one of its own."
+    return _repeats(list(sources), 1, f"{why}\n{_ONE_SHUFFLE}")
+
+
+def count_crossings(sources: Sequence[Batches]) -> int:
+    """Samples that come again from another source while new ones still come. 0 if chance could explain them.
+
+    Duplicate rows and draws with replacement come again from the same source too, once in as many times as there are.
+    """
+    owned: list[set[Hashable]] = [set() for _ in sources]
+    seen: set[Hashable] = set()
+    crossings = certain = 0
+    for batches in zip(*sources):
+        if any(len(set(batch) - own) < len(batch) for batch, own in zip(batches, owned)):
+            break
+        crossings += sum(len(seen.intersection(batch)) for batch in batches)
+        if not all(map(seen.issuperset, batches)):
+            certain = crossings
+        for batch, own in zip(batches, owned):
+            own.update(batch)
+            seen.update(batch)
+    return certain if certain and certain * math.log1p(-1 / len(sources)) < math.log(CHANCE) else 0
+
+
+def _repeats(ranks: Sequence[int], step: int, why: str) -> Finding:
+    headline = f"an epoch on {format_ranks(ranks)} repeats samples"
+    return Finding("samples", None, step, tuple(ranks), headline, "repeated-samples", why)
+
+
+def same_order(epochs: Sequence[Sequence[Stream]]) -> Iterator[Caution]:
+    orders = {tuple(stream.indices.tobytes() for stream in streams) for streams in epochs}
+    is_shuffled = all(stream.epoch.is_shuffled for stream in epochs[0])
+    if len(epochs) > 1 and len(orders) == 1 and is_shuffled and count_samples(epochs[0])[1] >= _FEWEST_SHUFFLED:
+        message = (
+            f"The loader is shuffled, yet its first {len(epochs)} epochs have the same order. Call the sampler's "
+            "set_epoch before each, or give each its own seed."
+        )
+        yield Caution("same-order", message)

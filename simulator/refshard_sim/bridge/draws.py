@@ -1,0 +1,45 @@
+"""Watching torch's draws and a script's tensors, unseen by TorchScript and by torch's modes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.jit._builtins import _register_builtin
+
+from refshard_sim.bridge.training import intercept
+
+DROPOUTS = tuple(
+    name + in_place
+    for name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+    for in_place in ("", "_")
+)
+
+
+def intercept_op(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """As `intercept`, for a function that is one of aten's ops. Scripted code calls the op itself."""
+    intercept(owner, name, wrapper)
+    _register_builtin(getattr(owner, name), f"aten::{name}")
+
+
+def intercept_dropout(name: str, wrapper: Callable[..., Any]) -> None:
+    """`torch.nn.functional` has its own way to these ops."""
+    intercept_op(torch, name, wrapper)
+    intercept_op(torch._VF, name, wrapper)
+
+
+def intercept_attention(wrapper: Callable[..., Any]) -> None:
+    intercept_op(F, "scaled_dot_product_attention", wrapper)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own ops, which no mode, subclass or graph is to see."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether `vmap` or the like has wrapped it, so that it has no memory of its own."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

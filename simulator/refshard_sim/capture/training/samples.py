@@ -1,0 +1,63 @@
+"""Telling samples and datasets apart by their contents."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from refshard_sim.bridge.draws import unobserved
+from refshard_sim.bridge.training import local_of
+
+_PROBES = 8
+_MOST_DEPTH = 4
+
+
+def _fields(value: Any, depth: int = 0) -> Iterator[np.ndarray[Any, Any]]:
+    """The arrays, numbers and texts in a sample or a batch."""
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and not (value.is_nested or value.is_meta):
+            with unobserved():
+                local = local_of(value).cpu()
+                array = (local.float() if local.is_floating_point() and local.itemsize < 4 else local).numpy()
+            yield array
+    elif isinstance(value, list | tuple) and value and all(isinstance(item, str | int | float) for item in value):
+        yield np.array([_hashed(repr(item).encode()) for item in value])
+    elif isinstance(value, Mapping | list | tuple):
+        for item in (value.values() if isinstance(value, Mapping) else value) if depth < _MOST_DEPTH else ():
+            yield from _fields(item, depth + 1)
+    elif isinstance(value, np.ndarray | np.generic | str | bytes | int | float) and np.asarray(value).dtype != object:
+        yield np.asarray(value)
+
+
+def _hashed(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:7])
+
+
+def row_hashes(batch: Any) -> tuple[int, ...]:
+    """One for each sample, over all the fields that are as long as the largest."""
+    fields = [field for field in _fields(batch) if field.ndim]
+    count = len(max(fields, key=np.size)) if fields else 0
+    columns = [field for field in fields if len(field) == count]
+    return tuple(_hashed(b"".join(column[row].tobytes() for column in columns)) for row in range(count))
+
+
+def fingerprint(dataset: Any) -> str:
+    """Of a few samples, each augmented from one seed. Empty if the index is not what decides a sample."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    samples = []
+    try:
+        for index in sorted({len(dataset) * probe // _PROBES for probe in range(_PROBES)}):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            samples.append([field.tobytes() for field in _fields(dataset[index])])
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+    if len({max(fields, key=len, default=b"") for fields in samples}) < 2:
+        return ""
+    return f"{len(dataset)}:{_hashed(b''.join(field for fields in samples for field in fields)):x}"
