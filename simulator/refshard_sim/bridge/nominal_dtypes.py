@@ -129,7 +129,7 @@ def keep_mode_everywhere(mode: TorchFunctionMode) -> None:
 
 
 def widen_declared_dtypes() -> None:
-    """A wrapper subclass, a DTensor's spec and DDP's reducer are given their dtypes where no mode sees it."""
+    """Wrapper subclasses, sharded tensors' metadata and DDP's reducer are given their dtypes where no mode sees it."""
 
     def make_wrapper(*args: Any, **kwargs: Any) -> Any:
         if (nominal := kwargs.get("dtype")) not in NARROW:
@@ -143,6 +143,8 @@ def widen_declared_dtypes() -> None:
     make, tensor._make_wrapper_subclass = tensor._make_wrapper_subclass, staticmethod(make_wrapper)
     meta = private("tensor._dtensor_spec:TensorMeta")
     meta.__new__ = lambda cls, shape, stride, dtype: tuple.__new__(cls, (shape, stride, wide(dtype)))
+    properties = private("_shard.sharded_tensor.metadata:TensorProperties")
+    properties.__setattr__ = lambda self, name, value: object.__setattr__(self, name, wide(value))
     reducer: Any = torch.distributed.Reducer
     set_dtype = reducer._set_mixed_precision_param_dtype
     reducer._set_mixed_precision_param_dtype = lambda self, dtype: set_dtype(self, wide(dtype))

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import bfloat16, float16, float32, nn
 from torch.distributed._functional_collectives import all_reduce
+from torch.distributed._shard import sharded_tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel.distributed import DistributedDataParallel, _MixedPrecision
@@ -167,7 +168,10 @@ def fsdp2():
 
 def collectives():
     total = all_reduce(batch(bfloat16), "sum", dist.group.WORLD)
-    return [total, total * 2]
+    shard = sharded_tensor.Shard.from_tensor_and_offsets(batch(bfloat16), [0, 0], 0)
+    metadata = sharded_tensor.ShardedTensorMetadata([shard.metadata], (3, 4), sharded_tensor.TensorProperties(bfloat16))
+    whole = sharded_tensor.ShardedTensor._init_from_local_shards_and_global_metadata([shard], metadata)
+    return [total, total * 2, whole.local_tensor()]
 
 
 def compressed():
