@@ -43,6 +43,7 @@ class _Watcher:
 
     def install(self) -> None:
         on_module_call(self._call)
+        intercept(torch.enable_grad, "__enter__", self._enable_grad)
         register_optimizer_step_post_hook(self._after_step)
         randomness.rate_listeners.append(self._note_rate)
         if self._journal.recording.keeps_dropout:
@@ -51,6 +52,10 @@ class _Watcher:
             intercept_attention(self._dropout)
         if self._journal.recording.keeps_dropout or self._journal.recording.steps == 1:
             self._begin_comparing()
+
+    def _enable_grad(self, original: Callable[..., None], context: object) -> None:
+        self._has_recomputed |= is_in_backward()
+        original(context)
 
     def _begin_comparing(self) -> None:
         if self._passes is None and self._may_compare:
