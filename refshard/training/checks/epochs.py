@@ -109,7 +109,7 @@ def dropped(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding |
 def repeated_rows(streams: Sequence[Stream]) -> Finding | None:
     """Of an `IterableDataset`, whose workers take turns."""
     streams = distinct(streams)
-    step, sources = streams[0].epoch.step, {}
+    step, sources = streams[0].epoch.step, list[Batches]()
     for stream in streams:
         workers = max(1, stream.epoch.workers)
         own = [stream.epoch.rows[worker::workers] for worker in range(workers)]
@@ -120,8 +120,8 @@ def repeated_rows(streams: Sequence[Stream]) -> Finding | None:
                 "them, with torch.utils.data.get_worker_info()."
             )
             return _repeats([stream.rank], step, why)
-        sources |= {(stream.rank, worker): batches for worker, batches in enumerate(own)}
-    if not (count := count_crossings(list(sources.values()))):
+        sources += own
+    if not (count := count_crossings(sources)):
         return None
     why = (
         f"{counted(count, 'sample')} came from one rank or worker and then from another, before any had repeated one "

@@ -47,7 +47,7 @@ def _evaluating(record: Record, rank: int, step: int) -> set[str]:
 def _other_rates(measurements: Measurements, step: int) -> Iterator[Finding]:
     """A module in evaluation mode asks for a rate of 0, or does not ask at all."""
     runs, names = measurements.runs, measurements.alignment.matching.modules
-    expected: dict[str | None, str] = {}
+    expected: dict[str, str] = {}
     for rank, part in enumerate(runs.reference.step(step)):
         expected |= dict.fromkeys(_evaluating(runs.reference, rank, step), "0") | part.dropout
     found: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -108,7 +108,7 @@ class Twins:
             if not all(call and call.targets for _, call in calls):
                 return False
             targets = [record.load(rank, call.targets[0]) for rank, call in calls if call]
-            if not np.array_equal(*targets):
+            if not np.array_equal(targets[0], targets[1]):
                 return False
             labels.add(digest(targets[0]))
             inputs.append([max(_columns(record, rank, call), key=np.size) for rank, call in calls if call])

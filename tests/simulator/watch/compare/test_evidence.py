@@ -76,7 +76,7 @@ def test_trouble_in_a_later_step_is_no_pass_and_the_steps_before_it_can_be_judge
     script = (
         f"model = DDP(mlp())\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\nfit(model, optimizer, 2)\n{trouble}"
     )
-    assert "--steps 2" in compared(script, steps=4).inconclusive
+    assert "--steps 2" in compared(script, steps=4, same_data=False).inconclusive
     passes(script, steps=2)
 
 
@@ -208,7 +208,7 @@ def test_gradients_that_travel_in_a_narrower_type_are_held_to_it(passes):
         model.register_comm_hook(None, fp16_compress_hook)
     fit(model)
     """
-    assert "narrower type" in passes(script).notes[0]
+    assert "narrower type" in passes(script, precision="native").notes[0]
 
 
 def test_a_learning_rate_that_makes_up_for_summed_gradients_is_mentioned(first_finding):

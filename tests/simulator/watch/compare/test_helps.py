@@ -147,8 +147,8 @@ for step in range(99):
 
 @pytest.mark.parametrize("style", ["plain", "fused"])
 def test_skipping_with_the_ranks_hides_no_rank_that_skips_alone(passes, first_finding, style):
-    assert "A gradient scaler skipped" in passes(SCALED, style).notes[0]
-    finding = first_finding(SCALED, style, steps=5)
+    assert "A gradient scaler skipped" in passes(SCALED, style, precision="native").notes[0]
+    finding = first_finding(SCALED, style, steps=5, precision="native")
     assert (finding.kind, finding.cause, finding.step, finding.ranks) == ("steps", "skipped", 7, (1,))
 
 
@@ -224,8 +224,8 @@ def test_holding_the_ranks_to_their_narrower_type_hides_no_fault_above_it(passes
     model.module[2].weight.register_hook(lambda gradient: gradient * (1.03 if is_wrong else 1))
     fit(forward, torch.optim.SGD(model.parameters(), 0.1))
     """
-    assert "narrower type" in passes(script).notes[0]
-    assert first_finding(script).name == "2.weight"
+    assert "narrower type" in passes(script, precision="native").notes[0]
+    assert first_finding(script, precision="native").name == "2.weight"
 
 
 def test_leaving_out_idle_copies_hides_no_average_that_rank_0_neglects(passes, first_finding):

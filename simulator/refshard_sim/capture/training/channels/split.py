@@ -175,7 +175,7 @@ class _Pass:
 
     def _read_indices(self) -> tuple[np.ndarray[Any, Any], int, int, bool] | None:
         """Those of the whole pass, the largest batch, the dataset's length, and whether they are shuffled."""
-        length, flat, largest = len(self._dataset), list[Any](), 1  # type: ignore[arg-type]
+        length, flat, largest = len(self._dataset), list[Any](), 1
         for batch in itertools.chain(self._indices[:], () if self._has_ended else self._ahead()):
             own = [batch] if isinstance(batch, numbers.Integral) else np.asarray(batch).reshape(-1).tolist()
             flat += own if np.ndim(batch) <= 1 else [None]
