@@ -118,7 +118,7 @@ def keep_mode_everywhere(mode: TorchFunctionMode) -> None:
 
         return call
 
-    mode.__enter__()  # type: ignore[no-untyped-call]
+    mode.__enter__()
     autograd: Any = torch.autograd
     autograd._engine_run_backward = in_mode(autograd._engine_run_backward)
     thread: Any = threading.Thread
@@ -156,7 +156,7 @@ def label_across_processes() -> None:
     def reduce(tensor: torch.Tensor) -> Any:
         with without_modes():
             nominal = nominal_of(tensor)
-        return _rebuild, (nominal, *torch.multiprocessing.reductions.reduce_tensor(tensor))  # type: ignore[no-untyped-call]
+        return _rebuild, (nominal, *torch.multiprocessing.reductions.reduce_tensor(tensor))
 
     ForkingPickler.register(torch.Tensor, reduce)
 

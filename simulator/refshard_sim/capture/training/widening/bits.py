@@ -55,7 +55,7 @@ def refuse_lost_write(call: TorchCall) -> None:
 
 def set_storage(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """`Tensor.set_`. A file's or a buffer's memory cannot be resized, and holds narrow floats if the script says so."""
-    source = args[0] if args else kwargs.get("source")
+    source: Any = args[0] if args else kwargs.get("source")
     is_raw = isinstance(source, torch.UntypedStorage) and source.nbytes() and label_of(source) not in NARROW
     with without_modes():
         if is_raw and (nominal := nominal_of(tensor)) is not tensor.dtype and not is_told_the_truth():

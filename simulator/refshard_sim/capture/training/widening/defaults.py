@@ -1,6 +1,7 @@
 """The default dtype and autocast's. Torch holds float32 for both, and the script reads back what it has set."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def _set_matmul_precision(original: Any, precision: str) -> None:
 
 def widen_defaults() -> None:
     DEFAULT.dtype = _get_default_dtype()
-    table = {
+    table: dict[str, Callable[..., Any]] = {
         "get_default_dtype": lambda original: original() if is_told_the_truth() else DEFAULT.dtype,
         "set_default_dtype": _set_default,
         "set_default_tensor_type": _set_default,
