@@ -82,6 +82,12 @@ def label(tensor: Any, nominal: torch.dtype) -> None:
             storage._refshard_nominal = nominal
 
 
+def copy_location(source: Any, target: Any) -> None:
+    """The stand-in keeps on each storage the device that it is said to be on."""
+    if hasattr(source, "_refshard_location"):
+        target._refshard_location = source._refshard_location
+
+
 def widen_in_place(tensor: torch.Tensor) -> bool:
     """Widen a tensor that was loaded or made out of our sight. Those that shared its memory will share the new."""
     DEMAND.note()
@@ -94,8 +100,7 @@ def widen_in_place(tensor: torch.Tensor) -> bool:
         if dtype not in copies:
             copies[dtype] = tensor.detach().as_strided((storage.nbytes() // 2,), (1,), 0).float()
             label(copies[dtype], dtype)
-            if hasattr(storage, "_refshard_location"):
-                storage_of(copies[dtype])._refshard_location = storage._refshard_location
+            copy_location(storage, storage_of(copies[dtype]))
         tensor.data = copies[dtype].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return True
 

@@ -48,7 +48,7 @@ def test_bits_that_are_written_cannot_be_widened_and_the_script_is_judged_in_its
     body = """
         model = mlp().bfloat16()
         for weight in model.parameters():
-            dist.broadcast(weight.data.view(torch.uint8), 0)
+            weight.data.view(torch.int16).bitwise_and_(-2)
         model = DDP(model)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(3):
@@ -56,4 +56,4 @@ def test_bits_that_are_written_cannot_be_widened_and_the_script_is_judged_in_its
             optimizer.step()
             optimizer.zero_grad()
     """
-    assert "bits of a 16-bit float" in passes(body, warnings=["not-widened"]).warnings[0].message
+    assert "bits of 16-bit floats" in passes(body, warnings=["not-widened"]).warnings[0].message

@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from refshard_sim.bridge.nominal_dtypes import (
     NARROW,
     builtin_to,
+    copy_location,
     keep_narrow_while_viewed,
     label,
     label_of,
@@ -16,11 +17,43 @@ from refshard_sim.bridge.nominal_dtypes import (
     storage_of,
     without_modes,
 )
+from refshard_sim.bridge.training import out_of_sight
 from refshard_sim.capture.training.widening.callers import caller, is_told_the_truth
 from refshard_sim.capture.training.widening.calls import TorchCall
 
-_COPIES: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The storages that hold the bits of widened tensors."""
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+
+
+class _Bits:
+    """A widened tensor has no 16 bits to view, so the script gets those of a rounded copy."""
+
+    def __init__(self) -> None:
+        self.sources: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
+        """The widened tensor, by the storage of its copy."""
+        self.have_spread = False
+        """Whether any have been copied on, so that other bytes may hold rounded values."""
+
+    def source_of(self, bits: torch.Tensor) -> torch.Tensor | None:
+        storage = storage_of(bits)
+        return None if storage is None else self.sources.get(storage)
+
+    def refresh(self, bits: torch.Tensor, source: torch.Tensor) -> None:
+        bits.new_empty(0, dtype=nominal_of(source)).set_(storage_of(bits), 0, source.shape).copy_(source)
+
+    def widened(self, bits: torch.Tensor) -> torch.Tensor:
+        """The part of the widened tensor that a view of its bits stands for."""
+        source, start = self.source_of(bits), bits.storage_offset() * bits.itemsize
+        if source is None or not (source.is_contiguous() and bits.is_contiguous()) or start % 2 or bits.nbytes % 2:
+            _refuse()
+        part = source.view(-1)[start // 2 :][: bits.nbytes // 2]
+        return part.view(bits.shape if bits.itemsize == 2 else (*bits.shape[:-1], bits.shape[-1] * bits.itemsize // 2))
+
+
+_BITS = _Bits()
+
+
+def _refuse() -> NoReturn:
+    raise RuntimeError("this use of the bits of 16-bit floats would lose its meaning once they are widened")
 
 
 def view(call: TorchCall) -> Any:
@@ -32,25 +65,47 @@ def view(call: TorchCall) -> Any:
         return call.widened()
     if nominal not in NARROW:
         with without_modes():
+            if (source := _BITS.source_of(tensor)) is not None and nominal_of(source) is call.dtype:
+                return _BITS.widened(tensor)
+            if _BITS.have_spread and not is_told_the_truth():
+                _refuse()
             keep_narrow_while_viewed(tensor)
     if nominal not in NARROW or is_told_the_truth():
         return call.as_given()
-    bits = call.function(builtin_to(tensor, nominal), call.dtype)
-    with without_modes():
-        _COPIES.add(storage_of(bits))
-    return bits
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        _refuse()
+    with out_of_sight():
+        copy = builtin_to(tensor.detach(), nominal, memory_format=torch.contiguous_format)
+        copy_location(storage_of(tensor), storage_of(copy))
+        _BITS.sources[storage_of(copy)] = tensor.detach()
+        return copy.view(call.dtype)
 
 
-def refuse_lost_write(call: TorchCall) -> None:
-    """The bits of a widened tensor are a copy, so a write to them would not reach it."""
-    if not _COPIES:
-        return
+def has_bits(call: TorchCall) -> bool:
+    if not _BITS.sources or call.name == "view":
+        return False
     with without_modes():
-        are_bits = [storage_of(tensor) in _COPIES for tensor in call.inputs]
-    if any(are_bits):
-        is_written = call.writes and are_bits[-1 if "out" in call.kwargs else 0]
-        if is_written or caller("refshard_sim.").startswith("torch.distributed"):
-            raise RuntimeError("the bits of a 16-bit float tensor cannot be written or sent once it is widened")
+        return any(_BITS.source_of(tensor) is not None for tensor in call.inputs)
+
+
+def with_bits(call: TorchCall) -> Any:
+    """They can be read, and a collective that only moves them moves the widened tensors instead."""
+    is_moved = getattr(call.function, "__module__", None) == _COLLECTIVES and "reduce" not in call.name
+    with out_of_sight():
+        if is_moved:
+            call.replace_tensors(_BITS.widened)
+        else:
+            is_written = call.writes and _BITS.source_of(call.inputs[-1 if "out" in call.kwargs else 0]) is not None
+            if is_written or "reduce" in call.name or caller("refshard_sim.").startswith("torch.distributed"):
+                _refuse()
+            for tensor in call.inputs:
+                if (source := _BITS.source_of(tensor)) is not None:
+                    _BITS.refresh(tensor, source)
+    result = call.as_given()
+    if isinstance(result, torch.Tensor) and not is_moved:
+        with without_modes():
+            _BITS.have_spread |= _BITS.source_of(result) is None and result.ndim > 0
+    return result
 
 
 def set_storage(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -60,9 +115,7 @@ def set_storage(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, 
     with without_modes():
         if is_raw and (nominal := nominal_of(tensor)) is not tensor.dtype and not is_told_the_truth():
             if source.resizable():
-                raise RuntimeError(
-                    "a 16-bit float tensor cannot be given a storage of unknown dtype once it is widened"
-                )
+                _refuse()
             tensor.data = tensor.new_empty(0, dtype=nominal)
     return original(tensor, *args, **kwargs)
 
@@ -70,15 +123,13 @@ def set_storage(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, 
 def with_narrow_inputs(call: TorchCall) -> Any:
     """Some inputs must stay narrow. They are viewed and written as they are, and widened to be mixed with others."""
 
-    def widened(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(widened, value))
-        if not isinstance(value, torch.Tensor) or value.dtype not in NARROW:
-            return value
-        label(copy := value.float(), value.dtype)
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in NARROW:
+            return tensor
+        label(copy := tensor.float(), tensor.dtype)
         return copy
 
     with without_modes():
         if not call.writes and any(tensor.dtype is torch.float32 for tensor in call.inputs):
-            call.args, call.kwargs = widened(call.args), {key: widened(value) for key, value in call.kwargs.items()}
+            call.replace_tensors(widened)
     return call.as_given()

@@ -37,6 +37,14 @@ class TorchCall:
         with without_modes():
             return nominal_of(self.inputs[index])
 
+    def replace_tensors(self, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        def replaced(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(replaced, value))
+            return replace(value) if isinstance(value, torch.Tensor) else value
+
+        self.args, self.kwargs = replaced(self.args), {key: replaced(value) for key, value in self.kwargs.items()}
+
     def as_given(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 

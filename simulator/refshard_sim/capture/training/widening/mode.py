@@ -39,7 +39,8 @@ class WideningMode(TorchFunctionMode):
                 return bits.with_narrow_inputs(call)
         elif call.name in _MAKE_NOTHING or not (DEMAND.is_here or call.name in _MAY_NARROW_UNASKED):
             return call.as_given()
-        bits.refuse_lost_write(call)
+        if bits.has_bits(call):
+            return bits.with_bits(call)
         return _SPECIAL.get(call.name, with_labels)(call)
 
 

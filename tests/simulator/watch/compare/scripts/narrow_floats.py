@@ -97,10 +97,14 @@ def bits():
     raw = torch.zeros(2, dtype=torch.uint8)
     carved = raw.view(bfloat16)
     before = (carved + torch.zeros(1)).tolist()
-    raw.copy_(torch.ones(1, dtype=bfloat16).view(torch.uint8))
+    raw.copy_(torch.tensor([128, 63]))
     read = torch.frombuffer(bytearray(b"\x80\x3f"), dtype=bfloat16)
     given = torch.empty(0, dtype=bfloat16).set_(torch.from_numpy(raw.numpy().copy()).untyped_storage())
-    return [before, raw.tolist(), carved.tolist(), read, read.tolist(), given, given.tolist()]
+    source, target = torch.ones(2, 2, dtype=bfloat16, device=device), torch.zeros(2, 2, dtype=bfloat16, device=device)
+    moved = target.view(torch.uint8)
+    dist.all_gather([moved], source.view(torch.uint8), async_op=True).wait()
+    moved[1].view(bfloat16).mul_(2)
+    return [before, carved.tolist(), read, read.tolist(), given, given.tolist(), moved, moved.tolist(), target.tolist()]
 
 
 def modules():
