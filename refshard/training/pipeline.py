@@ -22,7 +22,7 @@ from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements, measure
 from refshard.training.measuring.replicas import Reduction
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Given, Kind
+from refshard.training.records.schema import Given
 from refshard.training.runs import Runs, check_steps
 from refshard.training.start.check import Start, check_start
 from refshard.training.wording import format_names, format_share
@@ -143,7 +143,7 @@ def _notes(verdict: Verdict) -> Iterator[str]:
         names = format_names([whole.name for whole in alignment.start.drawn])
         yield f"The ranks draw other values of {names}, so the reference was given theirs."
     inputs = (one for step in range(1, verdict.step + 1) for one in runs.reference.step(step)[0].inputs)
-    if any(one.occasion.kind in Kind.DRAWS and one.given not in (Given.OWN, Given.ALIKE) for one in inputs):
+    if any(one.occasion.is_drawn and one.given not in (Given.OWN, Given.ALIKE) for one in inputs):
         yield "The ranks draw other random numbers as they train, so the reference was given theirs."
     if reduced := [whole.name for whole, found in measurements.reductions.items() if found is Reduction.INSIDE]:
         yield (

@@ -47,7 +47,7 @@ class Replay:
 
     def values_for(self, occasion: Occasion, shape: tuple[int, ...] | None, can_grow: bool) -> Replayed | None:
         """`shape` is that of the reference's own values, unless their op has failed on what was fed to it."""
-        if occasion.kind not in Kind.DRAWS and not (self._feed and self._feed.source is Source.TENSORS):
+        if not occasion.is_drawn and not (self._feed and self._feed.source is Source.TENSORS):
             return None
         streams = self._streams(occasion.site)
         found = self._at(streams, occasion)
@@ -57,7 +57,7 @@ class Replay:
             return None
         arrays = [self._record.load(rank, one.value) for rank, one in found]
         can_grow = can_grow and self._feed is not None
-        if occasion.kind in Kind.DRAWS and shape is not None:
+        if occasion.is_drawn and shape is not None:
             fitted = self._fitted(occasion, streams, arrays, shape)
             if fitted and not (can_grow and self._is_for_each_sample(occasion, streams, arrays, shape)):
                 return fitted

@@ -92,4 +92,5 @@ def _verdict(comparison: Comparison) -> str:
     tensors = counted(len(comparison.compared), "tensor")
     if not comparison.steps:
         return f"PASS: the modules' outputs and {tensors} agree, on {runs}. No optimizer took a step."
-    return f"PASS: {tensors} agree, with their gradients, through {counted(comparison.steps, 'step')}, on {runs}."
+    agree = "agrees, with its" if len(comparison.compared) == 1 else "agree, with their"
+    return f"PASS: {tensors} {agree} gradients, through {counted(comparison.steps, 'step')}, on {runs}."

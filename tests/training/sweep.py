@@ -1,7 +1,6 @@
 """`make compare`: every planted fault must be named, and no right program may get a finding or a warning."""
 
 import argparse
-import ast
 import functools
 import re
 import sys
@@ -73,15 +72,13 @@ def check_fault(program, precision):
 
 def check_ordinary(script, *args):
     """Scripts as people write them. Their first lines say what to expect, and `--fixed` mends a wrong one."""
-    header = dict(re.findall(r"^# (ranks|expect|options): (.*)", script.read_text(), re.MULTILINE))
-    options = ast.literal_eval(header.get("options", "{}"))
-    comparison = compare_script(script, args, nproc=int(header["ranks"]), **options)
-    print(f"ordinary {script.stem}", *args, f"exit {comparison.exit_status}")
-    is_right = bool(args) or header["expect"] == "pass"
-    return comparison, (comparison.exit_status, comparison.warnings) == (
-        0,
-        [],
-    ) if is_right else comparison.exit_status == 1
+    header = dict(re.findall(r"^# (ranks|expect|warnings): (.*)", script.read_text(), re.MULTILINE))
+    comparison = compare_script(script, args, nproc=int(header["ranks"]))
+    kinds = sorted({warning.kind for warning in comparison.warnings})
+    print(f"ordinary {script.stem}", *args, f"exit {comparison.exit_status}", *kinds)
+    if args or header["expect"] == "pass":
+        return comparison, (comparison.exit_status, kinds) == (0, header.get("warnings", "").split())
+    return comparison, comparison.exit_status == 1
 
 
 def main():
@@ -89,6 +86,7 @@ def main():
     parser.add_argument("words", nargs="*", help="only the checks whose names have one of these")
     parser.add_argument("--seeds", type=int, nargs="*", default=range(5))
     parser.add_argument("--precisions", nargs="*", default=PRECISIONS, choices=PRECISIONS)
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth from the Ith")
     options = parser.parse_args()
     checks = [
         (f"fault {program}", functools.partial(check_fault, program, precision))
@@ -106,7 +104,7 @@ def main():
         for args in [(), ("--fixed",)] if "# expect: fail" in script.read_text() else [()]:
             checks.append((f"ordinary {script.stem}", functools.partial(check_ordinary, script, *args)))
     checks = [check for name, check in checks if not options.words or any(word in name for word in options.words)]
-    failures = 0
+    checks, failures = checks[options.share[0] :: options.share[1]], 0
     for check in checks:
         comparison, is_good = check()
         failures += not is_good

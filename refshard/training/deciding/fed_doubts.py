@@ -22,7 +22,7 @@ WHOLE_BATCH = (
 def other_draws(measurements: Measurements, step: int) -> Obstacle | None:
     """Random numbers that were not replayed, or not surely with the samples that they went with."""
     runs = measurements.runs
-    draws = [one for _, one in _inputs(runs.reference, step) if one.occasion.kind in Kind.DRAWS]
+    draws = [one for _, one in _inputs(runs.reference, step) if one.occasion.is_drawn]
     unsure = [one for one in draws if not _is_sure(measurements, step, one)] + _other_imports(measurements, step)
     if any(one.given for one in draws) and not unsure and not _is_guessed(measurements, step):
         return None

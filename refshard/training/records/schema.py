@@ -202,6 +202,10 @@ class Occasion:
     is_early: bool
     """Whether training has yet to begin."""
 
+    @property
+    def is_drawn(self) -> bool:
+        return self.kind in Kind.DRAWS
+
     def of_item(self, at: int) -> "Occasion":
         """For an op that gives a list."""
         return replace(self, site=f"{self.site} [{at}]")

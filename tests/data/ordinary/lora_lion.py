@@ -1,7 +1,6 @@
 # ranks: 2
 # expect: pass
 # why: LoRA with a hand-written Lion, hand-averaged gradients and a per-rank batch.
-# options: {"same_data": True}
 import argparse
 
 import numpy as np

@@ -217,7 +217,7 @@ class Inputs(TorchDispatchMode):
 
     def _source(self, occasion: Occasion, tensor: torch.Tensor, replayed: Replayed | None) -> _Sources:
         is_kept = tensor.nbytes <= MAX_INPUT_BYTES and occasion.index < MAX_AT_A_SITE
-        if not is_kept and occasion.kind in Kind.DRAWS and not occasion.is_early:
+        if not is_kept and occasion.is_drawn and not occasion.is_early:
             self._journal.step.is_feed_guessed = True
         given = replayed.given if replayed else Given.OWN
         return (_Source(occasion, copy_out(tensor)[0], given),) if is_kept else ()

@@ -17,6 +17,7 @@ from typing import NamedTuple, TextIO
 
 from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
+from refshard.training.checks.masks import DROPOUT_STEPS
 from refshard.training.comparison import Comparison, Obstacle
 from refshard.training.deciding.doubts import doubtful_layout
 from refshard.training.deciding.fed_doubts import WHOLE_BATCH
@@ -309,10 +310,10 @@ class _Planner:
         return self._follow_together(self._spec("reference", plan, steps), jittered)
 
     def _shared(self, plan: _Plan) -> int:
-        """The steps that the candidate has too."""
+        """The steps that the candidate has too, and what a script does after its last."""
         taken = self._candidate.taken_steps
-        ends_on_a_skip = self._candidate.steps not in taken[-1:]
-        return min(plan.steps, len(taken) + ends_on_a_skip)
+        goes_further = self._candidate.steps not in taken[-1:] or self._candidate.ending is Ending.FINISHED
+        return min(plan.steps, len(taken) + goes_further)
 
     def _spec(self, name: str, plan: _Plan, steps: int, jitter: Jitter | None = None) -> RunSpec:
         return RunSpec(name, self._request.reference, steps, _following(plan), jitter)
@@ -342,7 +343,9 @@ class _Planner:
     def _dropout_record(self) -> Record | None:
         has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
         if self._with_dropout is None and has_dropout:
-            spec = RunSpec("candidate-with-dropout", self._request.candidate, min(2, self._steps), keeps_dropout=True)
+            spec = RunSpec(
+                "candidate-with-dropout", self._request.candidate, min(DROPOUT_STEPS, self._steps), keeps_dropout=True
+            )
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None
 

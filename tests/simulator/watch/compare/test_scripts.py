@@ -91,7 +91,7 @@ def test_a_gpu_script_with_its_own_dropout_and_no_seed(compared):
         optimizer.step()
     """
     comparison = compared(script, backend="nccl")
-    assert comparison.exit_status == 0 and "was given theirs" in comparison.notes[0], describe(comparison)
+    assert comparison.exit_status == 0 and "was given theirs" in comparison.notes[1], describe(comparison)
     assert comparison.notes[-1] == standin.NOTICE
 
 
@@ -162,7 +162,7 @@ def test_the_rounding_of_a_long_norm_is_no_finding(compared):
     model.weight.grad /= squares.sqrt()
     optimizer.step()
     """
-    comparison = compared(script)
+    comparison = compared(script, precision="native")
     assert comparison.exit_status == 0 and comparison.measurements[0].error > 2e-5, describe(comparison)
 
 
