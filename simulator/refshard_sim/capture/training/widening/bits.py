@@ -20,6 +20,7 @@ from refshard_sim.bridge.nominal_dtypes import (
 from refshard_sim.bridge.training import out_of_sight
 from refshard_sim.capture.training.widening.callers import caller, is_told_the_truth
 from refshard_sim.capture.training.widening.calls import TorchCall
+from refshard_sim.capture.training.widening.promotion import with_labels
 
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 
@@ -130,6 +131,7 @@ def with_narrow_inputs(call: TorchCall) -> Any:
         return copy
 
     with without_modes():
-        if not call.writes and any(tensor.dtype is torch.float32 for tensor in call.inputs):
+        is_mixed = not call.writes and any(tensor.dtype is torch.float32 for tensor in call.inputs)
+        if is_mixed:
             call.replace_tensors(widened)
-    return call.as_given()
+    return with_labels(TorchCall(call.function, call.args, call.kwargs)) if is_mixed else call.as_given()
