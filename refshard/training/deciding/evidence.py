@@ -9,8 +9,8 @@ from functools import cached_property
 from refshard.numerics.noise import MARGIN
 from refshard.text import counted
 from refshard.training.alignment import has_overflowed
-from refshard.training.comparison import Caution
-from refshard.training.deciding.doubts import BLUNT, SHARP, Obstacle, other_samples, own_randomness, sharper
+from refshard.training.comparison import Caution, Obstacle
+from refshard.training.deciding.doubts import BLUNT, SHARP, other_samples, own_randomness, sharper
 from refshard.training.deciding.steps import is_length_explained
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.gaps import Gap

@@ -6,8 +6,8 @@ from refshard.training.checks.logged import check_logged
 from refshard.training.checks.masks import check_masks, recomputation_faults
 from refshard.training.checks.saved import check_saved
 from refshard.training.checks.split import check_split
-from refshard.training.comparison import Caution, Finding, Outcome
-from refshard.training.deciding.doubts import Obstacle, doubt_about, sharper, start_obstacle
+from refshard.training.comparison import Caution, Finding, Obstacle, Outcome
+from refshard.training.deciding.doubts import doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of
 from refshard.training.deciding.steps import ending_fault, ending_obstacle, failure_of, skipped_step
 from refshard.training.measuring.gaps import Gap

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 from torch.jit._builtins import _register_builtin
 
 from refshard_sim.bridge.training import intercept
@@ -40,6 +41,13 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether `vmap` or the like has wrapped it, so that it has no memory of its own."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in its own memory, unlike those of a pending collective or of a tensor under `vmap`."""
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(local)
+    return type(local) in (torch.Tensor, torch.nn.Parameter) and not is_wrapped
+
+
+def run_scripts_as_written() -> None:
+    """From its second call on, TorchScript would put its own derivative, with its own draw, in dropout's place."""
+    torch._C._set_graph_executor_optimize(False)

@@ -28,7 +28,9 @@ class _Tapped:
     """A sampler's iterator, which can be read ahead."""
 
     def __init__(self, indices: Iterator[Any], follower: Follower) -> None:
-        self._indices, self._follower = indices, follower
+        # A chain stays exhausted, where some samplers start over.
+        self._indices: Iterator[Any] = itertools.chain(indices)
+        self._follower = follower
 
     def __iter__(self) -> "_Tapped":
         return self

@@ -9,7 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from refshard_sim.bridge.draws import DROPOUTS, intercept_attention, intercept_dropout, unobserved
+from refshard_sim.bridge.draws import (
+    DROPOUTS,
+    intercept_attention,
+    intercept_dropout,
+    run_scripts_as_written,
+    unobserved,
+)
 
 _FIRST_SEED = 7_340_033
 _DROPOUT_POSITION = 4
@@ -54,6 +60,7 @@ def turn_dropout_off(*listeners: Callable[[float], None]) -> None:
     # The stand-in for CUDA has a kernel of its own for this one.
     intercept_dropout("dropout", lambda _, *args, **kwargs: keep_all(*args, **kwargs))
     intercept_attention(attend)
+    run_scripts_as_written()
 
 
 def _path_rate_name(module: nn.Module) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from refshard_sim.bridge.draws import is_transformed, unobserved
+from refshard_sim.bridge.draws import is_plain, unobserved
 from refshard_sim.bridge.training import is_in_backward, local_of
 from refshard_sim.capture.training.nests import tensors_in
 
@@ -24,7 +24,7 @@ def is_recomputing() -> bool:
 
 def _is_readable(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
-    return is_dense and not is_transformed(tensor) and type(local_of(tensor)) is torch.Tensor
+    return is_dense and is_plain(tensor)
 
 
 def inputs_key(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

@@ -115,7 +115,9 @@ class _Loaders:
             for number, passes in enumerate(regular):
                 mark = "" if passes[0].is_iterable else _attempt(fingerprint, passes[0].base) or ""
                 for source in passes[:_MOST_EPOCHS]:
-                    journal.writer.append(EPOCHS, source.entry(number, mark, self._told_their_epoch))
+                    journal.writer.append(
+                        EPOCHS, source.entry(number, mark, self._told_their_epoch, source is passes[-1])
+                    )
 
 
 class _Pass:
@@ -155,7 +157,7 @@ class _Pass:
         self._has_ended = True
         self._loaders.note_fetch(self, has_batch=False)
 
-    def entry(self, dataset: int, mark: str, told_their_epoch: set[int]) -> Epoch:
+    def entry(self, dataset: int, mark: str, told_their_epoch: set[int], is_latest: bool) -> Epoch:
         journal, fetched = self._loaders.journal, list(self.steps.values())
         per_step = max(1, *(later - earlier for earlier, later in itertools.pairwise([0, *fetched])))
         known = dataset, min(self.steps), self._batch_size, per_step, self._workers
@@ -164,7 +166,9 @@ class _Pass:
             length = _attempt(_count_items, self._dataset) if is_alone and self.steps.keys() & {1} else 0
             is_whole = self._has_ended and len(self._rows) == self.fetched
             return Epoch(*known, is_whole, rows=tuple(self._rows), length=length or 0)
-        if (read := _attempt(self._read_indices)) is None:
+        # What is left of a pass that was broken off may have been shuffled again since, unless the sampler is torch's.
+        is_readable = is_latest or self._has_ended or type(self._samplers[-1]).__module__.startswith("torch.")
+        if not is_readable or (read := _attempt(self._read_indices)) is None:
             return Epoch(*known, is_whole=False)
         indices, batch_size, length, is_shuffled = read
         awaits = any(type(one) is DistributedSampler and id(one) not in told_their_epoch for one in self._samplers)
@@ -176,7 +180,7 @@ class _Pass:
     def _read_indices(self) -> tuple[np.ndarray[Any, Any], int, int, bool] | None:
         """Those of the whole pass, the largest batch, the dataset's length, and whether they are shuffled."""
         length, flat, largest = len(self._dataset), list[Any](), 1
-        for batch in itertools.chain(self._indices[:], () if self._has_ended else self._ahead()):
+        for batch in itertools.chain(self._indices[:], self._ahead()):
             own = [batch] if isinstance(batch, numbers.Integral) else np.asarray(batch).reshape(-1).tolist()
             flat += own if np.ndim(batch) <= 1 else [None]
             largest = max(largest, len(own))
