@@ -89,6 +89,16 @@ def is_lazy_module(module: nn.Module) -> bool:
     return "_initialize_hook" in vars(module)
 
 
+class EagerMode(TorchDispatchMode):
+    """For a run in which nothing is compiled, and so no op need pay for being hidden from Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def keep_mode(mode: TorchDispatchMode, is_on: bool) -> None:
     """Put a dispatch mode under those that are active, so that it outlives their `with` blocks; or take it out."""
     stack = _get_current_dispatch_mode_stack()
@@ -148,7 +158,7 @@ def copy_out(tensor: torch.Tensor) -> tuple[Array, Sharding | None]:
 
 
 def copy_in(local: torch.Tensor, values: Array) -> None:
-    with torch._C._DisableTorchDispatch(), torch.no_grad():
+    with out_of_sight(), torch.no_grad():
         local.copy_(view_as_torch(values).view(local.shape))
 
 
@@ -176,7 +186,8 @@ class FlatPiece(NamedTuple):
     """The parameter that an optimizer gets under `use_orig_params`."""
 
     def local(self) -> torch.Tensor:
-        return getattr(self.flat, "_local_shard", self.flat).data[self.within]
+        with out_of_sight():
+            return getattr(self.flat, "_local_shard", self.flat).data[self.within]
 
 
 def flat_pieces(module: nn.Module) -> Iterator[FlatPiece]:

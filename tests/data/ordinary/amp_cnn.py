@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: pass
+# warnings: same-random-numbers
 # why: DDP CNN with float16 autocast, GradScaler, clipping, warm-up, evaluation and saving.
 import argparse
 import os

@@ -1,5 +1,6 @@
 # ranks: 4
 # expect: pass
+# warnings: logged-value
 # why: Two towers with a differentiable gather of features and a learned temperature.
 import argparse
 import math

@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: fail
+# warnings: logged-value
 # why: The EMA decay is worked out from the per-rank batch, so the average lags on several ranks.
 import argparse
 import copy

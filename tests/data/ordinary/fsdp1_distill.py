@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: pass
+# warnings: logged-value same-random-numbers
 # why: An FSDP1 transformer student learns from a frozen teacher.
 import argparse
 import os

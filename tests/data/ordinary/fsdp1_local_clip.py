@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: fail
+# warnings: logged-value
 # why: FSDP1 gradients are clipped by the norm of each rank's shard.
 import argparse
 import os

@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: pass
+# warnings: logged-value
 # why: A tiny Llama under FSDP2 with bfloat16 compute, cosine warm-up and clipping.
 import argparse
 import os

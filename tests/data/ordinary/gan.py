@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: pass
+# warnings: logged-value
 # why: A GAN with spectral norm, two optimizers, a global noise batch and an EMA generator.
 import argparse
 import copy

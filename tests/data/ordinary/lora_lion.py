@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: pass
+# warnings: logged-value
 # why: LoRA with a hand-written Lion, hand-averaged gradients and a per-rank batch.
 import argparse
 

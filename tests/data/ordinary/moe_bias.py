@@ -1,5 +1,6 @@
 # ranks: 4
 # expect: fail
+# warnings: logged-value
 # why: The router's balancing bias is updated from each rank's own expert counts.
 import argparse
 

@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: fail
+# warnings: logged-value
 # why: Only rank 0 loads the pretrained backbone, after DDP has already broadcast the weights.
 import argparse
 

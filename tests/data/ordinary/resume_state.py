@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: fail
+# warnings: logged-value
 # why: After a warm restart only rank 0 gets Adam's moments back.
 import argparse
 import copy

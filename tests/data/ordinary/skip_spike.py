@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: fail
+# warnings: logged-value
 # why: Each rank decides from its own batch whether to skip a step with a corrupt sample.
 import argparse
 

@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: pass
+# warnings: logged-value
 # why: Sparse embeddings with SparseAdam beside a dense head with Adagrad, under DDP.
 import argparse
 

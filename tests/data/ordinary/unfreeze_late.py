@@ -1,5 +1,6 @@
 # ranks: 2
 # expect: fail
+# warnings: logged-value same-random-numbers
 # why: The backbone is unfrozen after two epochs, but DDP was built without it and never reduces it.
 import argparse
 

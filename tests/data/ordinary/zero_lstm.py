@@ -1,5 +1,6 @@
 # ranks: 4
 # expect: pass
+# warnings: logged-value same-random-numbers
 # why: An LSTM language model with ZeroRedundancyOptimizer and accumulation under no_sync.
 import argparse
 from contextlib import nullcontext

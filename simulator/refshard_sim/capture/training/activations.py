@@ -12,7 +12,7 @@ import torch
 from refshard.errors import RefshardError
 from refshard.training.records.schema import Activation, Place, Step, Stored
 from refshard.training.records.writer import RankWriter
-from refshard_sim.bridge.training import copy_out, version_of
+from refshard_sim.bridge.training import copy_out, out_of_sight, version_of
 from refshard_sim.capture.training.nests import tensors_in
 
 MAX_STEP_BYTES = 2**29
@@ -38,6 +38,7 @@ class Activations:
         self._bytes += array.nbytes
         return self._writer.store(array, sharding)
 
+    @out_of_sight(ops=False)
     def record(self, module: str, point: str, value: Any, place: Place | None, is_top: bool) -> None:
         """Of an inner module, the first floating tensor that is no scalar. Of a top-level one, all its results."""
         tensors = list(itertools.islice(tensors_in(value), _MOST_RESULTS))

@@ -17,7 +17,6 @@ from typing import Any, TypeAlias
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from refshard.dtypes import Array
@@ -26,7 +25,7 @@ from refshard.training.replaying import Replay, Replayed
 from refshard_sim.bridge.convert import to_torch
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, checksum
-from refshard_sim.bridge.training import copy_out, intercept, is_in_backward, local_of, out_of_sight
+from refshard_sim.bridge.training import EagerMode, copy_out, intercept, is_in_backward, local_of, out_of_sight
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import script_frame
 from refshard_sim.capture.training.nests import tensors_in
@@ -60,10 +59,8 @@ class _Source:
 _Sources: TypeAlias = tuple[_Source, ...]
 
 
-class Inputs(TorchDispatchMode):
+class Inputs(EagerMode):
     """`is_between_modules` says whether the script's own loop is running, and no module, loader or optimizer."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, journal: Journal, is_between_modules: Callable[[], bool]) -> None:
         super().__init__()

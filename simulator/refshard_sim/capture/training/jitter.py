@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from refshard.numerics.noise import jitter_amplitude
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR
+from refshard_sim.bridge.training import EagerMode, out_of_sight
 from refshard_sim.capture.training.settings import Jitter
 
 _SUMS = {
@@ -28,10 +28,8 @@ _LONG, _SMALL = 2**10, 2**16
 _TIE_WIDTH = 4
 
 
-class JitterMode(TorchDispatchMode):
+class JitterMode(EagerMode):
     """Moves the result of each op that sums, or that casts to a narrower type. Other ops pass the change on."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, jitter: Jitter) -> None:
         super().__init__()
@@ -87,6 +85,7 @@ class JitterMode(TorchDispatchMode):
             window = window.repeat(-(-like.numel() // _TABLE_SIZE))
         return window[: like.numel()].view(like.shape)
 
+    @out_of_sight()
     def _disturb(self, tensor: Any, exact: torch.Tensor | None = None) -> None:
         if not _is_plain_float(tensor) or not tensor.numel() or (0 in tensor.stride() and tensor.numel() > 1):
             return

@@ -13,7 +13,7 @@ from refshard.numerics.noise import working
 from refshard.training.following import Leader
 from refshard.training.records.schema import OptimizerState, Step, Stored, Update, sample_stride
 from refshard.training.records.writer import RankWriter
-from refshard_sim.bridge.training import copy_in, copy_out, local_of
+from refshard_sim.bridge.training import copy_in, copy_out, local_of, out_of_sight
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.capture.training.slots import Link, Slot, is_plain_parameter
 from refshard_sim.capture.training.weights import Weights, tensors_of
@@ -48,6 +48,7 @@ class Optimizers:
             hook.remove()
         self._hooks, self._own_gradients = {}, {}
 
+    @out_of_sight(ops=False)
     def _sample_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None and type(gradient) is torch.Tensor and not gradient.is_sparse:
             sample = gradient.detach().reshape(-1)[:: sample_stride(gradient.numel())]
@@ -64,6 +65,7 @@ class Optimizers:
         is_skipped = self._leader.is_skipped(names, self._writer.step) if self._leader else None
         return has_overflowed if is_skipped is None else is_skipped
 
+    @out_of_sight(ops=False)
     def record_gradients(self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool) -> None:
         kind = type(optimizer)
         may_reduce = not getattr(kind.step, "__module__", "").startswith("torch.optim")
@@ -96,6 +98,7 @@ class Optimizers:
                 copy_in(local_of(gradient), working(values) if scale == 1 else working(values) * scale)
         return stored
 
+    @out_of_sight(ops=False)
     def record_states(self, optimizers: Sequence[Optimizer], step: Step) -> None:
         """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
         step.states = {}

@@ -18,13 +18,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from refshard.training.records.schema import Draw, Origin, Place
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES
-from refshard_sim.bridge.training import intercept, keep_mode, local_of
+from refshard_sim.bridge.training import EagerMode, intercept, keep_mode, local_of
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.ranks.sites import fingerprint, stack_from
 
@@ -67,10 +66,8 @@ class _Memory:
         self._starts[first:past], self._sources[first:past] = [start, stop], [sources, after]
 
 
-class Origins(TorchDispatchMode):
+class Origins(EagerMode):
     """On from the script's first line until it trains, and again whenever it makes a parameter."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()

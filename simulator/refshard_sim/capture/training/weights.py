@@ -16,7 +16,7 @@ from refshard.training.matching.held import digest
 from refshard.training.records.schema import START, Declared, Step, Stored
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.snapshots import checksum
-from refshard_sim.bridge.training import copy_in, local_of
+from refshard_sim.bridge.training import copy_in, local_of, out_of_sight
 from refshard_sim.capture.training.copies import copies_of
 from refshard_sim.capture.training.masters import link_masters
 from refshard_sim.capture.training.modules import Models, variable_name, walk
@@ -89,6 +89,7 @@ class Weights:
         self.slots |= {slot.name: slot for slot in new}
         return new
 
+    @out_of_sight(ops=False)
     def update_roles(self) -> None:
         """A spare model is one no longer once the script calls or optimizes it."""
         never_called = self.models.never_called()
@@ -117,10 +118,12 @@ class Weights:
             slot.name in step.updates and len(slot.links) == 1 for slot in self.slots.values() if slot.is_trained
         )
 
+    @out_of_sight(ops=False)
     def note_update(self) -> None:
         """Remember the parameters as the optimizer has left them."""
         self._updated = {name: _checksum_of(slot) for name, slot in self.slots.items() if slot.is_trained}
 
+    @out_of_sight(ops=False)
     def touched_since_update(self) -> set[str]:
         updated, self._updated = self._updated, {}
         return {name for name, old in updated.items() if name in self.slots and _checksum_of(self.slots[name]) != old}
@@ -130,6 +133,13 @@ class Weights:
 
     def record(self, slots: Sequence[Slot], step: Step, number: int) -> None:
         """Record what the rank has, and then take over what the run that it follows had."""
+        for _, module in self.models.modules if self._record(slots, step, number) else ():
+            if hasattr(module, "_get_fsdp_state"):
+                module.reshard()
+
+    @out_of_sight(ops=False)
+    def _record(self, slots: Sequence[Slot], step: Step, number: int) -> bool:
+        """Returns whether any tensor was overwritten."""
         has_changed = False
         for slot in slots:
             try:
@@ -146,10 +156,9 @@ class Weights:
             has_changed |= not is_late and self._follow(slot, number, stored, found[0])
             if slot.is_trained and number != START:
                 self._checksums[slot.name] = _checksum_of(slot)
-        for _, module in self.models.modules if has_changed else ():
-            if hasattr(module, "_get_fsdp_state"):
-                module.reshard()
+        return has_changed
 
+    @out_of_sight(ops=False)
     def record_late(self, step: Step, number: int) -> bool:
         """Read again, after the next backward pass, the parameters that have changed. Returns whether any had."""
         checksums, self._checksums = self._checksums, {}
