@@ -172,6 +172,7 @@ def main():
     torch.manual_seed(options.seed)
     model, data_rank, data_ranks = build(options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    torch.manual_seed(options.seed + 1 + data_rank)  # Dropout draws other masks for other samples.
     data = torch.Generator().manual_seed(options.seed)
     for step in range(options.steps):
         start = time.perf_counter()

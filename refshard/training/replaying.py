@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refshard.dtypes import Array
+from refshard.dtypes import Array, is_floating
 from refshard.training.feeding import Feed, Source, count_rounds, turn_of
 from refshard.training.joining import are_ragged, can_join, join, padding_in
 from refshard.training.matching.held import digest
@@ -109,9 +109,11 @@ class Replay:
             return Replayed(
                 join(_offset(occasion, arrays), lambda: padding), Given.GUESSED if is_guessed else Given.JOINED
             )
-        if occasion.kind in (*Kind.DRAWS, Kind.FILLED) and self._is_for_each_sample(
-            occasion, streams[:1], arrays, shape
-        ):
+        is_noise = occasion.kind == Kind.IMPORTED and is_floating(arrays[0].dtype) and self._changes(streams[0])
+        if is_noise and shape == (len(arrays[0]) * self._joined_batches, *arrays[0].shape[1:]):
+            shape = arrays[0].shape  # Numpy has drawn it for the fed batch, and the ranks have drawn it alike.
+        may_repeat = is_noise or occasion.is_drawn or occasion.kind == Kind.FILLED
+        if may_repeat and self._is_for_each_sample(occasion, streams[:1], arrays, shape):
             return Replayed(np.concatenate(_offset(occasion, arrays[:1] * self._joined_batches)), Given.REPEATED)
         # Every rank has the whole batch here, and takes its own part later.
         is_whole = self._joined_batches == 1 or len(arrays[0]) in self._whole_sizes
@@ -144,6 +146,9 @@ class Replay:
             for one in (one for part in self._record.parts_of(rank) for one in part.inputs):
                 found[one.occasion.site][rank].append(one)
         return found
+
+    def _changes(self, stream: _Stream) -> bool:
+        return len({digest(self._record.load(stream.rank, one.value)) for one in stream.inputs[:2]}) > 1
 
     def _recurs(self, streams: list[_Stream]) -> bool:
         """What is made only before training is a dataset or a table, unless it has the size of a batch."""

@@ -69,7 +69,7 @@ def _is_guessed(measurements: Measurements, step: int) -> bool:
 
 
 def _other_imports(measurements: Measurements, step: int) -> list[Input]:
-    """Numpy's draws cannot be seen, but their results can: floats of each rank's own, which the reference lacks."""
+    """Numpy's draws cannot be seen, but their results can: floats that the ranks have, and the reference lacks."""
     runs = measurements.runs
     theirs, ours = (
         [
@@ -86,10 +86,22 @@ def _other_imports(measurements: Measurements, step: int) -> list[Input]:
     unsure = []
     for site, first in {one.occasion.site: one for one, _ in theirs}.items():
         own, known = at_site(ours, site), np.concatenate(at_site(theirs, site))
-        if any(not np.array_equal(values, own[0]) for values in own):
-            is_held = all(np.isin(values, known).all() for values in own)
-            unsure += [] if is_held and measurements.data(step).is_in_the_ranks_order else [first]
+        if not own or (first.given == Given.OWN and all(np.array_equal(values, known) for values in own)):
+            continue
+        is_held = np.array_equal(np.unique(np.concatenate(own)), np.unique(known))
+        is_alike = all(np.array_equal(values, own[0]) for values in own)
+        if not (is_held and measurements.data(step).is_in_the_ranks_order) and (
+            not is_alike or _changes_each_step(runs.candidate, site)
+        ):
+            unsure.append(first)
     return unsure
+
+
+def _changes_each_step(record: Record, site: str) -> bool:
+    """A table that is wrong on all ranks alike does not. One step cannot tell."""
+    inputs = [one for part in record.parts_of(0) for one in part.inputs if one.occasion.site == site]
+    firsts = [record.load(0, one.value) for one in inputs if not one.occasion.index][:2]
+    return not np.array_equal(*firsts) if len(firsts) == 2 else not all(one.occasion.is_early for one in inputs)
 
 
 def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:

@@ -11,6 +11,7 @@ from common import (
     autocast,
     dtype,
     fault,
+    options,
     part,
     rank,
     summed,
@@ -55,6 +56,7 @@ def reduce_by_hand(step):
 net = Net().to(dtype)
 model = net if variant("by-hand") else DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2 * (world if fault("learning-rate-by-rank-count") else 1))
+torch.manual_seed(options.seed + 1 + rank)
 for step, text in enumerate(texts()):
     targets = text[:, 1:].masked_fill(torch.arange(LENGTH) < torch.arange(len(text))[:, None] % LENGTH, -100)
     count = (targets != -100).sum() / world

@@ -146,6 +146,7 @@ on_sequence_shards = [
     each for module in model.modules() if isinstance(module, nn.LayerNorm) for each in module.parameters()
 ]
 on_sequence_shards += [module.bias for module in model.modules() if isinstance(module, Row)]
+torch.manual_seed(options.seed + 1 + mesh["dp"].get_local_rank())
 for text in texts():
     with autocast():
         sharded_loss(model(part(text[:, :-1], dp)), part(text[:, 1:], dp)).backward()

@@ -8,12 +8,14 @@ picked there is recorded once it meets the model, and a run that follows another
 """
 
 import functools
+import random
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -25,7 +27,15 @@ from refshard.training.replaying import Replay, Replayed
 from refshard_sim.bridge.convert import to_torch
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, checksum
-from refshard_sim.bridge.training import EagerMode, copy_out, intercept, is_in_backward, local_of, out_of_sight
+from refshard_sim.bridge.training import (
+    EagerMode,
+    copy_out,
+    intercept,
+    is_in_backward,
+    keep_mode,
+    local_of,
+    out_of_sight,
+)
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import script_frame
 from refshard_sim.capture.training.nests import tensors_in
@@ -44,6 +54,7 @@ _KINDS["lift_fresh"] = Kind.IMPORTED
 _SCALINGS = {"div": 1, "div_": 1, "_foreach_div_": 1, "mul": -1, "mul_": -1, "_foreach_mul_": -1}
 _DRAW_ONLY_DROPOUT = ("attention", "dropout", "rnn", "lstm")
 _UNREPLAYED = "unreplayed"
+_NUMBER_DRAWS = {np.random: "beta normal rand randn random uniform", random: "betavariate gauss random uniform"}
 _MAKES_SEEDS = torch.utils.data.__path__[0]
 
 
@@ -72,9 +83,15 @@ class Inputs(EagerMode):
         """For each storage that is data, the sources of each view of it."""
         self._counts: Counter[object] = Counter()
         self._redrawn: dict[int | None, Replayed] = {}
-        self.is_paused = False
+        self.is_paused = self._has_optimizer = False
         self.draws = 0
+
+    def install(self) -> None:
         intercept(Optimizer, "__init__", self._new_optimizer)
+        for library, names in _NUMBER_DRAWS.items():
+            for name in names.split():
+                intercept(library, name, self._drawn_number)
+        keep_mode(self, True)
 
     def is_data(self, tensor: torch.Tensor) -> bool:
         return _is_plain(tensor) and tensor.untyped_storage() in self._data
@@ -94,7 +111,24 @@ class Inputs(EagerMode):
 
     def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
+        self._has_optimizer = True
         self.add_weights(tensor for _, tensor in tensors_of(optimizer))
+
+    def _drawn_number(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A single float from numpy or Python, such as the weight of a mixup. Arrays are seen as they enter torch."""
+        number, journal = original(*args, **kwargs), self._journal
+        is_training = journal.is_recording and self._has_optimizer and not (self.is_paused or journal.is_guarded)
+        if type(number) is not float or not is_training or is_in_backward():
+            return number
+        with journal.guard():
+            occasion = self._occasion(
+                original, Kind.DRAWN, repr([value for value in args if type(value) in (int, float)])
+            )
+            replayed = self._replayed(occasion, (), can_grow=False)
+            values = replayed.values if replayed else np.array(number)
+            if occasion.index < MAX_AT_A_SITE:
+                self._record((_Source(occasion, values, replayed.given if replayed else Given.OWN),))
+        return float(values)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types or ASYNC_TENSOR in types:

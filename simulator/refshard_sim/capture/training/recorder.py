@@ -72,7 +72,8 @@ class Recorder:
         self._stepping.install()
         for record_channel in (record_logged, record_masks, record_saved, record_split):
             record_channel(journal)
-        keep_mode(self._inputs, journal.recording.traces_inputs)
+        if journal.recording.traces_inputs:
+            self._inputs.install()
         if journal.recording.traces_origins:
             journal.origins = Origins()
             journal.trace_origins(True)

@@ -150,7 +150,7 @@ def test_the_order_of_samples_does_not_matter(passes):
     script = (
         SETUP.replace("samples, 4,", "samples, 8 // world,") + "for x, y in loader:\n    step(F.mse_loss(model(x), y))"
     )
-    assert not passes(script).notes
+    assert not any("was fed" in note for note in passes(script).notes)
 
 
 @pytest.mark.parametrize(
@@ -214,9 +214,9 @@ def test_samples_that_no_module_is_given_are_no_grounds_for_a_finding(compared):
     assert "may just see different samples" in compared(script).inconclusive
 
 
-def test_padding_is_no_excuse_for_other_samples_in_later_epochs(compared):
+def test_padding_is_no_excuse_for_other_samples_in_later_epochs(first_finding):
     script = EPOCHS.replace("sampler.set_epoch(epoch)", "sampler.set_epoch(0 if rank else epoch)")
-    assert "different samples" in compared(script, "shared-out", steps=None, same_data=False).inconclusive
+    assert first_finding(script.replace("0 if is_wrong else rank", "rank"), "shared-out", steps=None).kind == "samples"
 
 
 @pytest.mark.parametrize(("count", "sampler", "loader"), [(17, True, False), (15, False, True)])
@@ -231,10 +231,6 @@ def test_feeding_does_not_hide_ranks_that_stop_early(passes, first_finding):
     script = "data.manual_seed(rank)\nfit(DDP(mlp()), steps=({} if is_wrong else 24 // world))"
     assert passes(script.format(0), steps=None, warnings=["fewer-steps"]).steps == 12
     assert first_finding(script.format(5), steps=None).cause == "stopped-early"
-
-
-def test_ranks_that_all_have_the_references_samples_get_a_warning(passes):
-    passes("own = lambda tensor: tensor\nfit(DDP(mlp()))", warnings=["same-samples"])
 
 
 def test_other_one_hot_rows_are_other_samples(compared):

@@ -66,5 +66,15 @@ def test_draws_that_cannot_be_replayed_are_no_finding_and_no_pass(compared, hidd
     )
 
 
+def test_a_mixup_whose_weight_each_rank_draws_is_no_finding(compared, passes):
+    script = SETUP.format("F.mse_loss(last(first((weight := np.random.beta(1, 1)) * x)), y) * weight")
+    assert compared(script).exit_status == 2
+    passes("import numpy\nnumpy.random.seed(0)" + script)
+
+
+def test_numpys_noise_may_be_alike_on_all_ranks(passes):
+    passes(SETUP.format(LOSSES["by numpy"][0]).replace("default_rng(rank)", "default_rng(0)"))
+
+
 def test_noise_that_all_ranks_draw_alike_is_a_warning(passes):
     passes(SETUP.format(LOSSES["between modules"][0]).replace("10 + rank", "10"), warnings=["same-random-numbers"])

@@ -126,7 +126,7 @@ class _Logbook:
             self._is_reentered = was_reentered
 
     def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_on:
+        if not self._is_on or torch.jit.is_tracing():
             return original(module, *args, **kwargs)
         is_model = not (self._depth or is_in_backward()) and next(module.parameters(), None) is not None
         is_evaluation = is_model and not torch.is_grad_enabled()
