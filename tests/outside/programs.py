@@ -78,7 +78,7 @@ PROGRAMS = {
         2,
         "1 1 --batch_size 256",
         verdict="NO VERDICT",
-        because="zero",  # Its loss has one class.
+        because="every gradient is zero",  # Its loss has one class.
         leaves=("snapshot.pt",),
     ),
     "tutorial-fsdp2": Program(
@@ -88,7 +88,7 @@ PROGRAMS = {
         2,
         "--mixed-precision --explicit-prefetching --dcp-api",
         verdict="FAIL",
-        because="at the start",  # Nothing resets the blocks after `to_empty`.
+        because="never written",  # Nothing resets the blocks after `to_empty`.
         leaves=("checkpoints",),
     ),
     "tutorial-tensor-parallel": Program(
@@ -104,7 +104,10 @@ PROGRAMS = {
     "tutorial-pipeline": Program("pytorch/tutorials 3e7fe10", "tutorials", "pipelining_tutorial.py", 2, plan=None),
     "nanogpt": Program("karpathy/nanoGPT 3adf61e", "nanoGPT", "train.py", 2, _NANOGPT),
     "transformers-trainer": Program("transformers 5.27.1", "scratch", f"{DRIVERS}/transformers_trainer.py", 2),
-    "accelerate-loop": Program("accelerate 1.16.0", "scratch", f"{DRIVERS}/accelerate_loop.py", 2),
+    # It has dropout, and one seed for all ranks.
+    "accelerate-loop": Program(
+        "accelerate 1.16.0", "scratch", f"{DRIVERS}/accelerate_loop.py", 2, warnings=("same-random-numbers",)
+    ),
     "lightning-ddp": Program("lightning 2.6.6", "scratch", f"{DRIVERS}/lightning_fit.py", 2),
     "lightning-model-parallel": Program(
         "lightning 2.6.6", "scratch", f"{DRIVERS}/lightning_fit.py", 4, "--tp 2", _WITHOUT_TP
