@@ -1,4 +1,4 @@
-"""What `refshard compare` costs, beside running the script under torchrun on four ranks and on one.
+"""What `refshard compare` costs: for a small script, and for a large one beside its plain runs under torchrun.
 
 Each is a whole command, with its start-up. CPU time and memory are those of all its processes together.
 """
@@ -16,7 +16,9 @@ from refshard.text import format_bytes
 from tests.benchmarks.harness import format_seconds, report
 
 TRAIN = str(Path(__file__).parents[2] / "examples/train.py")
-MODELS = {"32 thousand parameters": "--width 32", "101 million parameters": "--width 2048"}
+SMALL = "--parallel fsdp --dtype bfloat16 --steps 20"
+LARGE = "--parallel fsdp+tp --width 2048"
+"""101 million parameters in float32, for three steps."""
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -55,16 +57,17 @@ def cost_of(*arguments):
 def main():
     # Processes that outlive the command become ours, so that their time is counted.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-    for title, size in MODELS.items():
-        script = [TRAIN, "--parallel", "fsdp+tp", *size.split()]
-        plain = [cost_of("torch.distributed.run", "--standalone", f"--nproc-per-node={n}", *script) for n in (1, 4)]
-        ours = cost_of("refshard", "compare", "--nproc", "4", *script)
-        for clock in ("cpu", "wall"):
-            own, both = getattr(ours, clock), sum(getattr(each, clock) for each in plain)
-            figure = f"{format_seconds(own)} against {format_seconds(both)}, {own / both:.2f}x"
-            report(f"compare, {title}: {clock} time", figure, "at most 2x", own <= 2 * both)
-        figure = f"{format_bytes(ours.memory)}; torchrun on four ranks {format_bytes(plain[1].memory)}"
-        report(f"compare, {title}: memory", figure, "under 8 GB", ours.memory < 8e9)
+    small = cost_of("refshard", "compare", "--nproc", "2", TRAIN, *SMALL.split())
+    report("compare, a small script on two ranks", format_seconds(small.wall), "under 20 s", small.wall < 20)
+    script = [TRAIN, *LARGE.split()]
+    plain = [cost_of("torch.distributed.run", "--standalone", f"--nproc-per-node={n}", *script) for n in (1, 4)]
+    ours = cost_of("refshard", "compare", "--nproc", "4", *script)
+    for clock in ("wall", "cpu"):
+        own, both = getattr(ours, clock), sum(getattr(cost, clock) for cost in plain)
+        figure = f"{format_seconds(own)} against {format_seconds(both)}, {own / both:.2f}x"
+        report(f"compare, 101 million parameters: {clock} time", figure, "at most 2x", own <= 2 * both)
+    figure = f"{format_bytes(ours.memory)}; torchrun on four ranks {format_bytes(plain[1].memory)}"
+    report("compare, 101 million parameters: memory", figure, "under 8 GB", ours.memory < 8e9)
 
 
 if __name__ == "__main__":
