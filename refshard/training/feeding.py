@@ -1,6 +1,6 @@
 """The data that the candidate's ranks saw, put together for the reference."""
 
-import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from refshard.dtypes import Array
-from refshard.training.joining import Padding, are_ragged, can_join, join, padding_in
+from refshard.training.joining import can_join, join
 from refshard.training.matching.held import digest
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import Stored
@@ -42,8 +42,10 @@ class Feed:
     source: Source
     rounds: int
     """How many calls the reference makes for each one of a rank's. Each takes that share of the ranks' data."""
-    is_first_only: bool = False
-    """Whether to give only the first rank's data, which shows how the loss depends on the size of a batch."""
+    dim: int = 0
+    """That of the samples: 1 where time comes first."""
+    is_last_only: bool = False
+    """Whether to give only the last rank's data, which shows what joining the batches does to a sample."""
     growth: int = 1
     """How many times larger a fed batch is than the script believes. It is 1 until that is known to matter."""
     counts: frozenset[str] = frozenset()
@@ -83,7 +85,7 @@ class Feed:
             if seen := seen_by(rank):
                 first = tuple(digest(self.record.load(rank, stored)) for one in seen[:2] for stored in one.values())
                 streams.setdefault(first, (rank, seen))
-        return list(streams.values())[: 1 if self.is_first_only else None]
+        return list(streams.values())[-1 if self.is_last_only else 0 :]
 
     def _joined(self, streams: Sequence[Stream], index: int) -> "Fed | None":
         at, share = turn_of(streams, self.rounds, index)
@@ -92,23 +94,25 @@ class Feed:
             return None
         keys = [key for key in chosen[0][1] if all(key in tensors for _, tensors in chosen)]
         loaded = {key: [self.record.load(rank, tensors[key]) for rank, tensors in chosen] for key in keys}
-        samples = min((len(arrays[0]) for arrays in loaded.values() if _vary(arrays) and arrays[0].ndim), default=0)
+        shapes = [arrays[0].shape for arrays in loaded.values() if _vary(arrays)]
+        samples = min((shape[self.dim] for shape in shapes if self.dim < len(shape)), default=0)
         fed = Fed({})
         for key, arrays in loaded.items():
-            padding = functools.partial(self._padding, streams, key)
+            shape = arrays[0].shape
+            dim = 1 if self.dim and shape[1:2] and (shape[1] == samples or shape[0] != samples) else 0
             # What all ranks have alike, and not once for each sample, is a mask or a table of theirs.
-            if not _vary(arrays) and (arrays[0].shape[:1] != (samples,) and not key.startswith("(target")):
+            if not _vary(arrays) and shape[dim : dim + 1] != (samples,) and not key.startswith("(target"):
                 fed.arrays[key] = arrays[0]
             elif can_join(arrays):
-                fed.arrays[key] = join(arrays, padding)
-                fed.is_guessed |= are_ragged(arrays) and not padding().is_known
+                fed.arrays[key], is_guessed = join(arrays, self._all_seen(streams, key), dim)
+                fed.is_guessed |= is_guessed
             else:
                 fed.is_guessed = True
         return fed
 
-    def _padding(self, streams: Sequence[Stream], key: str) -> Padding:
+    def _all_seen(self, streams: Sequence[Stream], key: str) -> Iterator[Array]:
         found = ((rank, tensors.get(key)) for rank, seen in streams for tensors in seen[:_BATCHES_LOOKED_AT])
-        return padding_in(self.record.load(rank, stored) for rank, stored in found if stored)
+        return (self.record.load(rank, stored) for rank, stored in found if stored)
 
 
 @dataclass
@@ -154,12 +158,15 @@ def feeds(reference: Record, candidate: Record) -> Iterator[Feed]:
     if not (reference.steps and candidate.steps):
         return
     rounds, parts = count_rounds(reference, candidate), candidate.step(1)
-    if all(any(part.batches for part in record.step(1)) for record in (reference, candidate)):
-        yield Feed(candidate, Source.LOADER, rounds)
-    if any(part.inputs for part in parts):
-        yield Feed(candidate, Source.TENSORS, rounds)
-    if _calls_with_data(candidate) and _calls_with_data(reference):
-        yield Feed(candidate, Source.ARGUMENTS, rounds)
+    sources = {
+        Source.LOADER: all(any(part.batches for part in record.step(1)) for record in (reference, candidate)),
+        Source.TENSORS: any(part.inputs for part in parts),
+        Source.ARGUMENTS: _calls_with_data(candidate) and _calls_with_data(reference),
+    }
+    has_second_dim = any(len(one.shape) > 1 for part in parts for call in part.calls for one in call.arguments.values())
+    for dim, source in itertools.product((0, 1) if has_second_dim and rounds == 1 else (0,), sources):
+        if sources[source]:
+            yield Feed(candidate, source, rounds, dim)
 
 
 def _calls_with_data(record: Record) -> int:

@@ -1,7 +1,7 @@
 """One batch from several ranks' batches, padded as the script itself pads."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,23 +40,20 @@ def padding_in(batches: Iterable[Array]) -> Padding:
     return Padding(1, is_known=True) if rows < ones * 8 < rows * 8 else Padding()
 
 
-def are_ragged(arrays: Sequence[Array]) -> bool:
-    return len({array.shape[1:] for array in arrays}) > 1
-
-
 def can_join(arrays: Sequence[Array]) -> bool:
     return all(array.ndim == arrays[0].ndim > 0 for array in arrays)
 
 
-def join(arrays: Sequence[Array], padding: Callable[[], Padding]) -> Array:
-    """Along the first dim."""
-    if not are_ragged(arrays):
-        return np.concatenate(arrays)
-    value, is_on_the_left, _ = padding()
+def join(arrays: Sequence[Array], seen: Iterable[Array], dim: int) -> tuple[Array, bool]:
+    """`seen` are batches that show how the script pads. Also returns whether a padding had to be made up."""
+    arrays = [array.swapaxes(0, dim) for array in arrays]
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays).swapaxes(0, dim), False
+    value, is_on_the_left, is_known = padding_in(array.swapaxes(0, dim) for array in seen if array.ndim > dim)
     longest = np.max([array.shape for array in arrays], axis=0)
     padded = []
     for array in arrays:
         lacking = [(0, most - own) for own, most in zip(array.shape[1:], longest[1:])]
         widths = [(0, 0), *(width[::-1] if is_on_the_left else width for width in lacking)]
         padded.append(np.pad(array, widths, constant_values=value))
-    return np.concatenate(padded)
+    return np.concatenate(padded).swapaxes(0, dim), not is_known

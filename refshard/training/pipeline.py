@@ -144,7 +144,7 @@ def _notes(verdict: Verdict) -> Iterator[str]:
         yield f"The ranks draw other values of {names}, so the reference was given theirs."
     inputs = (one for step in range(1, verdict.step + 1) for one in runs.reference.step(step)[0].inputs)
     if any(one.occasion.is_drawn and one.given not in (Given.OWN, Given.ALIKE) for one in inputs):
-        yield "The ranks draw other random numbers as they train, so the reference was given theirs."
+        yield "The reference was given the random numbers that the ranks drew as they trained."
     if reduced := [whole.name for whole, found in measurements.reductions.items() if found is Reduction.INSIDE]:
         yield (
             f"The optimizer receives the gradients of {format_names(reduced)} unreduced. Reduced, they are the "

@@ -5,7 +5,6 @@ rank 0   torch.randn(4, 8)  ─┐
 rank 1   torch.randn(4, 8)  ─┘
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from refshard.dtypes import Array, is_floating
+from refshard.training.batches import Batches, Shape
 from refshard.training.feeding import Feed, Source, count_rounds, turn_of
-from refshard.training.joining import are_ragged, can_join, join, padding_in
+from refshard.training.joining import can_join, join
 from refshard.training.matching.held import digest
 from refshard.training.matching.matcher import Matching
 from refshard.training.records.schema import Given, Input, Kind, Occasion
@@ -43,9 +43,12 @@ class Replay:
     def __init__(self, matching: Matching, feed: Feed | None) -> None:
         self._record, self._feed = matching.candidate, feed
         self._rounds = count_rounds(matching.reference, matching.candidate)
+        # Arguments are fed after the script has made its own batch, and drawn for it.
+        self._batches = Batches(feed) if feed and feed.source is not Source.ARGUMENTS else None
+        self._dim = feed.dim if feed else 0
         self._known: dict[str, list[_Stream]] = {}
 
-    def values_for(self, occasion: Occasion, shape: tuple[int, ...] | None, can_grow: bool) -> Replayed | None:
+    def values_for(self, occasion: Occasion, shape: Shape | None, can_grow: bool) -> Replayed | None:
         """`shape` is that of the reference's own values, unless their op has failed on what was fed to it."""
         if not occasion.is_drawn and not (self._feed and self._feed.source is Source.TENSORS):
             return None
@@ -53,19 +56,17 @@ class Replay:
         found = self._at(streams, occasion)
         if not found or any(one.occasion.settings != occasion.settings for _, one in found):
             return None
-        if occasion.is_early and not (self._recurs(streams) or self._is_batch(found[0][1].value.shape, exactly=True)):
+        arrays, batches = [self._record.load(rank, one.value) for rank, one in found], self._batches
+        is_once = occasion.is_early and not self._recurs(streams)
+        if is_once and (batches is None or batches.dim_of_one(arrays[0].shape) is None):
             return None
-        arrays = [self._record.load(rank, one.value) for rank, one in found]
-        can_grow = can_grow and self._feed is not None
-        if occasion.is_drawn and shape is not None:
-            fitted = self._fitted(occasion, streams, arrays, shape)
-            if fitted and not (can_grow and self._is_for_each_sample(occasion, streams, arrays, shape)):
-                return fitted
-        return self._grown(occasion, streams, arrays, shape) if can_grow else None
+        may_repeat = can_grow and len(streams) == 1 and not (is_once and occasion.is_drawn)
+        if may_repeat and batches and (repeated := self._repeated(occasion, streams[0], arrays[0], shape, batches)):
+            return repeated
+        fitted = self._fitted(occasion, streams, arrays, shape) if occasion.is_drawn and shape is not None else None
+        return fitted or (self._grown(occasion, streams, arrays, batches) if can_grow and batches else None)
 
-    def _fitted(
-        self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], shape: tuple[int, ...]
-    ) -> Replayed | None:
+    def _fitted(self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], shape: Shape) -> Replayed | None:
         """In the shape that the reference has drawn itself."""
         if len(arrays) == 1 and arrays[0].shape == shape:
             return Replayed(arrays[0], Given.ALIKE if len(streams) == 1 else Given.JOINED)
@@ -85,39 +86,37 @@ class Replay:
                     and (copies == 1 or len(parts) == 1 < copies)
                 ):
                     values = np.concatenate(_offset(occasion, parts * copies), dim)
-                    return Replayed(values, Given.GUESSED if dim else Given.REPEATED if copies > 1 else given)
+                    return Replayed(
+                        values, Given.GUESSED if dim not in (0, self._dim) else Given.REPEATED if copies > 1 else given
+                    )
         return None
 
-    def _is_for_each_sample(
-        self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], shape: tuple[int, ...] | None
-    ) -> bool:
-        """Whether the script has made it for a batch of its own size, where it is fed a larger one."""
-        is_once = occasion.is_early and not self._recurs(streams)
-        is_own_size = arrays[0].shape == shape and shape[:1] in [(size,) for size in self._batch_sizes]
-        return len(streams) == 1 < self._joined_batches and is_own_size and not is_once
+    def _repeated(
+        self, occasion: Occasion, stream: _Stream, values: Array, shape: Shape | None, batches: Batches
+    ) -> Replayed | None:
+        """What all ranks make alike for each of their samples, once for each batch that is fed."""
+        dim = batches.dim_of_one(values.shape)
+        if dim is None or batches.joined == 1:
+            return None
+        repeated = np.concatenate(_offset(occasion, [values] * batches.joined), dim)
+        if occasion.kind == Kind.IMPORTED:  # Floats that change are numpy's noise, which may fit the fed batch already.
+            fits = is_floating(values.dtype) and self._changes(stream) and shape in (values.shape, repeated.shape)
+        else:
+            fits = occasion.kind != Kind.PICKED and shape == values.shape
+        return Replayed(repeated, Given.REPEATED) if fits else None
 
     def _grown(
-        self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], shape: tuple[int, ...] | None
+        self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], batches: Batches
     ) -> Replayed | None:
         """In the shape of the batch that the reference is fed."""
-        if not (can_join(arrays) and self._is_batch(arrays[0].shape)):
+        dim = batches.dim_of_any(arrays[0].shape)
+        if dim is None or not can_join(arrays) or occasion.kind == Kind.FILLED:
             return None
-        if len(streams) > 1 and occasion.kind != Kind.FILLED:
-            seen = (self._record.load(one.rank, other.value) for one in streams for other in one.inputs[:_LOOKED_AT])
-            padding = padding_in(seen if are_ragged(arrays) else ())
-            is_guessed = are_ragged(arrays) and not padding.is_known
-            return Replayed(
-                join(_offset(occasion, arrays), lambda: padding), Given.GUESSED if is_guessed else Given.JOINED
-            )
-        is_noise = occasion.kind == Kind.IMPORTED and is_floating(arrays[0].dtype) and self._changes(streams[0])
-        if is_noise and shape == (len(arrays[0]) * self._joined_batches, *arrays[0].shape[1:]):
-            shape = arrays[0].shape  # Numpy has drawn it for the fed batch, and the ranks have drawn it alike.
-        may_repeat = is_noise or occasion.is_drawn or occasion.kind == Kind.FILLED
-        if may_repeat and self._is_for_each_sample(occasion, streams[:1], arrays, shape):
-            return Replayed(np.concatenate(_offset(occasion, arrays[:1] * self._joined_batches)), Given.REPEATED)
-        # Every rank has the whole batch here, and takes its own part later.
-        is_whole = self._joined_batches == 1 or len(arrays[0]) in self._whole_sizes
-        return Replayed(arrays[0], Given.ALIKE) if is_whole and occasion.kind != Kind.FILLED else None
+        if len(streams) == 1:  # Every rank has the whole batch here, and takes its own part later.
+            return Replayed(arrays[0], Given.ALIKE) if batches.is_whole(arrays[0].shape, dim) else None
+        seen = (self._record.load(one.rank, other.value) for one in streams for other in one.inputs[:_LOOKED_AT])
+        values, is_guessed = join(_offset(occasion, arrays), seen, dim)
+        return Replayed(values, Given.GUESSED if is_guessed else Given.JOINED)
 
     def _at(self, streams: list[_Stream], occasion: Occasion) -> list[tuple[int, Input]]:
         """A reference that takes the ranks' batches in turn may fetch ahead, and so is counted through all steps."""
@@ -136,7 +135,7 @@ class Replay:
                     by_step[one.occasion.after][one.occasion.index] = one
                 first = tuple(digest(self._record.load(rank, one.value)) for one in inputs[:_LOOKED_AT])
                 streams.setdefault(first, _Stream(rank, inputs, by_step, {one.occasion.total: one for one in inputs}))
-            self._known[site] = list(streams.values())[: 1 if self._feed and self._feed.is_first_only else None]
+            self._known[site] = list(streams.values())[-1 if self._feed and self._feed.is_last_only else 0 :]
         return self._known[site]
 
     @cached_property
@@ -153,45 +152,6 @@ class Replay:
     def _recurs(self, streams: list[_Stream]) -> bool:
         """What is made only before training is a dataset or a table, unless it has the size of a batch."""
         return not streams[0].inputs[-1].occasion.is_early
-
-    @cached_property
-    def _joined_batches(self) -> int:
-        """How many ranks' batches go into one of the reference's."""
-        if self._feed is None or self._feed.is_first_only:
-            return 1
-        by_module: dict[str, set[tuple[bytes, ...]]] = defaultdict(set)
-        for rank, part in enumerate(self._record.step(1)):
-            for call in [call for call in part.calls if call.arguments][:1]:
-                by_module[call.module].add(
-                    tuple(digest(self._record.load(rank, one)) for one in call.arguments.values())
-                )
-        return max(1, len(next(iter(by_module.values()), ())) // self._rounds)
-
-    @cached_property
-    def _shapes(self) -> set[tuple[int, ...]]:
-        """Of what the ranks' models are given."""
-        calls = (call for rank in self._record.ranks for part in self._record.parts_of(rank) for call in part.calls)
-        return {stored.shape for call in calls for stored in call.arguments.values() if stored.shape}
-
-    @cached_property
-    def _batch_sizes(self) -> set[int]:
-        return {shape[0] for shape in self._shapes}
-
-    @cached_property
-    def _whole_sizes(self) -> set[int]:
-        return {size * self._joined_batches * count for size in self._batch_sizes for count in self._counts}
-
-    @cached_property
-    def _counts(self) -> set[int]:
-        """A tensor may hold one microbatch, or all of a step's."""
-        return {1, *(len(part.calls) or 1 for part in self._record.step(1))}
-
-    def _is_batch(self, shape: tuple[int, ...], exactly: bool = False) -> bool:
-        sizes = self._batch_sizes
-        if not exactly:
-            flat = {math.prod(shape[:2]) for shape in self._shapes}
-            sizes = {size * count for size in sizes for count in self._counts} | flat | self._whole_sizes
-        return bool(shape) and shape[0] in sizes
 
 
 def _offset(occasion: Occasion, parts: Sequence[Array]) -> Sequence[Array]:

@@ -48,7 +48,7 @@ class Runs:
     with_dropout: Record | None = None
     """The candidate again, with dropout left on."""
     fed_one_rank: Record | None = None
-    """The reference again, fed only the first rank's data."""
+    """The reference again, fed only the last rank's data."""
     is_one_program: bool = False
     """Whether both are known to be one script with the same arguments."""
     reference_failure: Failure | None = None

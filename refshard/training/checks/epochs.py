@@ -14,7 +14,7 @@ from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record
 from refshard.training.records.split import EPOCHS, Epoch
 
-CHANCE = 1e-6
+CHANCE, _UNLIKELY = 1e-6, 1e-2
 """The most probability with which independent draws may look like a finding."""
 _FEWEST_SHUFFLED = 10
 _ONE_SHUFFLE = "Shuffle with one seed on all ranks and give each its share, as DistributedSampler does."
@@ -130,15 +130,17 @@ def repeated_rows(streams: Sequence[Stream]) -> Finding | None:
     return _repeats([stream.rank for stream in streams], step, why)
 
 
-def repeated_inputs(sources: dict[int, Batches]) -> Finding | None:
-    """Of a script that has no loader, from each rank's samples in each step."""
-    if not (count := count_crossings(list(sources.values()))):
+def repeated_inputs(sources: dict[int, Batches]) -> Finding | Caution | None:
+    """Of a script that has no loader, from each rank's samples in each step. A small epoch has too few to be sure."""
+    if not (count := count_crossings(list(sources.values()), _UNLIKELY)):
         return None
     why = f"{counted(count, 'sample')} went to one rank and then to another, before any had repeated one of its own."
+    if not count_crossings(list(sources.values())):
+        return Caution("repeated-samples", f"{why} {_ONE_SHUFFLE}")
     return _repeats(list(sources), 1, f"{why}\n{_ONE_SHUFFLE}")
 
 
-def count_crossings(sources: Sequence[Batches]) -> int:
+def count_crossings(sources: Sequence[Batches], chance: float = CHANCE) -> int:
     """Samples that come again from another source while new ones still come. 0 if chance could explain them.
 
     Duplicate rows and draws with replacement come again from the same source too, once in as many times as there are.
@@ -155,7 +157,7 @@ def count_crossings(sources: Sequence[Batches]) -> int:
         for batch, own in zip(batches, owned):
             own.update(batch)
             seen.update(batch)
-    return certain if certain and certain * math.log1p(-1 / len(sources)) < math.log(CHANCE) else 0
+    return certain if certain and certain * math.log1p(-1 / len(sources)) < math.log(chance) else 0
 
 
 def _repeats(ranks: Sequence[int], step: int, why: str) -> Finding:

@@ -59,7 +59,8 @@ def _listed(saves: Sequence[Save]) -> str:
     told = []
     for own in by_site.values():
         steps = list(dict.fromkeys(str(save.step) for save in own))
-        told.append(f"{_title(own[0])} in step{'s' if len(steps) > 1 else ''} {format_names(steps)}")
+        more = " and other files" if len({save.name for save in own}) > 1 else ""
+        told.append(f"{_title(own[0])}{more} in step{'s' if len(steps) > 1 else ''} {format_names(steps)}")
     return "; ".join(told)
 
 

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from refshard.numerics.rounding import unit_roundoff
 from refshard.training.alignment import Alignment
 from refshard.training.comparison import Obstacle
-from refshard.training.deciding.fed_doubts import other_draws, schedule_by_samples, stale_count, unfed_data
+from refshard.training.deciding.fed_doubts import (
+    mixed_samples,
+    other_draws,
+    schedule_by_samples,
+    stale_count,
+    unfed_data,
+)
 from refshard.training.matching.hints import pattern_for
 from refshard.training.matching.wholes import Basis, Whole
 from refshard.training.measuring.activations import PointKey
@@ -58,6 +64,7 @@ def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> O
         or _redrawn(measurements, step)
         or (None if has_parted else other_draws(measurements, step))
         or unfed_data(measurements, step, gaps)
+        or mixed_samples(measurements, step, gaps)
         or stale_count(measurements, gaps)
         or _guessed_order(measurements, gaps)
         or _guessed_blocks(measurements, step)

@@ -161,7 +161,10 @@ def _odd_steps(measurements: Measurements) -> Iterator[Caution]:
             "not."
         )
         yield Caution("skipped-steps", message)
-    if is_length_explained(runs):
+    # With a batch for each rank, an epoch rightly has that many times fewer steps.
+    factor = measurements.growth.factor
+    is_in_proportion = factor > 1 and abs(runs.reference.steps / factor - runs.candidate.steps) <= 1
+    if is_length_explained(runs) and not is_in_proportion:
         why = "they take more data in each" if runs.feed else "one of them drops a last batch"
         counts = f"The ranks take {counted(runs.candidate.steps, 'step')} and the reference {runs.reference.steps}"
         yield Caution("fewer-steps", f"{counts}, as {why}.")

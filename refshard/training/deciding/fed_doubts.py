@@ -123,6 +123,15 @@ def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Ob
     return None
 
 
+def mixed_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """Joining may have made one long sequence, or one graph, of the ranks'. Statistics of a batch really do differ."""
+    if any(gap.kind == "buffer" for gap in gaps) or not measurements.growth.may_mix_samples:
+        return None
+    parting = measurements.trace(step).forward
+    where = format_module(parting.module or "") if parting else ""
+    return parting and Obstacle("mixed", f"joining the ranks' batches changes what {where} makes of each sample.")
+
+
 def stale_count(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | None:
     """A loss that is a sum over the fed batch, divided by what the script believes that batch to hold."""
     if not any(gap.kind == "gradient" for gap in gaps) or not (counts := measurements.growth.stale_counts):

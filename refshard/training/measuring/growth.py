@@ -1,19 +1,21 @@
 """A fed reference takes a larger batch than its script believes. These are the places where that belief shows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from refshard.dtypes import Array
-from refshard.numerics.noise import distance, magnitude, working
+from refshard.numerics.noise import MARGIN, assumed_noise, distance, magnitude, working
 from refshard.training.alignment import Alignment
 from refshard.training.matching.wholes import Parts
 from refshard.training.measuring.samples import data_of
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Divisor
+from refshard.training.records.schema import Activation, Divisor, Stored
 
+_SAMPLED_ROWS = 32
 _NEAR = 0.1
 """Two gradients that are to be told apart differ by a factor of 2 or more."""
 
@@ -34,7 +36,8 @@ class Growth:
 
     def _batch_size(self, record: Record) -> int:
         calls = data_of(self.alignment.matching, record, 1).reference
-        return max(1, len(calls[0].samples)) if calls else 1
+        feed = self.alignment.runs.feed
+        return max((1, *calls[0].samples.shape[feed.dim :][:1])) if calls and feed else 1
 
     @cached_property
     def stale_counts(self) -> dict[str, Divisor]:
@@ -50,11 +53,22 @@ class Growth:
     @property
     def _is_loss_a_sum(self) -> bool:
         """Whether a sample's gradient stays as it is when its batch grows. It may, until a run has shown otherwise."""
+        return self._stays(lambda activation: activation.gradient) is not False
+
+    @property
+    def may_mix_samples(self) -> bool:
+        """Whether a sample's output depends on the batches that were joined to its own."""
+        return self.factor > 1 and not self._stays(lambda activation: activation.value)
+
+    def _stays(self, tensor_of: Callable[[Activation], Stored | None]) -> bool | None:
+        """Whether the last rank's rows come out alone as they do in the joined batch. None if that is not known."""
         runs = self.alignment.runs
-        alone, joined = (_first_gradient(record) if record else None for record in (runs.fed_one_rank, runs.reference))
-        if alone is None or joined is None or alone.shape[1:] != joined.shape[1:] or not alone.ndim:
-            return True
-        return alone.shape == joined.shape or distance(joined[: len(alone)], alone) <= _NEAR * magnitude(alone)
+        alone, joined = (_last_rows(record, tensor_of) for record in (runs.fed_one_rank, runs.reference))
+        if alone is None or joined is None or alone.shape[1] != joined.shape[1] or len(alone) >= len(joined):
+            return None
+        rows = alone[:: max(1, len(alone) // _SAMPLED_ROWS)]
+        nearest = np.array([joined[np.abs(joined - row).sum(axis=1).argmin()] for row in rows])
+        return distance(nearest, rows) <= min(_NEAR, MARGIN * assumed_noise(runs.roundoff)) * magnitude(rows)
 
     def count_to_grow(self) -> str | None:
         """The site of a divisor that is the script's batch size, or else a multiple of it."""
@@ -79,8 +93,10 @@ def _base_rate(parts: Parts) -> float:
     return next((float(update.base_rate) for _, update in parts.updates(1) if update.base_rate), 0.0)
 
 
-def _first_gradient(record: Record) -> Array | None:
-    """That of the last tensor which the first call puts out with a row for each sample."""
-    found = (one for one in reversed(record.step(1)[0].activations) if one.gradient and one.gradient.shape)
-    stored = next((one.gradient for one in found if not one.call), None)
-    return np.asarray(working(record.load(0, stored))) if stored else None
+def _last_rows(record: Record | None, tensor_of: Callable[[Activation], Stored | None]) -> Array | None:
+    """Of the last tensor, other than a scalar, that the first call in training puts out."""
+    activations = [one for one in record.step(1)[0].activations if one.gradient and one.value.shape] if record else []
+    stored = next((tensor_of(one) for one in reversed(activations) if one.call == activations[0].call), None)
+    if record is None or stored is None or not math.prod(stored.shape):
+        return None
+    return working(record.load(0, stored)).reshape(-1, stored.shape[-1] if len(stored.shape) > 1 else 1)

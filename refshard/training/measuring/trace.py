@@ -177,9 +177,11 @@ class Trace:
                 weights.setdefault(f"{factor:.3g}", []).extend(ranks)
         if len(weights) < 2:
             return None
-        shown = ", ".join(f"{factor} on {format_ranks(ranks)}" for factor, ranks in list(weights.items())[:4])
+        mean = sum(float(factor) * len(ranks) for factor, ranks in weights.items()) / sum(map(len, weights.values()))
+        told = list(weights.items())[:4]
+        shown = ", ".join(f"{float(factor) / mean:.4g} on {format_ranks(ranks)}" for factor, ranks in told)
         return (
-            f"The loss weighs samples unequally, by {shown}, where the reference has 1.\n"
+            f"The loss weighs samples unequally, by {shown}, where the reference weighs them alike.\n"
             "That is what a mean over each rank's or microbatch's own count of tokens does: divide by the total count."
         )
 

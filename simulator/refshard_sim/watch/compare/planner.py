@@ -7,7 +7,7 @@ dropout                              the candidate for two steps with dropout on
 more noise than the dtype explains   the reference again, undisturbed
 a difference with no pattern         the reference twice more, with near ties tipped
 a layout that was guessed            the reference under other guesses
-other samples or random numbers      the reference fed the candidate's, in up to three ways
+other samples or random numbers      the reference fed the candidate's, in up to six ways
 a fed batch that has grown           the reference fed one rank's, and then with a count or its learning rate grown
 """
 
@@ -20,7 +20,7 @@ from refshard.text import counted, format_bytes
 from refshard.training.checks.masks import DROPOUT_STEPS
 from refshard.training.comparison import Comparison, Obstacle
 from refshard.training.deciding.doubts import doubtful_layout
-from refshard.training.deciding.fed_doubts import WHOLE_BATCH
+from refshard.training.deciding.fed_doubts import WHOLE_BATCH, other_draws
 from refshard.training.deciding.steps import failure_finding, most_steps_as_fed
 from refshard.training.deciding.verdict import Verdict, could_be_ties
 from refshard.training.feeding import Feed, Source, feeds, is_at_an_epochs_end
@@ -165,42 +165,48 @@ class _Planner:
 
     def _fed(self, unfed: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
         """Under --no-same-data, only a sampler's padding is made up for."""
-        assert unfed.obstacle is not None
-        is_asked = self._request.same_data
-        trouble = "Its batches come neither from a DataLoader nor as tensors."
+        is_asked, troubles = self._request.same_data, []
+        fallback = None
         for feed in feeds(self._first_step, self._candidate):
             if not (is_asked or (feed.source is Source.LOADER and self._differs_only_by_padding(unfed))):
                 break
             try:
-                verdict, trial = self._with_guesses(replace(plan, feed=feed))
+                verdict, trial = self._fed_by(replace(plan, feed=feed))
             except ReferenceFailsError as error:
-                trouble = f"With {feed.source.value} replaced, it fails.\n{error.failure_text}"
+                troubles.append(f"With {feed.source.value} replaced, it fails.\n{error.failure_text}")
                 continue
-            runs = verdict.measurements.runs
-            if _wants_feeding(verdict):
-                assert verdict.obstacle is not None
-                trouble = f"With {feed.source.value} replaced, {verdict.obstacle.message}"
-            elif runs.reference_failure and verdict.obstacle and feed.source is Source.LOADER:
-                trouble = f"With {feed.source.value} replaced, {verdict.obstacle.message}"
-                unfed = verdict
-            else:
+            obstacle, has_failed = verdict.obstacle, verdict.measurements.runs.reference_failure
+            if obstacle is None or not (_wants_feeding(verdict) or has_failed):
                 return self._with_growth(verdict, trial)
-            if verdict is not unfed:
+            troubles.append(f"With {feed.source.value} replaced, {obstacle.message}")
+            # A reference that fails later, or draws that were not replayed, say more than that the samples differ.
+            obstacle = other_draws(verdict.measurements, verdict.step) if _wants_feeding(verdict) else obstacle
+            if obstacle and not fallback:
+                fallback = replace(verdict, obstacle=obstacle), trial
+            else:
                 self._drop(verdict)
         assert unfed.obstacle is not None
-        if unfed.obstacle.kind != "samples":
-            return unfed, replace(plan, feed=unfed.measurements.runs.feed)
-        why = f"The reference could not be fed the ranks' samples. {trouble}"
-        way_on = f"{WHOLE_BATCH}\n{why}" if is_asked else f"{WHOLE_BATCH} Or leave out --no-same-data."
-        return replace(unfed, obstacle=Obstacle("samples", f"{unfed.obstacle.message} {way_on}")), plan
+        if fallback or unfed.obstacle.kind != "samples":
+            return fallback or (unfed, plan)
+        why = troubles[0] if troubles else "Its batches come neither from a DataLoader nor as tensors."
+        way_on = f"\nIt could not be fed the ranks' samples. {why}" if is_asked else " Or leave out --no-same-data."
+        return replace(unfed, obstacle=Obstacle("samples", f"{unfed.obstacle.message} {WHOLE_BATCH}{way_on}")), plan
+
+    def _fed_by(self, plan: _Plan) -> tuple[Verdict, _Plan]:
+        """If the joining of batches is in doubt, one rank's batch alone shows what it does."""
+        self._fed_one_rank = None
+        verdict, plan = self._with_guesses(plan)
+        if not (plan.feed and verdict.obstacle and verdict.obstacle.kind in ("count", "mixed")):
+            return verdict, plan
+        alone = replace(plan, feed=replace(plan.feed, is_last_only=True))
+        self._fed_one_rank = self._follow("reference-fed-one-rank", alone, 1)[1]
+        if verdict.obstacle.kind == "mixed":  # That doubt may have stood in the way of one about a layout or a tie.
+            return self._with_guesses(plan)
+        return self._judge(replace(verdict.measurements.runs, fed_one_rank=self._fed_one_rank), plan), plan
 
     def _with_growth(self, verdict: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
         """Let what the script derives from its own batch size follow the batch that it is fed."""
         assert plan.feed is not None
-        if verdict.obstacle and verdict.obstacle.kind == "count":
-            alone = replace(plan, feed=replace(plan.feed, is_first_only=True))
-            runs = replace(verdict.measurements.runs, fed_one_rank=self._follow("reference-fed-one-rank", alone, 1)[1])
-            verdict = self._judge(runs, plan)
         growth, feed = verdict.measurements.growth, plan.feed
         if verdict.obstacle and verdict.obstacle.kind == "count" and (site := growth.count_to_grow()):
             feed = replace(feed, growth=growth.factor, counts=frozenset({site}))
@@ -208,7 +214,6 @@ class _Planner:
             feed = replace(feed, rate_factor=factor)
         if feed is plan.feed:
             return verdict, plan
-        self._fed_one_rank = verdict.measurements.runs.fed_one_rank
         return self._with_guesses(replace(plan, feed=feed))
 
     def _differs_only_by_padding(self, unfed: Verdict) -> bool:
@@ -376,7 +381,7 @@ def _following(plan: _Plan) -> Following:
 
 
 def _wants_feeding(verdict: Verdict) -> bool:
-    return verdict.obstacle is not None and verdict.obstacle.kind in ("samples", "unseen-samples", "draws")
+    return verdict.obstacle is not None and verdict.obstacle.kind in ("samples", "unseen-samples", "draws", "mixed")
 
 
 def _agreement(verdict: Verdict) -> tuple[float, float]:

@@ -136,6 +136,44 @@ def test_a_learning_rate_may_follow_the_whole_batch(passes, first_finding, compa
     assert "goes by the samples seen" in compared(by_samples, steps=3).inconclusive
 
 
+RECURRENT = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(6, 8, batch_first="time-first" not in sys.argv), nn.Linear(8, 1)
+    def forward(self, state, x):
+        out, state = self.gru(x, state)
+        return self.head(out), state.detach()
+model = DDP(Net())
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+stream, state = torch.randn(20, 4, 6, generator=data.manual_seed(rank)), torch.zeros(1, 4, 8)
+for at in range(0, 15, 5):
+    x = stream[at : at + 5] if "time-first" in sys.argv else stream.transpose(0, 1)[:, at : at + 5]
+    out, state = model(state, x)
+    step((out - x[..., :1]).square().mean())
+"""
+
+
+@pytest.mark.parametrize("args", [[], ["time-first"]])
+def test_a_carried_state_and_batches_whose_time_comes_first(passes, args):
+    passes(SETUP + RECURRENT, *args)
+
+
+def test_batches_that_cannot_be_joined_are_no_finding_and_a_wrong_forward_pass_still_is(compared, first_finding):
+    script = """
+class Graph(nn.Linear):
+    def forward(self, nodes, edges):
+        return super().forward(nodes + nodes[edges] if "graph" in sys.argv else nodes) * (1 + is_wrong)
+model = DDP(Graph(6, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.manual_seed(rank)
+for _ in range(3):
+    step(model(torch.randn(5, 6), torch.randint(5, (5,))).square().mean())
+"""
+    assert "changes what the model makes of each sample" in compared(SETUP + script, "graph").inconclusive
+    assert first_finding(SETUP + script).kind == "gradient"
+
+
 def test_feeding_does_not_hide_a_remainder_that_no_rank_takes(passes, first_finding):
     script = """
 stream, size = torch.randn(30, 6), 9 // world
@@ -166,7 +204,9 @@ def test_the_order_of_samples_does_not_matter(passes):
 )
 def test_batches_are_padded_as_the_script_pads(rows, expected):
     assert padding_in([np.array(rows)]) == expected
-    short = join([np.array(rows), np.array([[2, 3, 4]])], lambda: expected)[-1].tolist()
+    joined, is_guessed = join([np.array(rows), np.array([[2, 3, 4]])], [np.array(rows)], 0)
+    short = joined[-1].tolist()
+    assert is_guessed != expected.is_known
     assert short == ([expected.value, 2, 3, 4] if expected.is_on_the_left else [2, 3, 4, expected.value])
 
 
