@@ -14,7 +14,7 @@ from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record
 from refshard.training.records.split import EPOCHS, Epoch
 
-CHANCE, _UNLIKELY = 1e-6, 1e-2
+CHANCE, _UNLIKELY = 1e-6, 1e-3
 """The most probability with which independent draws may look like a finding."""
 _FEWEST_SHUFFLED = 10
 _ONE_SHUFFLE = "Shuffle with one seed on all ranks and give each its share, as DistributedSampler does."

@@ -40,7 +40,7 @@ def _results(measurements: Measurements) -> Iterator[Result]:
     if not ours:
         yield rules.repeated_inputs({rank: twins.rows(rank) for rank in data_parallel_sets(matching)[0]})
     if not ours and is_fed:
-        yield "The samples come from no DataLoader, so it was not checked that an epoch has every one."
+        yield "The samples come from no DataLoader, so it was not checked that an epoch has each just once."
 
 
 def _may_be_meant(matching: Matching, twins: Twins, rank: int, has_loader: bool) -> bool:
