@@ -80,11 +80,8 @@ class Replay:
             for dim in range(len(shape)) if can_join(parts) and parts and parts[0].ndim == len(shape) else ():
                 copies, rest = divmod(shape[dim], sum(part.shape[dim] for part in parts) or 1)
                 others = {part.shape[:dim] + part.shape[dim + 1 :] for part in parts}
-                if (
-                    others == {shape[:dim] + shape[dim + 1 :]}
-                    and not rest
-                    and (copies == 1 or len(parts) == 1 < copies)
-                ):
+                is_alike = len(parts) == 1 < copies <= len(self._by_site[occasion.site])
+                if others == {shape[:dim] + shape[dim + 1 :]} and not rest and (copies == 1 or is_alike):
                     values = np.concatenate(_offset(occasion, parts * copies), dim)
                     return Replayed(
                         values, Given.GUESSED if dim not in (0, self._dim) else Given.REPEATED if copies > 1 else given
@@ -96,7 +93,7 @@ class Replay:
     ) -> Replayed | None:
         """What all ranks make alike for each of their samples, once for each batch that is fed."""
         dim = batches.dim_of_one(values.shape)
-        if dim is None or batches.joined == 1:
+        if dim is None or not 1 < batches.joined <= len(self._by_site[occasion.site]):
             return None
         repeated = np.concatenate(_offset(occasion, [values] * batches.joined), dim)
         if occasion.kind == Kind.IMPORTED:  # Floats that change are numpy's noise, which may fit the fed batch already.

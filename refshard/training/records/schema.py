@@ -7,6 +7,8 @@ FORMAT = "refshard training record"
 VERSION = 1
 TAIL = "tail"
 """The channel of what a rank takes in after its last step, as for an evaluation."""
+NO_GRAD = " no_grad"
+"""Ends the site of an input that is made with gradients off."""
 START = 0
 """The step whose values are those before any update."""
 

@@ -1,15 +1,16 @@
 """Where in the user's code something happened."""
 
 import importlib.util
+import itertools
 import os
 import site
 import sysconfig
 import zlib
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from traceback import FrameSummary
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple, TypeAlias
 
 Frame: TypeAlias = tuple[str, int, str]
@@ -59,6 +60,16 @@ def stack_from(frame: FrameType | None) -> tuple[Frame, ...]:
             frames.append((code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return tuple(frames)
+
+
+def position_of(frame: FrameType) -> str:
+    """Tells two calls on one line apart. The instruction's offset would not do: it moves as Python warms up."""
+    return _position(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> str:
+    return ":".join(map(str, next(itertools.islice(code.co_positions(), offset // 2, None), ())))
 
 
 @cache

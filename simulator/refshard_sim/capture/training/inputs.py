@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from refshard.dtypes import Array
-from refshard.training.records.schema import START, Divisor, Given, Input, Kind, Occasion, Place
+from refshard.training.records.schema import NO_GRAD, START, Divisor, Given, Input, Kind, Occasion, Place
 from refshard.training.replaying import Replay, Replayed
 from refshard_sim.bridge.convert import to_torch
 from refshard_sim.bridge.op_facts import leaves
@@ -40,6 +40,7 @@ from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import script_frame
 from refshard_sim.capture.training.nests import tensors_in
 from refshard_sim.capture.training.weights import tensors_of
+from refshard_sim.ranks.sites import position_of
 
 MAX_INPUT_BYTES = 2**26
 MAX_STEP_BYTES = 2**28
@@ -82,7 +83,7 @@ class Inputs(EagerMode):
         self._data: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """For each storage that is data, the sources of each view of it."""
         self._counts: Counter[object] = Counter()
-        self._redrawn: dict[int | None, Replayed] = {}
+        self._redrawn: dict[int | None, Replayed | None] = {}
         self.is_paused = self._has_optimizer = False
         self.draws = 0
 
@@ -181,12 +182,13 @@ class Inputs(EagerMode):
             self.draws += 1
             own = checksum(result)
             if is_in_backward() and own in self._redrawn:  # A recomputation, from the same state of the generator.
-                return _replaced(result, self._redrawn[own].values, writes), ()
+                replayed = self._redrawn[own]
+                return _replaced(result, replayed.values, writes) if replayed else result, ()
             numbers = [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
             occasion = self._occasion(op, kind, "" if kind == Kind.PERMUTED else repr(numbers))
             replayed = self._replayed(occasion, tuple(result.shape), can_grow=not writes)
-            if replayed:
-                self._redrawn[own], result = replayed, _replaced(result, replayed.values, writes)
+            self._redrawn[own] = replayed
+            result = _replaced(result, replayed.values, writes) if replayed else result
             sources = self._source(occasion, result, replayed)
             if not (is_data and self._is_early):
                 self._record(sources)
@@ -239,7 +241,7 @@ class Inputs(EagerMode):
 
     def _occasion(self, op: Any, kind: str, settings: str = "") -> Occasion:
         (site, place), after = _site(op.__name__), self._journal.last_update
-        site += "" if torch.is_grad_enabled() else " no_grad"
+        site += "" if torch.is_grad_enabled() else NO_GRAD
         if not self._counts[after]:
             self._redrawn.clear()
         self._counts.update([after, site, (site, after)])
@@ -289,10 +291,9 @@ def _facts_of(op: Any) -> tuple[str, str, bool]:
 
 
 def _site(op_name: str) -> tuple[str, Place | None]:
-    """One line may make several calls, so the site has the instruction too."""
     frame = script_frame()
     place = frame and Place(frame.f_code.co_filename, frame.f_lineno)
-    return f"{op_name} {frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}" if frame else op_name, place
+    return f"{op_name} {frame.f_code.co_filename}:{position_of(frame)}" if frame else op_name, place
 
 
 def _is_loaders_seed() -> bool:

@@ -46,7 +46,19 @@ def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list
             is_whole = local_of(parameter).shape == local_of(tensor).shape and length == values.size
             slot.links.append(Link(tensor, None if is_whole else slice(at, at + length), start, is_copy=True))
         loose += [] if stretches else [tensor]
-    return loose
+    return [tensor for tensor in loose if not _link_near_copy(tensor, trained)]
+
+
+def _link_near_copy(tensor: torch.Tensor, trained: Sequence[tuple[Slot, torch.Tensor]]) -> bool:
+    """A step on zeros, which makes the optimizer's state, decays a master by less than a 16-bit weight would show."""
+    ours = local_of(tensor)
+    for slot, parameter in trained:
+        theirs = local_of(parameter)
+        is_free = len(slot.links) == 1 and theirs.shape == ours.shape
+        if is_free and np.allclose(_flat(ours), _flat(theirs), rtol=2**-8, atol=0):
+            slot.links.append(Link(tensor, None, 0, is_copy=True))
+            return True
+    return False
 
 
 def _flat(local: torch.Tensor) -> Array:

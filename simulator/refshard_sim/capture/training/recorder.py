@@ -112,7 +112,8 @@ class Recorder:
         journal, is_top = self._journal, not self._stack
         journal.host.note_progress()
         self._weights.models.note_call(module)
-        is_aside = is_in_backward() or torch.jit.is_tracing() or (is_top and not self._is_model(module))
+        is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        is_aside = is_in_backward() or is_traced or (is_top and not self._is_model(module))
         if is_aside or not journal.is_recording:
             return original(module, *args, **kwargs)
         with journal.guard():

@@ -180,7 +180,8 @@ class _Planner:
                 return self._with_growth(verdict, trial)
             troubles.append(f"With {feed.source.value} replaced, {obstacle.message}")
             # A reference that fails later, or draws that were not replayed, say more than that the samples differ.
-            obstacle = other_draws(verdict.measurements, verdict.step) if _wants_feeding(verdict) else obstacle
+            if _wants_feeding(verdict):
+                obstacle = other_draws(verdict.measurements, verdict.step) if len(troubles) == 1 else None
             if obstacle and not fallback:
                 fallback = replace(verdict, obstacle=obstacle), trial
             else:

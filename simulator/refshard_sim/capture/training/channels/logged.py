@@ -30,7 +30,7 @@ from refshard_sim.capture.training.data import LOSSES
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.nests import tensors_in
 from refshard_sim.capture.training.randomness import generator_state
-from refshard_sim.ranks.sites import Site, is_hidden, stack_from
+from refshard_sim.ranks.sites import Site, is_hidden, position_of, stack_from
 from refshard_sim.standin.patching import Wrap, apply
 
 _MOST_IN_A_STEP = {"reads": 8192, "site": 1024, "forwards": 4096, "hashes": 65_536, "shown": 512}
@@ -219,5 +219,5 @@ def _values(result: Any) -> Array | None:
 def _stack_hash(text: str = "") -> str:
     """Two calls on one line get different ones. Folders are left out, since hosts may differ in those."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_hidden(frame.f_code.co_filename))
-    places = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno, frame.f_lasti) for frame in frames]
+    places = [(os.path.basename(frame.f_code.co_filename), position_of(frame)) for frame in frames]
     return f"{zlib.crc32(ascii((places, text)).encode()):x}"
