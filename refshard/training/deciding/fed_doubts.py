@@ -101,7 +101,7 @@ def _changes_each_step(record: Record, site: str) -> bool:
     """A table that is wrong on all ranks alike does not. One step cannot tell."""
     inputs = [one for part in record.parts_of(0) for one in part.inputs if one.occasion.site == site]
     firsts = [record.load(0, one.value) for one in inputs if not one.occasion.index][:2]
-    return not np.array_equal(*firsts) if len(firsts) == 2 else not all(one.occasion.is_early for one in inputs)
+    return not np.array_equal(firsts[0], firsts[1]) if len(firsts) == 2 else not all(one.occasion.is_early for one in inputs)
 
 
 def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
@@ -127,9 +127,10 @@ def mixed_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) ->
     """Joining may have made one long sequence, or one graph, of the ranks'. Statistics of a batch really do differ."""
     if any(gap.kind == "buffer" for gap in gaps) or not measurements.growth.may_mix_samples:
         return None
-    parting = measurements.trace(step).forward
-    where = format_module(parting.module or "") if parting else ""
-    return parting and Obstacle("mixed", f"joining the ranks' batches changes what {where} makes of each sample.")
+    if (parting := measurements.trace(step).forward) is None:
+        return None
+    where = format_module(parting.module or "")
+    return Obstacle("mixed", f"joining the ranks' batches changes what {where} makes of each sample.")
 
 
 def stale_count(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | None:
