@@ -16,7 +16,7 @@ from refshard.text import format_bytes
 from tests.benchmarks.harness import format_seconds, report
 
 TRAIN = str(Path(__file__).parents[2] / "examples/train.py")
-SMALL = "--parallel fsdp --dtype bfloat16 --steps 20"
+SMALL = ["--parallel fsdp+tp", *(f"--parallel {plan} --dtype bfloat16 --steps 20" for plan in ("ddp", "fsdp"))]
 LARGE = "--parallel fsdp+tp --width 2048"
 """101 million parameters in float32, for three steps."""
 PR_SET_CHILD_SUBREAPER = 36
@@ -57,8 +57,9 @@ def cost_of(*arguments):
 def main():
     # Processes that outlive the command become ours, so that their time is counted.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-    small = cost_of("refshard", "compare", "--nproc", "2", TRAIN, *SMALL.split())
-    report("compare, a small script on two ranks", format_seconds(small.wall), "under 20 s", small.wall < 20)
+    for options in SMALL:
+        wall = cost_of("refshard", "compare", "--nproc", "2", TRAIN, *options.split()).wall
+        report(f"compare on two ranks, {options}", format_seconds(wall), "under 20 s", wall < 20)
     script = [TRAIN, *LARGE.split()]
     plain = [cost_of("torch.distributed.run", "--standalone", f"--nproc-per-node={n}", *script) for n in (1, 4)]
     ours = cost_of("refshard", "compare", "--nproc", "4", *script)

@@ -14,8 +14,6 @@ from refshard.training.records.reader import Record
 from refshard.training.records.schema import Place
 from refshard.training.wording import format_module, format_place
 
-DROPOUT_STEPS = 2
-
 
 def check_masks(measurements: Measurements) -> Outcome:
     runs, steps = measurements.runs, measurements.by_step
@@ -30,8 +28,10 @@ def check_masks(measurements: Measurements) -> Outcome:
     record = runs.with_dropout
     if not runs.is_followed or (first > 1 and record is None):
         return Outcome(notes=("The ranks did not run with dropout on, so their masks were not checked.",))
-    if record is None or len(record.taken_steps) < min(DROPOUT_STEPS, len(measurements.alignment.taken_steps)):
-        message = "The ranks train with dropout off, but do not get through two steps with it on, as the script has it."
+    if record is None or len(record.taken_steps) < min(
+        record.headers[0].steps_asked, len(measurements.alignment.taken_steps)
+    ):
+        message = "The ranks train with dropout off, but fail with it on, as the script has it."
         return Outcome(warnings=(Caution("fails-with-dropout", message),))
     return Outcome(warnings=tuple(_same_masks(measurements, record))[:1])
 

@@ -101,7 +101,11 @@ def _changes_each_step(record: Record, site: str) -> bool:
     """A table that is wrong on all ranks alike does not. One step cannot tell."""
     inputs = [one for part in record.parts_of(0) for one in part.inputs if one.occasion.site == site]
     firsts = [record.load(0, one.value) for one in inputs if not one.occasion.index][:2]
-    return not np.array_equal(firsts[0], firsts[1]) if len(firsts) == 2 else not all(one.occasion.is_early for one in inputs)
+    return (
+        not np.array_equal(firsts[0], firsts[1])
+        if len(firsts) == 2
+        else not all(one.occasion.is_early for one in inputs)
+    )
 
 
 def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:

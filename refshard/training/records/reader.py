@@ -70,7 +70,12 @@ def _read_large(path: Path, key: str) -> Array:
     if isinstance(header, Finding) or key not in header.tensors:
         raise ValueError("its header does not list that tensor")
     listed = header.tensors[key]
-    return np.fromfile(path, as_dtype(listed.dtype), math.prod(listed.sizes), offset=listed.start).reshape(listed.sizes)
+    array = np.empty(listed.sizes, as_dtype(listed.dtype))
+    with path.open("rb") as file:
+        file.seek(listed.start)
+        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+            raise ValueError("it is cut short")
+    return array
 
 
 class Record:

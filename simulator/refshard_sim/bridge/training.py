@@ -99,14 +99,18 @@ class EagerMode(TorchDispatchMode):
         return False
 
 
-def keep_mode(mode: TorchDispatchMode, is_on: bool) -> None:
-    """Put a dispatch mode under those that are active, so that it outlives their `with` blocks; or take it out."""
+def keep_mode(mode: TorchDispatchMode, is_on: bool, on_top: bool = False) -> None:
+    """Put a dispatch mode under the script's, so that it outlives their `with` blocks; or take it out.
+
+    It goes under our other modes too, unless it is to be `on_top` of them.
+    """
     stack = _get_current_dispatch_mode_stack()
     users = [active for active in stack if getattr(active, "_mode_key", None) is None]
     if (mode in users) != is_on:
         for _ in users:
             _pop_mode()
-        for active in [mode, *users] if is_on else [active for active in users if active is not mode]:
+        at = sum(isinstance(active, EagerMode) for active in users) if on_top else 0
+        for active in [*users[:at], mode, *users[at:]] if is_on else [active for active in users if active is not mode]:
             _push_mode(active)
 
 

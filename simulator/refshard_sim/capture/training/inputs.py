@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from refshard.dtypes import Array
@@ -39,6 +40,7 @@ from refshard_sim.bridge.training import (
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import script_frame
 from refshard_sim.capture.training.nests import tensors_in
+from refshard_sim.capture.training.optimizers import is_custom
 from refshard_sim.capture.training.weights import tensors_of
 from refshard_sim.ranks.sites import position_of
 
@@ -92,7 +94,13 @@ class Inputs(EagerMode):
         for library, names in _NUMBER_DRAWS.items():
             for name in names.split():
                 intercept(library, name, self._drawn_number)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(lambda *_: keep_mode(self, True, on_top=True))
         keep_mode(self, True)
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Torch's own optimizers draw nothing, and make many small ops."""
+        keep_mode(self, is_custom(optimizer) or any(map(callable, (*args[1:], *kwargs.values()))))
 
     def is_data(self, tensor: torch.Tensor) -> bool:
         return _is_plain(tensor) and tensor.untyped_storage() in self._data

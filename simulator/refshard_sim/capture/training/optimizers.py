@@ -67,9 +67,8 @@ class Optimizers:
 
     @out_of_sight(ops=False)
     def record_gradients(self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool) -> None:
-        kind = type(optimizer)
-        may_reduce = not getattr(kind.step, "__module__", "").startswith("torch.optim")
-        update = Update(caller(), {}, (), kind.__name__, may_reduce, has_overflowed, is_skipped, _base_rate(optimizer))
+        kind, rate = type(optimizer).__name__, _base_rate(optimizer)
+        update = Update(caller(), {}, (), kind, is_custom(optimizer), has_overflowed, is_skipped, rate)
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
         settings: dict[int, dict[str, str]] = {}
         for group, tensor, slot, link in self._linked(optimizer):
@@ -130,6 +129,11 @@ class Optimizers:
 def has_no_gradient(optimizer: Optimizer) -> bool:
     gradients = (_gradient_of(tensor) for _, tensor in tensors_of(optimizer))
     return not any(gradient.is_sparse or local_of(gradient).any() for gradient in gradients if gradient is not None)
+
+
+def is_custom(optimizer: Optimizer) -> bool:
+    """Whether its step is not torch's, and so may communicate or draw."""
+    return not getattr(type(optimizer).step, "__module__", "").startswith("torch.optim")
 
 
 def is_wrapper(optimizer: Optimizer) -> bool:

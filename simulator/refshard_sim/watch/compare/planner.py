@@ -17,7 +17,6 @@ from typing import NamedTuple, TextIO
 
 from refshard.errors import RefshardError, UnavailableError, own_faults
 from refshard.text import counted, format_bytes
-from refshard.training.checks.masks import DROPOUT_STEPS
 from refshard.training.comparison import Comparison, Obstacle
 from refshard.training.deciding.doubts import doubtful_layout
 from refshard.training.deciding.fed_doubts import WHOLE_BATCH, other_draws
@@ -47,6 +46,8 @@ _FUSED_STRIDES = (2, 3)
 _RECORD_BYTES = 2**30
 """What the default number of steps may take of the disk, for each run of the reference."""
 _FEWEST_STEPS = 3
+_DROPOUT_STEPS = 2
+"""A model that is too large for the usual number of steps takes one."""
 
 
 class ReferenceFailsError(UnavailableError):
@@ -349,9 +350,9 @@ class _Planner:
     def _dropout_record(self) -> Record | None:
         has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
         if self._with_dropout is None and has_dropout:
-            spec = RunSpec(
-                "candidate-with-dropout", self._request.candidate, min(DROPOUT_STEPS, self._steps), keeps_dropout=True
-            )
+            is_large = _default_steps(self._first_step)[0] < DEFAULT_STEPS
+            steps = 1 if is_large else min(_DROPOUT_STEPS, self._steps)
+            spec = RunSpec("candidate-with-dropout", self._request.candidate, steps, keeps_dropout=True)
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None
 
