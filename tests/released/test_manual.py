@@ -21,6 +21,10 @@ from tests.released.surface import (
 
 (RECORD,) = (ROOT / record.RECORDS).glob("*/manual.json")
 RELEASED = json.loads(RECORD.read_text())
+BREAKS = {
+    "refshard_sim.testing.assert_trains_alike parameters: same_data no longer defaults to False": "same_data=False"
+}
+"""What users gain from losing, with words of its upgrade step."""
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +36,9 @@ def scratch(tmp_path, monkeypatch):
 
 
 def lost_names():
-    return lost(RELEASED["paths"], {path: describe_path(path) for path in RELEASED["paths"]})
+    losses = lost(RELEASED["paths"], {path: describe_path(path) for path in RELEASED["paths"]})
+    changelog = (ROOT / "notes/changelog.md").read_text()
+    return [loss for loss in losses if not (loss in BREAKS and BREAKS[loss] in changelog)]
 
 
 def lost_members():

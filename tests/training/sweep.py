@@ -76,9 +76,10 @@ def check_ordinary(script, *args):
     comparison = compare_script(script, args, nproc=int(header["ranks"]))
     kinds = sorted({warning.kind for warning in comparison.warnings})
     print(f"ordinary {script.stem}", *args, f"exit {comparison.exit_status}", *kinds)
-    if args or header["expect"] == "pass":
-        return comparison, (comparison.exit_status, kinds) == (0, header.get("warnings", "").split())
-    return comparison, comparison.exit_status == 1
+    expected, *warnings = ["pass"] if args else header["expect"].split()
+    if expected == "fail":
+        return comparison, comparison.exit_status == 1
+    return comparison, (comparison.exit_status, kinds) == (0, warnings + header.get("warnings", "").split())
 
 
 def main():
@@ -100,8 +101,8 @@ def main():
         if precision != "float16"  # These have no gradient scaler, and their optimizers' epsilon is 0 there.
         for name, compare in right_programs(precision)
     ]
-    for script in sorted(ROOT.glob("tests/data/ordinary/*.py")):
-        for args in [(), ("--fixed",)] if "# expect: fail" in script.read_text() else [()]:
+    for script in sorted([*ROOT.glob("tests/data/ordinary/*.py"), *ROOT.glob("tests/data/defaults/*.py")]):
+        for args in [(), ("--fixed",)] if "--fixed" in script.read_text() else [()]:
             checks.append((f"ordinary {script.stem}", functools.partial(check_ordinary, script, *args)))
     checks = [check for name, check in checks if not options.words or any(word in name for word in options.words)]
     checks, failures = checks[options.share[0] :: options.share[1]], 0

@@ -1,4 +1,4 @@
-"""Ordinary scripts, with no flags. Their first lines say what to expect, and `--fixed` mends those that have it."""
+"""Ordinary scripts, with no flags. Their first lines say what to expect, and `make compare` runs them fixed too."""
 
 import re
 from pathlib import Path
@@ -29,9 +29,3 @@ def test_each_gets_what_it_expects(script):
     else:
         found = comparison.exit_status, [warning.kind for warning in comparison.warnings]
         assert found == (0, warnings), describe(comparison)
-
-
-@pytest.mark.parametrize("script", [one for one in SCRIPTS if "--fixed" in one.read_text()], ids=lambda path: path.stem)
-def test_each_passes_once_it_is_fixed(script):
-    comparison = compare_script(script, ["--fixed"], nproc=2)
-    assert (comparison.exit_status, comparison.warnings) == (0, []), describe(comparison)

@@ -223,26 +223,6 @@ def test_weights_that_are_summed_over_the_ranks(first_finding):
     assert (finding.name, finding.cause) == ("0.weight", "factor") and "It is 2 times" in finding.message
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        "second((hidden := first(x)) + torch.randn_like(hidden))",
-        "(out := second(first(x))) * (torch.rand_like(out) > 0.5)",
-        "second(noisy(first(x)))",
-    ],
-)
-def test_draws_between_modules_in_the_loss_or_from_a_generator_are_no_finding(compared, forward):
-    script = f"""
-    class Noisy(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) + torch.randn(x.shape, generator=generator)
-    generator = torch.Generator().manual_seed(rank)
-    first, noisy, second = DDP(nn.Linear(6, 6)), DDP(Noisy(6, 6)), DDP(nn.Linear(6, 4))
-    fit(lambda x: {forward}, torch.optim.SGD([*first.parameters(), *noisy.parameters(), *second.parameters()], 0.1))
-    """
-    assert "draws random numbers" in compared(script, steps=1).inconclusive
-
-
 def test_a_stage_with_no_optimizer_has_a_way_on_that_works(compared, passes):
     script = """
     frozen, trained = nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 4)

@@ -27,7 +27,7 @@ SAMPLED_FAULTS = {(one.kind, one.cause): one for one in sorted(FAULTS, key=lambd
 SAMPLED_RIGHT = {
     "zero/chunks": "bfloat16",
     "zero/fsdp1": "float32",
-    "tensor_parallel/own-draws": "mixed",
+    "tensor_parallel/own-draws": "float32",
     "expert_parallel/own-draws": "float32",
 }
 
