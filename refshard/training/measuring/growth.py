@@ -72,7 +72,9 @@ class Growth:
 
     def count_to_grow(self) -> str | None:
         """The site of a divisor that is the script's batch size, or else a multiple of it."""
-        values = {site: float(divisor.value) for site, divisor in self.stale_counts.items()}
+        is_unclear = self.alignment.runs.fed_one_rank and self._stays(lambda activation: activation.gradient) is None
+        counts = {} if self.factor == 1 or is_unclear else self.stale_counts
+        values = {site: float(divisor.value) for site, divisor in counts.items()}
         fitting = [site for site, value in values.items() if value % self.own_batch == 0]
         runs = self.alignment.runs
         steps = [runs.reference.step(step)[0].divisors for step in range(1, runs.reference.steps + 1)]

@@ -10,6 +10,7 @@ picked there is recorded once it meets the model, and a run that follows another
 import functools
 import random
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -49,6 +50,8 @@ MAX_STEP_BYTES = 2**28
 MAX_AT_A_SITE = 1024
 """In one step."""
 _SMALL_BYTES = 2**20
+_MOST_COPIED_BYTES = 2**30
+"""In one step, of tensors that may yet meet the model."""
 _MOST_SOURCES = 64
 _PICKS = "slice select index index_select gather take view _unsafe_view stack cat split split_with_sizes unbind"
 _FILLS = "ones zeros full new_ones new_zeros new_full"
@@ -87,7 +90,7 @@ class Inputs(EagerMode):
         self._counts: Counter[object] = Counter()
         self._redrawn: dict[int | None, Replayed | None] = {}
         self.is_paused = self._has_optimizer = False
-        self.draws = 0
+        self._thread, self.draws = threading.get_ident(), 0
 
     def install(self) -> None:
         intercept(Optimizer, "__init__", self._new_optimizer)
@@ -126,8 +129,9 @@ class Inputs(EagerMode):
     def _drawn_number(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A single float from numpy or Python, such as the weight of a mixup. Arrays are seen as they enter torch."""
         number, journal = original(*args, **kwargs), self._journal
-        is_training = journal.is_recording and self._has_optimizer and not (self.is_paused or journal.is_guarded)
-        if type(number) is not float or not is_training or is_in_backward():
+        is_script = threading.get_ident() == self._thread and not (self.is_paused or journal.is_guarded)
+        is_training = self._has_optimizer and journal.is_recording and not is_in_backward()
+        if type(number) is not float or not (is_script and is_training):
             return number
         with journal.guard():
             occasion = self._occasion(
@@ -257,7 +261,9 @@ class Inputs(EagerMode):
         return Occasion(kind, site, place, settings, after, index, total, self._is_early)
 
     def _source(self, occasion: Occasion, tensor: torch.Tensor, replayed: Replayed | None) -> _Sources:
-        is_kept = tensor.nbytes <= MAX_INPUT_BYTES and occasion.index < MAX_AT_A_SITE
+        has_room = self._counts["copied", occasion.after] < _MOST_COPIED_BYTES
+        is_kept = has_room and tensor.nbytes <= MAX_INPUT_BYTES and occasion.index < MAX_AT_A_SITE
+        self._counts["copied", occasion.after] += tensor.nbytes if is_kept else 0
         if not is_kept and occasion.is_drawn and not occasion.is_early:
             self._journal.step.is_feed_guessed = True
         given = replayed.given if replayed else Given.OWN

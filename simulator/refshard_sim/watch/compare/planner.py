@@ -7,45 +7,34 @@ dropout                              the candidate for two steps with dropout on
 more noise than the dtype explains   the reference again, undisturbed
 a difference with no pattern         the reference twice more, with near ties tipped
 a layout that was guessed            the reference under other guesses
-other samples or random numbers      the reference fed the candidate's, in up to six ways
-a fed batch that has grown           the reference fed one rank's, and then with a count or its learning rate grown
+other samples or random numbers      those of `feeding`
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TextIO
 
-from refshard.errors import RefshardError, UnavailableError, own_faults
-from refshard.text import counted, format_bytes
-from refshard.training.comparison import Comparison, Obstacle
+from refshard.errors import UnavailableError
 from refshard.training.deciding.doubts import doubtful_layout
-from refshard.training.deciding.fed_doubts import WHOLE_BATCH, other_draws
-from refshard.training.deciding.steps import failure_finding, most_steps_as_fed
+from refshard.training.deciding.steps import most_steps_as_fed
 from refshard.training.deciding.verdict import Verdict, could_be_ties
-from refshard.training.feeding import Feed, Source, feeds, is_at_an_epochs_end
+from refshard.training.feeding import Feed
 from refshard.training.following import Following
 from refshard.training.matching.hints import Hint, Hints, pattern_for
 from refshard.training.matching.matcher import match
 from refshard.training.measuring.samples import data_of
-from refshard.training.pipeline import judge, judge_repeated, report
+from refshard.training.pipeline import judge, judge_repeated
 from refshard.training.records.reader import Ending, Record
 from refshard.training.records.schema import Given
-from refshard.training.runs import DEFAULT_STEPS, MAX_STEPS, Failure, Runs, roundoff_of
+from refshard.training.runs import MAX_STEPS, Runs, roundoff_of
 from refshard.training.start.check import Start, check_start
-from refshard_sim import standin
 from refshard_sim.capture.training.settings import Fact, Jitter
-from refshard_sim.ranks.script import Job
 from refshard_sim.views import View
 from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
 from refshard_sim.watch.compare.request import Request
-from refshard_sim.watch.compare.wrong_ops import with_wrong_op
 
 MOST_GUESSES = 12
 """Layouts that are tried for fused tensors. Every other reason for a further run arises a fixed number of times."""
 _FUSED_STRIDES = (2, 3)
-_RECORD_BYTES = 2**30
-"""What the default number of steps may take of the disk, for each run of the reference."""
-_FEWEST_STEPS = 3
 _DROPOUT_STEPS = 2
 """A model that is too large for the usual number of steps takes one."""
 
@@ -56,102 +45,36 @@ class ReferenceFailsError(UnavailableError):
         self.failure_text = failure_text
 
 
-class Result(NamedTuple):
-    """The comparison in one precision, and what another can take from it."""
-
-    comparison: Comparison
-    failure: Failure | None
-    """If the script's own failure is the finding, or stands in a verdict's way."""
-    steps: int
-    hints: Hints
-
-
-def compare_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
-    reference, first_step = _first_step(launcher, request)
-    steps, notes = (request.steps, []) if request.steps else _default_steps(first_step)
-    run = launcher.launch(RunSpec("candidate", request.candidate, steps), output)
-    if run.record is None or not run.record.steps:
-        assert run.failure is not None
-        if run.failure.kind == "nothing":
-            raise UnavailableError(
-                f"The run on {counted(request.candidate.nproc, 'rank')} left no record.\n{run.failure.text}"
-            )
-        finding = failure_finding(run.failure, reference.nproc, 0)
-        failed = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch, findings=[finding])
-        return Result(failed, run.failure, steps, request.hints)
-    with own_faults("while comparing the runs", passing=RefshardError):
-        planner = _Planner(launcher, replace(request, reference=reference), steps, first_step, run, run.record)
-        verdict, plan = planner.settle()
-        notes += planner.notes_on(verdict, plan)
-        comparison = report(verdict, [*notes, standin.NOTICE] if Fact.USED_STAND_IN in run.facts else notes)
-    first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
-    comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
-    return Result(comparison, _failure_behind(verdict), steps, plan.hints)
-
-
-def _failure_behind(verdict: Verdict) -> Failure | None:
-    runs = verdict.measurements.runs
-    failure = runs.candidate_failure or runs.reference_failure
-    is_finding = failure and any(fault.kind == failure.kind for fault in verdict.faults)
-    return failure if is_finding or verdict.obstacle else None
-
-
-def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
-    """A script that declines a host with one GPU is tried again as one rank on a host with the candidate's."""
-    reference, gpus = request.reference, request.candidate.nproc // request.candidate.nnodes
-    has_fewer_gpus = reference.device is None and gpus > reference.nproc
-    failures = []
-    for job in [reference, replace(reference, gpus=gpus)] if has_fewer_gpus else [reference]:
-        run = launcher.launch(RunSpec("reference-first-step", job, 1))
-        if run.record and run.record.steps:
-            return job, run.record
-        failures += [run.failure] if run.failure else []
-    failure = next((failure for failure in failures if failure.kind != "nothing"), failures[0])
-    raise ReferenceFailsError(
-        f"The reference fails on {counted(reference.nproc, 'rank')}, so there is nothing to compare with. If the "
-        "script's arguments ask for more ranks, replace them with --reference-args.",
-        failure.text,
-    )
-
-
-def _default_steps(first_step: Record) -> tuple[int, list[str]]:
-    """As many as fit on a laptop's disk, with a note if that is fewer than usual."""
-    size = first_step.bytes_per_step()
-    steps = max(_FEWEST_STEPS, min(DEFAULT_STEPS, _RECORD_BYTES // max(size, 1)))
-    note = (
-        f"Each step of this model takes {format_bytes(size)} to record, so {steps} were asked for, and not "
-        f"{DEFAULT_STEPS}. --steps asks for more."
-    )
-    return steps, [note] if steps < DEFAULT_STEPS else []
-
-
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     """What the reference is given, and for how many steps."""
 
     hints: Hints
     start: Start
     steps: int
     feed: Feed | None = None
+    fed_one_rank: Record | None = None
 
 
-class _Planner:
+class Planner:
     """The further runs for one record of the candidate."""
 
     def __init__(
-        self, launcher: Launcher, request: Request, steps: int, first_step: Record, run: Run, candidate: Record
+        self, launcher: Launcher, request: Request, steps: int, first_step: Record, run: Run, is_large: bool
     ) -> None:
+        assert run.record is not None
+        candidate, self._is_large = run.record, is_large
         self._launcher, self._request, self._steps = launcher, request, steps
         self._first_step, self._candidate, self._failure = first_step, candidate, run.failure
         self._with_dropout: Run | None = None
-        self._fed_one_rank: Record | None = None
         self._views: dict[Record, View] = {}
         self._guesses_left = MOST_GUESSES
         is_narrower = roundoff_of(candidate) > roundoff_of(first_step)
         self._least_roundoff = roundoff_of(candidate) if is_narrower else 0.0
 
-    def settle(self) -> tuple[Verdict, _Plan]:
-        plan = _Plan(
+    def unfed(self) -> tuple[Verdict, Plan]:
+        """With the reference on its own samples."""
+        plan = Plan(
             self._request.hints, check_start(match(self._first_step, self._candidate, self._request.hints)), self._steps
         )
         if plan.start.faults:
@@ -159,80 +82,12 @@ class _Planner:
         data = data_of(plan.start.matching, self._first_step, 1)
         # If the first samples differ, one step will most likely show it.
         is_brief = data.is_seen and not data.has_same_samples and not self._failure
-        verdict, plan = self._attempt(replace(plan, steps=1)) if is_brief else self._with_guesses(plan)
-        if is_brief and not _wants_feeding(verdict):
-            verdict, plan = self._with_guesses(replace(plan, steps=self._steps))
-        return self._fed(verdict, replace(plan, steps=self._steps)) if _wants_feeding(verdict) else (verdict, plan)
+        verdict, plan = self._attempt(replace(plan, steps=1)) if is_brief else self.with_guesses(plan)
+        if is_brief and not wants_feeding(verdict):
+            verdict, plan = self.with_guesses(replace(plan, steps=self._steps))
+        return verdict, replace(plan, steps=self._steps)
 
-    def _fed(self, unfed: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
-        """Under --no-same-data, only a sampler's padding is made up for."""
-        is_asked, troubles = self._request.same_data, []
-        fallback = None
-        for feed in feeds(self._first_step, self._candidate):
-            if not (is_asked or (feed.source is Source.LOADER and self._differs_only_by_padding(unfed))):
-                break
-            try:
-                verdict, trial = self._fed_by(replace(plan, feed=feed))
-            except ReferenceFailsError as error:
-                troubles.append(f"With {feed.source.value} replaced, it fails.\n{error.failure_text}")
-                continue
-            obstacle, has_failed = verdict.obstacle, verdict.measurements.runs.reference_failure
-            if obstacle is None or not (_wants_feeding(verdict) or has_failed):
-                return self._with_growth(verdict, trial)
-            troubles.append(f"With {feed.source.value} replaced, {obstacle.message}")
-            # A reference that fails later, or draws that were not replayed, say more than that the samples differ.
-            if _wants_feeding(verdict):
-                obstacle = other_draws(verdict.measurements, verdict.step) if len(troubles) == 1 else None
-            if obstacle and not fallback:
-                fallback = replace(verdict, obstacle=obstacle), trial
-            else:
-                self._drop(verdict)
-        assert unfed.obstacle is not None
-        if fallback or unfed.obstacle.kind != "samples":
-            return fallback or (unfed, plan)
-        why = troubles[0] if troubles else "Its batches come neither from a DataLoader nor as tensors."
-        way_on = f"\nIt could not be fed the ranks' samples. {why}" if is_asked else " Or leave out --no-same-data."
-        return replace(unfed, obstacle=Obstacle("samples", f"{unfed.obstacle.message} {WHOLE_BATCH}{way_on}")), plan
-
-    def _fed_by(self, plan: _Plan) -> tuple[Verdict, _Plan]:
-        """If the joining of batches is in doubt, one rank's batch alone shows what it does."""
-        self._fed_one_rank = None
-        verdict, plan = self._with_guesses(plan)
-        if not (plan.feed and verdict.obstacle and verdict.obstacle.kind in ("count", "mixed")):
-            return verdict, plan
-        alone = replace(plan, feed=replace(plan.feed, is_last_only=True))
-        self._fed_one_rank = self._follow("reference-fed-one-rank", alone, 1)[1]
-        if verdict.obstacle.kind == "mixed":  # That doubt may have stood in the way of one about a layout or a tie.
-            return self._with_guesses(plan)
-        return self._judge(replace(verdict.measurements.runs, fed_one_rank=self._fed_one_rank), plan), plan
-
-    def _with_growth(self, verdict: Verdict, plan: _Plan) -> tuple[Verdict, _Plan]:
-        """Let what the script derives from its own batch size follow the batch that it is fed."""
-        assert plan.feed is not None
-        growth, feed = verdict.measurements.growth, plan.feed
-        if verdict.obstacle and verdict.obstacle.kind == "count" and (site := growth.count_to_grow()):
-            feed = replace(feed, growth=growth.factor, counts=frozenset({site}))
-        if (verdict.gaps or verdict.obstacle) and (factor := growth.rate_factor()):
-            feed = replace(feed, rate_factor=factor)
-        if feed is plan.feed:
-            return verdict, plan
-        return self._with_guesses(replace(plan, feed=feed))
-
-    def _differs_only_by_padding(self, unfed: Verdict) -> bool:
-        """A sampler pads or cuts an epoch's last batch so that the ranks can share it, which is no reason to stop."""
-        measurements, candidate = unfed.measurements, self._candidate
-        if measurements.runs.reference.steps != candidate.steps:
-            return False
-        for step in range(unfed.step, candidate.steps + 1):
-            data = measurements.data(step)
-            if not data.is_seen:
-                return False
-            is_last = is_at_an_epochs_end(candidate, step) or unfed.step < step == candidate.steps
-            if not (data.has_same_samples or (is_last and data.differs_by_fewer_than(candidate.world_size))):
-                return False
-        return True
-
-    def _with_guesses(self, plan: _Plan) -> tuple[Verdict, _Plan]:
+    def with_guesses(self, plan: Plan) -> tuple[Verdict, Plan]:
         """Where ranks drew a weight themselves, any layout under which the runs agree is a right one."""
         verdict, plan = self._attempt(plan)
         while better := self._better_layout(verdict, plan):
@@ -241,7 +96,7 @@ class _Planner:
                 verdict, plan = self._attempt(replace(plan, steps=self._steps))
         return verdict, plan
 
-    def _better_layout(self, verdict: Verdict, plan: _Plan) -> tuple[Verdict, _Plan] | None:
+    def _better_layout(self, verdict: Verdict, plan: Plan) -> tuple[Verdict, Plan] | None:
         for guess in self._fused_guesses(verdict, plan):
             if not self._guesses_left:
                 break
@@ -249,10 +104,10 @@ class _Planner:
             outcome = self._attempt(guess)
             if _agreement(outcome[0]) > _agreement(verdict):
                 return outcome
-            self._drop(outcome[0])
+            self.drop(outcome[0])
         return None
 
-    def _fused_guesses(self, verdict: Verdict, plan: _Plan) -> Iterator[_Plan]:
+    def _fused_guesses(self, verdict: Verdict, plan: Plan) -> Iterator[Plan]:
         name = verdict.obstacle.name if verdict.obstacle and verdict.obstacle.kind == "layout" else None
         whole = next((whole for whole in plan.start.matching.wholes if whole.name == name), None)
         whole = whole or (doubtful_layout(verdict.measurements, verdict.step) if verdict.gaps else None)
@@ -269,7 +124,7 @@ class _Planner:
         """How many steps reach the one at which a verdict stopped."""
         return max(1, self._candidate.taken_through(verdict.step))
 
-    def _attempt(self, plan: _Plan) -> tuple[Verdict, _Plan]:
+    def _attempt(self, plan: Plan) -> tuple[Verdict, Plan]:
         """A verdict under one plan. The plan comes back with any tensors that the first step did not show."""
         steps = plan.steps
         if plan.feed and plan.steps == self._steps > len(self._candidate.taken_steps):
@@ -286,46 +141,46 @@ class _Planner:
             plan.steps,
             _following(plan),
             (jittered_record,),
-            with_dropout=self._dropout_record() if is_whole else None,
-            fed_one_rank=self._fed_one_rank,
+            with_dropout=self.dropout_record() if is_whole else None,
+            fed_one_rank=plan.fed_one_rank,
             is_one_program=self._request.is_one_program,
             reference_failure=reference.failure
             or (jittered.failure if jittered_record.steps < self._candidate.steps else None),
             candidate_failure=self._failure if is_whole else None,
         )
-        verdict = self._judge(runs, plan)
+        verdict = self.judge(runs, plan)
         if Fact.MET_CHOICES in jittered.facts and could_be_ties(verdict):
             # One input of a ReLU or a router that rounds the other way moves a gradient far more than rounding does.
             jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
             tipping = (self._spec("reference-tipped", plan, self._shared(plan), jitter) for jitter in jitters)
             tipped = tuple(record for _, record in self._follow_together(*tipping))
-            verdict = self._judge(replace(runs, tipped=tipped), plan)
-        if (step := verdict.measurements.step_to_repeat(verdict.step)) and not _wants_feeding(verdict):
+            verdict = self.judge(replace(runs, tipped=tipped), plan)
+        if (step := verdict.measurements.step_to_repeat(verdict.step)) and not wants_feeding(verdict):
             steps = self._candidate.taken_through(step)
             is_replayed = any(one.given not in (Given.OWN, Given.ALIKE) for one in record.step(1)[0].inputs)
             is_repeat = step == self._first_step.steps == 1 and not (plan.start.drawn or plan.feed or is_replayed)
-            repeated = self._first_step if is_repeat else self._follow("reference-repeated", plan, steps)[1]
+            repeated = self._first_step if is_repeat else self.follow("reference-repeated", plan, steps)[1]
             verdict = judge_repeated(verdict, repeated)
         return verdict, plan
 
-    def _judge(self, runs: Runs, plan: _Plan) -> Verdict:
+    def judge(self, runs: Runs, plan: Plan) -> Verdict:
         with self._launcher.progress.during("comparing the records"):
             return judge(runs, plan.start)
 
-    def _with_and_without_jitter(self, plan: _Plan, steps: int) -> list[tuple[Run, Record]]:
+    def _with_and_without_jitter(self, plan: Plan, steps: int) -> list[tuple[Run, Record]]:
         jittered = self._spec("reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff))
         return self._follow_together(self._spec("reference", plan, steps), jittered)
 
-    def _shared(self, plan: _Plan) -> int:
+    def _shared(self, plan: Plan) -> int:
         """The steps that the candidate has too, and what a script does after its last."""
         taken = self._candidate.taken_steps
         goes_further = self._candidate.steps not in taken[-1:] or self._candidate.ending is Ending.FINISHED
         return min(plan.steps, len(taken) + goes_further)
 
-    def _spec(self, name: str, plan: _Plan, steps: int, jitter: Jitter | None = None) -> RunSpec:
+    def _spec(self, name: str, plan: Plan, steps: int, jitter: Jitter | None = None) -> RunSpec:
         return RunSpec(name, self._request.reference, steps, _following(plan), jitter)
 
-    def _follow(self, name: str, plan: _Plan, steps: int) -> tuple[Run, Record]:
+    def follow(self, name: str, plan: Plan, steps: int) -> tuple[Run, Record]:
         return self._follow_together(self._spec(name, plan, steps))[0]
 
     def _follow_together(self, *specs: RunSpec) -> list[tuple[Run, Record]]:
@@ -341,22 +196,21 @@ class _Planner:
             followed.append((run, run.record))
         return followed
 
-    def _drop(self, trial: Verdict) -> None:
+    def drop(self, trial: Verdict) -> None:
         """Free the disk of a trial that has led nowhere."""
         runs = trial.measurements.runs
         for record in self._views.keys() & {runs.reference, runs.repeated, *runs.jittered, *runs.tipped}:
             self._launcher.workspace.discard(self._views.pop(record))
 
-    def _dropout_record(self) -> Record | None:
+    def dropout_record(self) -> Record | None:
         has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
         if self._with_dropout is None and has_dropout:
-            is_large = _default_steps(self._first_step)[0] < DEFAULT_STEPS
-            steps = 1 if is_large else min(_DROPOUT_STEPS, self._steps)
+            steps = 1 if self._is_large else min(_DROPOUT_STEPS, self._steps)
             spec = RunSpec("candidate-with-dropout", self._request.candidate, steps, keeps_dropout=True)
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None
 
-    def notes_on(self, verdict: Verdict, plan: _Plan) -> Iterator[str]:
+    def notes_on(self, verdict: Verdict, plan: Plan) -> Iterator[str]:
         guessed = {name: hint for name, hint in plan.hints.tensors.items() if name not in self._request.hints.tensors}
         if guessed:
             fused = ", ".join(f"{name} as {hint.stride} fused" for name, hint in guessed.items())
@@ -368,21 +222,13 @@ class _Planner:
         goes_on = self._candidate.ending is Ending.COMPLETE and self._candidate.headers[0].final_step is None
         if goes_on and self._request.steps is None and not (verdict.is_fail or verdict.obstacle):
             yield f"The script goes on after step {verdict.step}. To see what first acts later, raise --steps."
-        if plan.feed and not self._request.same_data:
-            yield "The ranks' sampler pads or cuts an epoch's last batch."
-        if plan.feed:
-            yield f"The reference was fed what the ranks saw, as {plan.feed.source.value}."
-        if plan.feed and plan.feed.counts:
-            yield f"The script divides by its own batch size, so the reference's was taken {plan.feed.growth} times."
-        if plan.feed and plan.feed.rate_factor != 1:
-            yield f"The script scales its learning rate by {plan.feed.rate_factor:.3g}, so the reference's was too."
 
 
-def _following(plan: _Plan) -> Following:
+def _following(plan: Plan) -> Following:
     return Following(plan.start.matching, plan.start.left_alone, plan.feed)
 
 
-def _wants_feeding(verdict: Verdict) -> bool:
+def wants_feeding(verdict: Verdict) -> bool:
     return verdict.obstacle is not None and verdict.obstacle.kind in ("samples", "unseen-samples", "draws", "mixed")
 
 

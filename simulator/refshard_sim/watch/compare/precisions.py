@@ -8,7 +8,8 @@ from refshard.training.wording import format_share
 from refshard_sim.capture.training.settings import Fact
 from refshard_sim.ranks.script import warm_up
 from refshard_sim.watch.compare.launching import Launcher
-from refshard_sim.watch.compare.planner import ReferenceFailsError, Result, compare_once
+from refshard_sim.watch.compare.one_precision import Result, compare_once
+from refshard_sim.watch.compare.planner import ReferenceFailsError
 from refshard_sim.watch.compare.request import Request
 
 _WIDENED = "The script ran with its 16-bit floats widened to float32, so that their rounding hides nothing."

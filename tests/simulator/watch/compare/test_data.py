@@ -114,7 +114,7 @@ def test_a_count_that_the_feed_cannot_reach_is_no_finding(compared):
 def test_a_loss_over_the_scripts_own_batch_size_passes_and_other_factors_do_not(passes, first_finding):
     script = SETUP + "for x, y in loader:\n    step((model(x) - y).square().{})"
     assert "divides by its own batch size" in passes(script.format("sum() / 4")).notes[-1]
-    for loss in ("sum()", "mean() / 4 / world", "sum() / 4 / world / world"):
+    for loss in ("sum()", "mean() / 4 / world", "sum() / 4 * world"):
         assert first_finding(script.format(loss)).cause in ("factor", "scaled")
 
 
