@@ -73,7 +73,7 @@ def _read_large(path: Path, key: str) -> Array:
     array = np.empty(listed.sizes, as_dtype(listed.dtype))
     with path.open("rb") as file:
         file.seek(listed.start)
-        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+        if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
             raise ValueError("it is cut short")
     return array
 
