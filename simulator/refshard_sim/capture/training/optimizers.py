@@ -65,10 +65,13 @@ class Optimizers:
         is_skipped = self._leader.is_skipped(names, self._writer.step) if self._leader else None
         return has_overflowed if is_skipped is None else is_skipped
 
-    @out_of_sight(ops=False)
     def record_gradients(self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool) -> None:
         kind, rate = type(optimizer).__name__, _base_rate(optimizer)
         update = Update(caller(), {}, (), kind, is_custom(optimizer), has_overflowed, is_skipped, rate)
+        with out_of_sight(ops=False):
+            self._record_updates(optimizer, step, update)
+
+    def _record_updates(self, optimizer: Optimizer, step: Step, update: Update) -> None:
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
         settings: dict[int, dict[str, str]] = {}
         for group, tensor, slot, link in self._linked(optimizer):
@@ -76,7 +79,7 @@ class Optimizers:
                 settings[id(group)] = {key: _format_setting(group[key]) for key in _SETTINGS if key in group}
             gradients = step.updates[slot.name].gradients if slot.name in step.updates else ()
             try:
-                if not is_skipped and (gradient := _gradient_of(tensor)) is not None:
+                if not update.is_skipped and (gradient := _gradient_of(tensor)) is not None:
                     gradients += (self._record_gradient(slot, link, gradient, 1 if scale is None else float(scale)),)
             except RefshardError as error:
                 step.unrecorded[slot.name] = f"its gradient cannot be copied, as {error}"
