@@ -3,13 +3,13 @@
 import pytest
 
 from refshard.errors import UnavailableError
-from refshard_sim.watch.compare import planner
+from refshard_sim.watch.compare import one_precision
 
 
 def test_twenty_steps_by_default_and_fewer_for_a_large_model(passes, monkeypatch):
     comparison = passes("fit(DDP(mlp()))", steps=None)
     assert comparison.steps == 20 and "goes on after step 20" in comparison.notes[0]
-    monkeypatch.setattr(planner, "_RECORD_BYTES", 16_000)
+    monkeypatch.setattr(one_precision, "_RECORD_BYTES", 16_000)
     comparison = passes("fit(DDP(mlp()))", steps=None)
     assert 3 <= comparison.steps < 20 and f"{comparison.steps} were asked for" in comparison.notes[0]
 
