@@ -62,7 +62,7 @@ class Declared:
     is_watched: bool = False
     """Whether `Step.own_gradients` has it in every step in which autograd reaches it."""
     layer_name: str | None = None
-    """Its name with Megatron's global layer numbers, where a pipeline stage counts its layers from 0."""
+    """Its name in the whole model, where an adapter knows that a rank counts its layers or its experts from 0."""
     is_optimized: bool = False
     """Whether an optimizer holds it, or a copy of it."""
     needs_gradient: bool = False

@@ -14,6 +14,7 @@ import torch
 from refshard.dtypes import Array
 from refshard_sim.bridge.snapshots import view_as_numpy
 from refshard_sim.bridge.training import local_of
+from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.slots import Link, Slot
 
 _MOST_ANCHORS = 4096
@@ -30,6 +31,9 @@ class _Stretch(NamedTuple):
 
 def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list[torch.Tensor]:
     """Add links to the slots, and return the tensors that stand for nothing in them."""
+    for adapter in ADAPTERS:
+        linked = set(map(id, adapter.link(tensors, slots)))
+        tensors = [tensor for tensor in tensors if id(tensor) not in linked]
     trained = [(slot, tensor) for slot in slots if (tensor := slot.tensor()) is not None and tensor.requires_grad]
     trained = [(slot, tensor) for slot, tensor in trained if slot.declared.kind == "parameter"]
     copies = [tensor for tensor in tensors if not _link_view(tensor, trained)]
@@ -37,7 +41,7 @@ def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list
         return copies
     tracer, loose = _Tracer([_flat(local_of(tensor)) for _, tensor in trained]), []
     dtype = trained[0][1].dtype
-    named = {id(getattr(tensor, "main_param", None)): at for at, (_, tensor) in enumerate(trained)}
+    named = {id(adapter.master_of(tensor)): at for at, (_, tensor) in enumerate(trained) for adapter in ADAPTERS}
     for tensor in copies:
         values = _flat(local_of(tensor).to(dtype))
         stretches = tracer.trace(values, named.get(id(tensor)))

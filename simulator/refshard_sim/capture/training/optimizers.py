@@ -14,11 +14,11 @@ from refshard.training.following import Leader
 from refshard.training.records.schema import OptimizerState, Step, Stored, Update, sample_stride
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.training import copy_in, copy_out, local_of, out_of_sight
+from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.capture.training.slots import Link, Slot, is_plain_parameter
 from refshard_sim.capture.training.weights import Weights, tensors_of
 
-_GRADIENTS = ("grad", "decoupled_grad", "main_grad")
 # Not every key of a parameter group: scripts also keep their ranks and shard sizes there.
 _SETTINGS = (
     "lr", "weight_decay", "decoupled_weight_decay", "momentum", "dampening", "nesterov", "betas", "beta", "beta1",
@@ -154,7 +154,9 @@ def _base_rate(optimizer: Optimizer) -> str:
 
 
 def _gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return next((found for key in _GRADIENTS if (found := getattr(tensor, key, None)) is not None), None)
+    if tensor.grad is not None:
+        return tensor.grad
+    return next((found for adapter in ADAPTERS if (found := adapter.gradient_of(tensor)) is not None), None)
 
 
 def _size_of(link: Link) -> int:

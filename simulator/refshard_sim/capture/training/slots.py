@@ -82,7 +82,6 @@ def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[Slot]:
     for at, piece in enumerate(pieces):
         for owner, key in piece.owners:
             flattened.setdefault(id(owner), {})[key] = at
-    layers = _layer_names(modules)
     flats = {id(piece.flat) for piece in pieces}
     found: dict[object, Slot] = {}
 
@@ -101,36 +100,12 @@ def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[Slot]:
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             tensor = gathered.get((id(module), key), parameter)
             if key not in own and id(tensor) not in flats and has_values(tensor):
-                declared = _declared(tensor, layers.get(name) and join(layers[name], key))
-                declared = replace(declared, is_gathered=(id(module), key) in gathered)
+                is_gathered = (id(module), key) in gathered
+                declared = Declared("parameter", is_watched=is_plain_parameter(tensor), is_gathered=is_gathered)
                 add(id(tensor), Slot(join(name, key), declared, itself(tensor), None, [Link(tensor)], module))
         for key, buffer in module.named_buffers(recurse=False):
             if has_values(buffer):
-                layer_name = layers.get(name) and join(layers[name], key)
-                declared = Declared("buffer", persistent=is_persistent(module, key), layer_name=layer_name)
+                declared = Declared("buffer", persistent=is_persistent(module, key))
                 read = functools.partial(getattr, module, key, None)
                 add(id(buffer), Slot(join(name, key), declared, read, owner=module))
     return list(found.values())
-
-
-def _declared(parameter: torch.Tensor, layer_name: str | None) -> Declared:
-    dim = getattr(parameter, "partition_dim", None) if getattr(parameter, "tensor_model_parallel", True) else None
-    dim = dim if isinstance(dim, int) and dim >= 0 else None
-    stride = int(getattr(parameter, "partition_stride", 1))
-    is_watched = is_plain_parameter(parameter)
-    return Declared(
-        "parameter", is_watched=is_watched, partition_dim=dim, partition_stride=stride, layer_name=layer_name
-    )
-
-
-def _layer_names(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, str]:
-    """Megatron's stages list their layers from 0, and keep each one's number in the whole model, from 1, beside it."""
-    names: dict[str, str] = {}
-    for name, module in modules:
-        above, _, last = name.rpartition(".")
-        number = vars(module).get("layer_number")
-        if isinstance(number, int) and last.isdigit() and above not in names:
-            names[name] = join(above, str(number - 1))
-        elif above in names and name not in names:
-            names[name] = join(names[above], last)
-    return names

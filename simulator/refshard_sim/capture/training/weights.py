@@ -17,6 +17,7 @@ from refshard.training.records.schema import START, Declared, Step, Stored
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.snapshots import checksum
 from refshard_sim.bridge.training import copy_in, local_of, out_of_sight
+from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.copies import copies_of
 from refshard_sim.capture.training.masters import link_masters
 from refshard_sim.capture.training.modules import Models, variable_name, walk
@@ -86,6 +87,8 @@ class Weights:
         held = {id(link.tensor) for slot in self.slots.values() for link in slot.links[:1]}
         new = [slot for slot in slots_of(self.models.modules) if slot.name not in self.slots]
         new = [slot for slot in new if not (slot.links and id(slot.links[0].tensor) in held)]
+        for adapter in ADAPTERS:
+            adapter.describe(new, self.models.modules)
         self.slots |= {slot.name: slot for slot in new}
         return new
 

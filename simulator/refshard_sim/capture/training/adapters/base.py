@@ -1,0 +1,30 @@
+"""What a framework can tell the recorder."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from refshard_sim.capture.training.slots import Slot
+
+
+class Adapter:
+    """Each answer here is that of a framework which knows nothing, and leaves the tensors to be found by value.
+
+    Every adapter is asked about every script. So it goes by what it finds on the tensors, and imports no framework.
+    """
+
+    def describe(self, slots: Sequence[Slot], modules: Sequence[tuple[str, nn.Module]]) -> None:
+        """Complete new slots: their names in the whole model, their regions, and where their values are."""
+
+    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[Slot]) -> Iterable[torch.Tensor]:
+        """Link an optimizer's own tensors to the parameters that they stand for. Returns those that it knew."""
+        return ()
+
+    def master_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """An optimizer's copy of a parameter, or of some stretch of it that is then found by value."""
+        return None
+
+    def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Of an optimizer's tensor that has no `grad`."""
+        return None
