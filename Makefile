@@ -3,12 +3,13 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 JOBS ?= 2
 OUTSIDE ?= ../refshard-outside
+REAL_BUGS ?= ../refshard-real-bugs
 LAUNCH ?= python
 ROUNDS ?= 1
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside fuzz setup
+.PHONY: run test lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
@@ -56,6 +57,10 @@ compare: $(READY)
 
 outside: $(READY)
 	$(BIN)/python -m tests.outside $(OUTSIDE)
+
+# Resumes where it stopped.
+real-bugs: $(READY)
+	$(BIN)/python -m tests.real_bugs $(REAL_BUGS)
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris

@@ -1,0 +1,97 @@
+"""A reported bug, the two releases that bracket it, and how to see it without `compare`."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+DRIVERS = HERE / "drivers"
+"""Scripts that call the libraries as their users do. They know nothing of refshard."""
+
+Shown = Mapping[str, list[list[float]]]
+"""What a driver printed in lines such as `rank 1 weights: 0.5 -2e-3`: for each label, each rank's numbers."""
+Symptom = Callable[[Shown, Shown], bool]
+"""Whether the faulty release's numbers, and then the fixed one's, are as the report says."""
+
+
+@dataclass(frozen=True)
+class Bug:
+    report: str
+    """The URL of the issue or of its fix."""
+    fault: str
+    """One line for the table."""
+    package: str
+    faulty: str
+    fixed: str
+    driver: str
+    symptom: Symptom
+    causes: tuple[str, ...]
+    """The causes of a finding that would be true of this fault."""
+    args: str = ""
+    nproc: int = 2
+    reference_args: str | None = None
+    reference_nproc: int = 1
+    companions: tuple[str, ...] = ()
+    """What both releases need besides the base environment, or in place of its version, as `name==version`."""
+    absent: tuple[str, ...] = ()
+    """Modules of the base environment to hide, since the release would load them if it found them."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    miss: str = ""
+    """Why it is not found, if it is not."""
+
+    def pins(self, release: str) -> tuple[str, ...]:
+        return (f"{self.package}=={release}", *self.companions)
+
+    @property
+    def flags(self) -> list[str]:
+        """All that `compare` is told: the plan of each run."""
+        flags = [f"--nproc={self.nproc}", f"--reference-nproc={self.reference_nproc}"]
+        return flags if self.reference_args is None else [*flags, f"--reference-args={self.reference_args}"]
+
+
+def collect(table: str) -> dict:
+    """Join one table of every file in `libraries/`: `BUGS` by name, or `LEADS`, the unconfirmed reports by URL."""
+    joined = {}
+    for path in sorted((HERE / "libraries").glob("*.py")):
+        entries = getattr(importlib.import_module(f"tests.real_bugs.libraries.{path.stem}"), table, {})
+        if repeated := joined.keys() & entries.keys():
+            raise ValueError(f"{path.name} repeats {', '.join(sorted(repeated))}")
+        joined |= entries
+    return joined
+
+
+def are_close(first, second, tolerance: float = 1e-4) -> bool:
+    """In the 2-norm. NaN is close to nothing."""
+    first, second = np.asarray(first), np.asarray(second)
+    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= tolerance * np.linalg.norm(second))
+
+
+def ranks_agree(shown: Shown, label: str) -> bool:
+    return all(are_close(numbers, shown[label][0], 1e-7) for numbers in shown[label])
+
+
+def ranks_part(label: str) -> Symptom:
+    """The ranks have the same numbers only in the fixed release."""
+    return lambda faulty, fixed: not ranks_agree(faulty, label) and ranks_agree(fixed, label)
+
+
+def ranks_coincide(label: str) -> Symptom:
+    """The ranks have the same numbers only in the faulty release."""
+    return lambda faulty, fixed: ranks_agree(faulty, label) and not ranks_agree(fixed, label)
+
+
+def is_scaled(label: str, factor: float, tolerance: float = 1e-4) -> Symptom:
+    """The faulty release's numbers are the fixed one's times `factor`."""
+    return lambda faulty, fixed: (
+        bool(np.any(fixed[label])) and are_close(faulty[label], factor * np.array(fixed[label]), tolerance)
+    )
+
+
+def differs(label: str, tolerance: float = 1e-3) -> Symptom:
+    """For a report that says no more than that these numbers are wrong."""
+    return lambda faulty, fixed: (
+        bool(np.isfinite(fixed[label]).all()) and not are_close(faulty[label], fixed[label], tolerance)
+    )
