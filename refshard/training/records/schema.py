@@ -47,6 +47,18 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Share:
+    """The part of a whole tensor that a framework says a rank's plain tensor is."""
+
+    shape: tuple[int, ...]
+    dim: int = 0
+    spans: tuple[tuple[int, ...], ...] = ()
+    """Starts and stops along `dim`: several for a fused tensor, and none if the rank has all of it."""
+    is_tied: bool = False
+    """Whether it is a copy of another module's tensor, which `Declared.layer_name` then names."""
+
+
+@dataclass(frozen=True)
 class Declared:
     """A parameter or buffer, as a rank has it."""
 
@@ -70,6 +82,7 @@ class Declared:
     """Whether it belongs to a model that the script has neither called nor optimized, such as a moving average."""
     is_gathered: bool = False
     """Whether FSDP shards it, and gathers it for each use."""
+    share: Share | None = None
 
 
 @dataclass(frozen=True)
