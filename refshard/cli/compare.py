@@ -44,6 +44,9 @@ def command(
     reference_args: Annotated[
         str | None, typer.Option(metavar="ARGS", help="The reference's arguments, quoted, in place of the script's.")
     ] = None,
+    reference_env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable for the reference alone. Repeatable.")
+    ] = None,
     reference_nproc: Annotated[int, typer.Option(metavar="N", help="How many ranks the reference has.")] = 1,
     reference_script: Annotated[
         str | None, typer.Option(metavar="SCRIPT", help="Another program as reference.")
@@ -96,6 +99,7 @@ def command(
                 reference_args=None if reference_args is None else _split(reference_args),
                 reference_nproc=reference_nproc,
                 reference_script=reference_script,
+                reference_env=dict(map(_assignment, reference_env or ())),
                 same_data=same_data,
                 precision=precision,
                 hints=hints,
@@ -146,6 +150,13 @@ def _split(words: str) -> list[str]:
         return shlex.split(words)
     except ValueError as error:
         raise InputError(f"Cannot read --reference-args {quoted(words)}: {str(error).lower()}.") from None
+
+
+def _assignment(word: str) -> tuple[str, str]:
+    name, equals, value = word.partition("=")
+    if not equals or not name.isidentifier():
+        raise InputError(f"Cannot read --reference-env {quoted(word)}. Give NAME=VALUE, as in TP_SIZE=1.")
+    return name, value
 
 
 def _report(comparison: Comparison, as_json: bool, html: Path | None) -> None:

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,8 @@ _ENVIRONMENT = {
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 RANK_VARIABLES = frozenset({*_ENVIRONMENT, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
 """The environment variables in which a rank differs from its parent."""
+# Variables that may be read as Python starts or as torch loads, which is before a rank is forked.
+_READ_EARLY = re.compile(r"(?!TORCH_NCCL|PYTORCH_(CUDA_)?ALLOC|PYTHONUNBUFFERED)(PYTHON|(PY)?TORCH|LD_|ATEN_|ONEDNN_)")
 # Packages that are safe to import before a fork. Once a rank has needed one of their modules, later ranks inherit it.
 _FORK_SAFE = frozenset(
     {"refshard", "refshard_sim", "torch", "numpy", "ml_dtypes", "sympy", "pytest", "_pytest", "hypothesis"}
@@ -141,7 +143,7 @@ def describe_exit(code: int | None) -> str:
 class ForkServer:
     """A handle on one fork server. All of its ranks hash strings alike."""
 
-    def __init__(self, hash_seed: str) -> None:
+    def __init__(self, variables: Mapping[str, str]) -> None:
         self._owner = os.getpid()
         self._lock = threading.RLock()
         self._serials = itertools.count()
@@ -150,10 +152,11 @@ class ForkServer:
         self._directory = self._scratch.path
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - lives as long as the server
         self._connection, far_end = Pipe()
-        arguments = [str(far_end.fileno()), str(self._owner), str(self._directory), *map(os.path.abspath, sys.path)]
+        path = [*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
+        arguments = [str(far_end.fileno()), str(self._owner), str(self._directory), *map(os.path.abspath, path)]
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", _START_SERVER, *arguments],
-            env=_HUGE_PAGES | os.environ | _ENVIRONMENT | {"PYTHONHASHSEED": hash_seed},
+            env=_HUGE_PAGES | os.environ | {**variables} | _ENVIRONMENT,
             pass_fds=[far_end.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -207,7 +210,7 @@ class ForkServer:
         output_file, stack_file = files.with_suffix(".output"), files.with_suffix(".stack")
         output_file.touch()
         stack_file.touch()
-        environment = os.environ | _ENVIRONMENT | variables
+        environment = os.environ | variables | _ENVIRONMENT
         (connection, far_connection), (side, far_side) = Pipe(), Pipe()
         with far_connection, far_side:
             pid = self._request("fork", target, arguments, environment, str(files), handles=(far_connection, far_side))
@@ -255,18 +258,21 @@ class ForkServer:
             self._scratch.remove()
 
 
-_servers: dict[str, ForkServer] = {}
+_servers: dict[frozenset[tuple[str, str]], ForkServer] = {}
 _servers_lock = threading.Lock()
 
 
-def fork_server(number: int = 0) -> ForkServer:
+def fork_server(number: int = 0, env: Mapping[str, str] | None = None) -> ForkServer:
     """One of this process's fork servers, started on first use. It imports torch in the background.
 
     Each `number` has a hash seed of its own, the same in every run, unless PYTHONHASHSEED asks for one seed for all.
+    Ranks whose `env` has variables that Python or torch read early get a server that has started with them.
     """
-    asked = os.environ.get("PYTHONHASHSEED", "")
-    seed = asked if asked.isdecimal() else str(number)
+    early = {name: value for name, value in (env or {}).items() if _READ_EARLY.match(name)}
+    asked = (os.environ | early).get("PYTHONHASHSEED", "")
+    early["PYTHONHASHSEED"] = asked if asked.isdecimal() else str(number)
+    key = frozenset(early.items())
     with _servers_lock:
-        if seed not in _servers or not _servers[seed].running:
-            _servers[seed] = ForkServer(seed)
-        return _servers[seed]
+        if key not in _servers or not _servers[key].running:
+            _servers[key] = ForkServer(early)
+        return _servers[key]

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from refshard.errors import InputError, own_faults
@@ -37,25 +37,27 @@ def run_script(
     output: TextIO | None = None,
     nnodes: int = 1,
     device: str | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> Report:
     """Run a torchrun script on `nproc` local ranks, split over `nnodes` hosts, and report where it first goes wrong.
 
     With `module`, `script` is a module's name, as for `python -m`. The run is called hung when no rank has run a
     tensor op for `timeout` seconds. Values are not checked in tensors of more than `max_elements`. With `keep_going`
     the script runs on past findings while it can. What it prints goes to `output`, or else to standard output and
-    error. The CPU stands in for CUDA unless `device` is "cpu", or is "cuda" and each rank can have a GPU.
+    error. The CPU stands in for CUDA unless `device` is "cpu", or is "cuda" and each rank can have a GPU. `env` has
+    further environment variables.
     """
     checked_timeout(timeout)
     if not isinstance(max_elements, int) or max_elements < 0:
         raise InputError(f"Cannot use {quoted(max_elements)} as the most elements to check: give a count from 0 up.")
     wrapping: dict[str, Any] = {"wrapper": f"{_CAPTURE}:capture_ops", "options": max_elements, "preload": (_CAPTURE,)}
-    job = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device, stdin=True, **wrapping)
+    job = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device, stdin=True, env=env or {}, **wrapping)
     return watch_job(job, timeout, keep_going, output)
 
 
 def watch_job(job: Job, timeout: float, keep_going: bool, output: TextIO | None) -> Report:
     """Run a job whose wrapper captures ops, and judge them."""
-    warm_up(job.nproc)
+    warm_up(job.nproc, job.env)
     # Imported only now, so that this process and the fork servers load torch at the same time.
     import torch
 

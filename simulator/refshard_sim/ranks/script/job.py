@@ -1,7 +1,8 @@
 """What to launch, and the environment in which torchrun would launch it."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from refshard.errors import InputError
@@ -39,6 +40,8 @@ class Job:
     """Whether the ranks share this process's standard input, as torchrun's do. Otherwise theirs is empty."""
     view: View | None = None
     """The files that the ranks and their children see. Without one, they write to the real files."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Variables for the ranks, over this process's own. Those that give a rank its place come over both."""
 
     def __post_init__(self) -> None:
         check_world_size(self.nproc)
@@ -51,12 +54,16 @@ class Job:
             raise InputError(f"Unknown device {quoted(self.device)}. {suggestion(str(self.device), _DEVICE_CHOICES)}")
         if not self.module and not os.path.isfile(self.script):
             raise InputError(f"{quoted(self.script)} is not a file. Give the path of a Python script.")
+        for name, value in self.env.items():
+            if not (isinstance(name, str) and isinstance(value, str) and name) or "=" in name or "\0" in name + value:
+                raise InputError(f"Cannot set the variable {quoted(name)} to {quoted(value)}: give a name and text.")
 
     def environment(self, rank: int, port: int, device: Device) -> dict[str, str]:
-        """The variables that torchrun sets for a rank, and the GPUs that its host has."""
+        """The job's variables, those that torchrun sets for a rank, and the GPUs that its host has."""
         per_node = self.nproc // self.nnodes
         node, local_rank = divmod(rank, per_node)
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        given = {**os.environ, **self.env}
+        listed = given.get("CUDA_VISIBLE_DEVICES")
         gpus = listed.split(",") if listed else list(map(str, range(self.nproc)))
         variables = {
             "RANK": rank,
@@ -74,7 +81,7 @@ class Job:
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
             "TORCHELASTIC_USE_AGENT_STORE": False,
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": given.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             "CUDA_VISIBLE_DEVICES": ",".join(gpus[node * per_node :][:per_node]) if device == "cuda" else "",
         }
-        return {name: str(value) for name, value in variables.items()}
+        return {**self.env} | {name: str(value) for name, value in variables.items()}

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from traceback import FrameSummary
@@ -48,14 +48,14 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _GRACE_SECONDS = 30.0
 
 
-def warm_up(nproc: int) -> list[ForkServer]:
+def warm_up(nproc: int, env: Mapping[str, str] | None = None) -> list[ForkServer]:
     """Each rank's fork server. Those that were not running import torch in the background.
 
     Under torchrun each rank hashes strings in its own way, so sets differ in order. A fork keeps its server's seed, so
     that takes a server for each rank. Past eight, they are shared so that neither neighbours nor every eighth agree.
     """
     seeds = [(rank + rank // _MOST_HASH_SEEDS) % _MOST_HASH_SEEDS for rank in range(nproc)]
-    return [fork_server(seed) for seed in seeds]
+    return [fork_server(seed, env) for seed in seeds]
 
 
 class RunningJob:
@@ -81,7 +81,7 @@ class RunningJob:
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        servers = warm_up(self.job.nproc)
+        servers = warm_up(self.job.nproc, self.job.env)
         modules = [_RANK_MAIN, *self.job.preload]
         with ThreadPoolExecutor(_MOST_HASH_SEEDS) as threads:
             list(threads.map(lambda server: server.preload(modules), set(servers)))

@@ -1,7 +1,7 @@
 """`refshard compare` on a script: launching its runs, and choosing which further ones a verdict needs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 from refshard.training.comparison import Comparison
@@ -24,6 +24,8 @@ def compare_script(
     reference_args: Sequence[str] | None = None,
     reference_nproc: int = 1,
     reference_script: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    reference_env: Mapping[str, str] | None = None,
     same_data: bool = True,
     precision: str = "both",
     hints: HintsLike = None,
@@ -43,16 +45,18 @@ def compare_script(
     own samples differ. `precision` is "wide", "native" or "both", and `strict` makes findings of warnings. What the
     script prints on the ranks goes to `output`, and a line every few seconds to `progress`, if given. No run changes
     the user's files: what each writes is thrown away, or saved with its record in the new folder `keep`.
+    Both runs get the environment variables in `env`, and the reference those in `reference_env` over them.
     """
-    candidate = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device)
+    candidate = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device, env=env or {})
     reference = Job(
         os.fspath(reference_script or script),
         tuple(args if reference_args is None else reference_args),
         reference_nproc,
         module=module and not (reference_script and os.path.isfile(reference_script)),
         device=device,
+        env={**candidate.env, **(reference_env or {})},
     )
-    is_one_program = (reference.script, reference.args) == (candidate.script, candidate.args)
+    is_one_program = all(getattr(reference, part) == getattr(candidate, part) for part in ("script", "args", "env"))
     request = Request(candidate, reference, is_one_program, steps, same_data, precision, read_hints(hints), strict)
     with Workspace(keep) as workspace:
         return compare_jobs(Launcher(workspace, timeout, Progress(progress)), request, output)
