@@ -81,9 +81,9 @@ class Trial:
         if not target.exists():
             target.parent.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=target.parent) as unfinished:
-                options = ["--quiet", "--no-deps", "--no-compile", "--target", f"{unfinished}/package"]
-                subprocess.run([python, "-m", "pip", "install", *options, pin], check=True)
-                Path(unfinished, "package").rename(target)
+                options = ["--quiet", "--no-deps", "--no-compile", "--ignore-requires-python"]
+                subprocess.run([python, "-m", "pip", "install", *options, f"--target={unfinished}/x", pin], check=True)
+                Path(unfinished, "x").rename(target)
         return target
 
     def _environment(self, packages: list[Path]) -> dict[str, str]:
