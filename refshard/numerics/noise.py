@@ -29,7 +29,7 @@ def inner(first: Array, second: Array) -> float:
         for at in range(0, first.size, _BLOCK):
             ours, theirs = first[at : at + _BLOCK], second[at : at + _BLOCK]
             part = float(np.vdot(ours, theirs).real)
-            if not _SAFE_SQUARES[0] < abs(part) < _SAFE_SQUARES[1]:
+            if not _SAFE_SQUARES[0] < abs(part) < _SAFE_SQUARES[1] and (part or ours.any()):
                 part = float(np.vdot(ours.astype(np.result_type(ours, np.float64)), theirs).real)
             total += part
     return total

@@ -20,6 +20,8 @@ from refshard.training.records.schema import (
     tensor_file,
 )
 
+WRITTEN_AT_ONCE = 2**21
+"""The bytes from which an array is on disk as soon as it is stored."""
 _FILE_BYTES = 2**25
 # Opening a file costs a look at each of its tensors.
 _FILE_TENSORS = 256
@@ -37,12 +39,13 @@ class RankWriter:
         self._pending_bytes = 0
 
     def store(self, array: Array, sharding: Sharding | None = None) -> Stored:
-        """Take an array that nothing else will change."""
+        """Take an array that nothing else will change, unless it is large enough to be written at once."""
         key = str(len(self._pending))
         stored = Stored(self.step, self._file, key, array.shape, array.dtype.name, sharding)
         self._pending[key] = _as_written(array)
         self._pending_bytes += array.nbytes
-        if self._pending_bytes >= _FILE_BYTES or len(self._pending) >= _FILE_TENSORS:
+        is_full = self._pending_bytes >= _FILE_BYTES or len(self._pending) >= _FILE_TENSORS
+        if is_full or array.nbytes >= WRITTEN_AT_ONCE:
             self._flush()
         return stored
 

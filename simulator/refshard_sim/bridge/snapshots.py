@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import pickle
 import zlib
 from functools import lru_cache
@@ -27,6 +28,7 @@ DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, n
 ASYNC_TENSOR = private("_functional_collectives:AsyncCollectiveTensor")
 _MOST_FORMS = 4096
 _BULK_BYTES = 2**15
+_SUMMED_BYTES, _ROW_BYTES = 2**20, 2**12
 
 
 class Form(NamedTuple):
@@ -69,7 +71,7 @@ class Snapshot(NamedTuple):
     form: Form
     shape: tuple[int, ...]
     dtype: str
-    data: bytes | bytearray = b""
+    data: bytes | bytearray | memoryview = b""
     gap: str | None = None
 
 
@@ -82,8 +84,11 @@ def layout_for(form: Form) -> Layout:
     return Layout(form.shape, mesh, form.placements)
 
 
-def take_snapshot(tensor: torch.Tensor, gap: str | None = None) -> Snapshot:
-    """Copy a plain tensor, or a DTensor's shard. With a `gap`, the values are left out. This dispatches no op."""
+def take_snapshot(tensor: torch.Tensor, gap: str | None = None, borrow_from: float = math.inf) -> Snapshot:
+    """Copy a plain tensor, or a DTensor's shard. With a `gap`, the values are left out. This dispatches no op.
+
+    One of `borrow_from` bytes or more may come as a view of the tensor's own memory.
+    """
     local = _local_of(tensor)
     if type(local) is ASYNC_TENSOR:
         local = call_torch(local.trigger_wait) if gap is None else local.elem
@@ -96,8 +101,9 @@ def take_snapshot(tensor: torch.Tensor, gap: str | None = None) -> Snapshot:
         masked = _masked(local, tensor.placements)
         if masked is None:
             return Snapshot(form, shape, dtype, b"", "a masked Partial whose mask is gone")
-        local = masked
-    return Snapshot(form, shape, dtype, _raw_bytes(local))
+        return Snapshot(form, shape, dtype, _raw_bytes(masked))
+    is_borrowed = local.nbytes >= borrow_from and _is_one_block(local)
+    return Snapshot(form, shape, dtype, _borrowed(local) if is_borrowed else _raw_bytes(local))
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
@@ -106,9 +112,13 @@ def checksum(tensor: torch.Tensor) -> int | None:
         local = _local_of(tensor)
         if _why_unreadable(local):
             return None
-        if local.is_cpu and local.is_contiguous() and local.numel():
-            return zlib.crc32(_view_memory(local.data_ptr(), local.nbytes, _READ_ONLY))
-        return zlib.crc32(_raw_bytes(local))
+        data = _memory_of(local) if _is_one_block(local) and local.numel() else _raw_bytes(local)
+    if len(data) < _SUMMED_BYTES:
+        return zlib.crc32(data)
+    # Sums of rows of words are several times as quick, and miss only a shuffle within a row.
+    whole = len(data) - len(data) % _ROW_BYTES
+    sums = np.frombuffer(data, np.uint64, whole // 8).reshape(-1, _ROW_BYTES // 8).sum(1)
+    return zlib.crc32(data[whole:], zlib.crc32(sums.data))
 
 
 def _local_of(tensor: torch.Tensor) -> Any:
@@ -131,13 +141,29 @@ def _why_unreadable(local: torch.Tensor) -> str | None:
     return None
 
 
+def _is_one_block(local: torch.Tensor) -> bool:
+    return bool(local.is_cpu and local.is_contiguous() and not (local.is_conj() or local.is_neg()))
+
+
+def _memory_of(local: torch.Tensor) -> memoryview:
+    memory: memoryview = _view_memory(local.data_ptr(), local.nbytes, _READ_ONLY)
+    return memory
+
+
+def _borrowed(local: torch.Tensor) -> memoryview:
+    """Its memory, which keeps it alive."""
+    block: Any = (ctypes.c_ubyte * local.nbytes).from_address(local.data_ptr())
+    block.owner = local
+    return memoryview(block).toreadonly()
+
+
 def _raw_bytes(local: torch.Tensor) -> bytearray:
-    if not (local.is_cpu and local.is_contiguous()) or local.is_conj() or local.is_neg():
+    if not _is_one_block(local):
         with torch._C._DisableTorchDispatch(), torch.no_grad():
             local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
     size = local.nbytes
     container = _Bulk if size > _BULK_BYTES else bytearray
-    return container(_view_memory(local.data_ptr(), size, _READ_ONLY)) if size else bytearray()
+    return container(_memory_of(local)) if size else bytearray()
 
 
 class _Bulk(bytearray):

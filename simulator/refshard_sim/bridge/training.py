@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -150,10 +151,13 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
 
 
-def copy_out(tensor: torch.Tensor) -> tuple[Array, Sharding | None]:
-    """This rank's values, and how they are sharded if the tensor is a DTensor."""
+def copy_out(tensor: torch.Tensor, borrow_from: float = math.inf) -> tuple[Array, Sharding | None]:
+    """This rank's values, and how they are sharded if the tensor is a DTensor.
+
+    Those of `borrow_from` bytes or more may be a view, which holds only while the tensor stays as it is.
+    """
     with torch._C.DisableTorchFunction():
-        snapshot = take_snapshot(tensor.to_dense() if tensor.is_sparse else tensor)
+        snapshot = take_snapshot(tensor.to_dense()) if tensor.is_sparse else take_snapshot(tensor, None, borrow_from)
     form = snapshot.form
     if snapshot.gap or form.norm:
         raise UnsupportedError(f"it is {snapshot.gap or 'a partial norm'}")

@@ -79,8 +79,11 @@ class JitterMode(EagerMode):
         least = 0.0 if self.is_in_optimizer else self._jitter.least_roundoff
         return jitter_amplitude(max(torch.finfo(tensor.dtype).eps / 2, least))
 
+    def _window(self, table: torch.Tensor) -> torch.Tensor:
+        return table[self._offsets.randrange(_TABLE_SIZE) :][:_TABLE_SIZE]
+
     def _drawn(self, table: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        window = table[self._offsets.randrange(_TABLE_SIZE) :][:_TABLE_SIZE]
+        window = self._window(table)
         if like.numel() > _TABLE_SIZE:
             window = window.repeat(-(-like.numel() // _TABLE_SIZE))
         return window[: like.numel()].view(like.shape)
@@ -94,6 +97,11 @@ class JitterMode(EagerMode):
             self._factors[key] = (1 + key[2] * self._table).to(
                 tensor.device, torch.promote_types(tensor.dtype, torch.float32)
             )
+        if exact is None and tensor.numel() > _TABLE_SIZE and tensor.is_contiguous():
+            window = self._window(self._factors[key])
+            for stretch in tensor.view(-1).split(_TABLE_SIZE):
+                stretch.mul_(window[: len(stretch)])
+            return
         factors = self._drawn(self._factors[key], tensor)
         if exact is None and tensor.numel() < _SMALL:
             # A count is exact in any order, and the script may use it as an index.

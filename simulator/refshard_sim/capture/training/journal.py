@@ -59,7 +59,7 @@ class Journal:
         self.writer = RankWriter(recording.folder, self.rank)
         self.writer.step = START + 1
         leader = Leader(recording.following, self.rank) if recording.following else None
-        self.weights = Weights(self.writer, leader, is_read_twice=recording.may_be_killed)
+        self.weights = Weights(self.writer, leader, recording.only, is_read_twice=recording.may_be_killed)
         self.optimizers = Optimizers(self.writer, self.weights, leader)
         self.data = Data(recording.following.feed if recording.following else None)
         self.jitter = recording.jitter and JitterMode(recording.jitter)

@@ -12,7 +12,7 @@ from refshard.errors import RefshardError
 from refshard.numerics.noise import working
 from refshard.training.following import Leader
 from refshard.training.records.schema import OptimizerState, Step, Stored, Update, sample_stride
-from refshard.training.records.writer import RankWriter
+from refshard.training.records.writer import WRITTEN_AT_ONCE, RankWriter
 from refshard_sim.bridge.training import copy_in, copy_out, local_of, out_of_sight
 from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.modules import caller
@@ -79,7 +79,8 @@ class Optimizers:
                 settings[id(group)] = {key: _format_setting(group[key]) for key in _SETTINGS if key in group}
             gradients = step.updates[slot.name].gradients if slot.name in step.updates else ()
             try:
-                if not update.is_skipped and (gradient := _gradient_of(tensor)) is not None:
+                is_wanted = self._weights.is_wanted(slot) and not update.is_skipped
+                if is_wanted and (gradient := _gradient_of(tensor)) is not None:
                     gradients += (self._record_gradient(slot, link, gradient, 1 if scale is None else float(scale)),)
             except RefshardError as error:
                 step.unrecorded[slot.name] = f"its gradient cannot be copied, as {error}"
@@ -90,7 +91,7 @@ class Optimizers:
 
     def _record_gradient(self, slot: Slot, link: Link, gradient: torch.Tensor, scale: float) -> Stored:
         gradient = _part_for(link, gradient)
-        array, sharding = copy_out(gradient)
+        array, sharding = copy_out(gradient, borrow_from=WRITTEN_AT_ONCE)
         if scale != 1:
             array = working(array) / scale
         stored = self._writer.store(array, sharding or slot.stretch(link))

@@ -41,5 +41,7 @@ class Recording:
     traces_inputs: bool = False
     is_wide: bool = False
     """Whether the script's bfloat16 and float16 are to be float32."""
+    only: frozenset[str] | None = None
+    """The tensors whose values are wanted, if not all are."""
     may_be_killed: bool = False
     """Whether to write a step as soon as it looks whole, and not only once the next begins."""

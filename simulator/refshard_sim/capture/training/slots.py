@@ -10,6 +10,7 @@ from torch import nn
 
 from refshard.dtypes import Array
 from refshard.training.records.schema import Declared, Sharding
+from refshard.training.records.writer import WRITTEN_AT_ONCE
 from refshard_sim.bridge.training import copy_out, flat_pieces, is_persistent, sharded_parameters
 from refshard_sim.capture.training.modules import join
 
@@ -46,10 +47,11 @@ class Slot:
         return self.owner is None and not self.links
 
     def read(self) -> tuple[Array, Sharding | None] | None:
+        """To be stored before the tensor changes."""
         tensor = self.tensor()
         if tensor is None:
             return None
-        array, sharding = copy_out(tensor)
+        array, sharding = copy_out(tensor, borrow_from=WRITTEN_AT_ONCE)
         return array, self.sharding or sharding
 
     def stretch(self, link: Link) -> Sharding | None:

@@ -34,8 +34,10 @@ def tensors_of(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Ten
 class Weights:
     """The tensors that a rank trains, and those that it keeps beside them."""
 
-    def __init__(self, writer: RankWriter, leader: Leader | None, is_read_twice: bool) -> None:
-        self._writer, self._leader, self._is_read_twice = writer, leader, is_read_twice
+    def __init__(
+        self, writer: RankWriter, leader: Leader | None, only: frozenset[str] | None, is_read_twice: bool
+    ) -> None:
+        self._writer, self._leader, self._only, self._is_read_twice = writer, leader, only, is_read_twice
         self.models = Models()
         self.slots: dict[str, Slot] = {}
         self._linked: dict[int, list[tuple[Slot, Link]]] = {}
@@ -104,6 +106,9 @@ class Weights:
             if (declared.is_optimized, declared.is_spare, declared.needs_gradient) != (is_optimized, is_spare, needs):
                 slot.declared = replace(declared, is_optimized=is_optimized, is_spare=is_spare, needs_gradient=needs)
 
+    def is_wanted(self, slot: Slot) -> bool:
+        return self._only is None or slot.name in self._only
+
     def linked_to(self, tensor: torch.Tensor) -> list[tuple[Slot, Link]]:
         """The parameters that an optimizer's tensor stands for."""
         return self._linked.get(id(tensor), [])
@@ -144,7 +149,7 @@ class Weights:
     def _record(self, slots: Sequence[Slot], step: Step, number: int) -> bool:
         """Returns whether any tensor was overwritten."""
         has_changed = False
-        for slot in slots:
+        for slot in filter(self.is_wanted, slots):
             try:
                 found = slot.read()
             except RefshardError as error:

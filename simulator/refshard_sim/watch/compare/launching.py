@@ -33,6 +33,7 @@ class RunSpec:
     following: Following | None = None
     jitter: Jitter | None = None
     keeps_dropout: bool = False
+    only: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Launcher:
             traces_origins=spec.jitter is None and not spec.keeps_dropout,
             traces_inputs=not spec.keeps_dropout,
             is_wide=self.is_wide,
+            only=spec.only,
         )
         preload = (WRAPPERS, *spec.job.preload)
         job = replace(spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=recording, preload=preload)

@@ -20,11 +20,12 @@ from refshard.training.deciding.verdict import Verdict, could_be_ties
 from refshard.training.feeding import Feed
 from refshard.training.following import Following
 from refshard.training.matching.hints import Hint, Hints, pattern_for
-from refshard.training.matching.matcher import match
+from refshard.training.matching.matcher import Matching, match
 from refshard.training.measuring.samples import data_of
+from refshard.training.pieces import copies
 from refshard.training.pipeline import judge, judge_repeated
 from refshard.training.records.reader import Ending, Record
-from refshard.training.records.schema import Given
+from refshard.training.records.schema import START, Given
 from refshard.training.runs import MAX_STEPS, Runs, roundoff_of
 from refshard.training.start.check import Start, check_start
 from refshard_sim.capture.training.settings import Fact, Jitter
@@ -141,7 +142,7 @@ class Planner:
             plan.steps,
             _following(plan),
             (jittered_record,),
-            with_dropout=self.dropout_record() if is_whole else None,
+            with_dropout=self._dropout_record(plan.start.matching) if is_whole else None,
             fed_one_rank=plan.fed_one_rank,
             is_one_program=self._request.is_one_program,
             reference_failure=reference.failure
@@ -202,11 +203,12 @@ class Planner:
         for record in self._views.keys() & {runs.reference, runs.repeated, *runs.jittered, *runs.tipped}:
             self._launcher.workspace.discard(self._views.pop(record))
 
-    def dropout_record(self) -> Record | None:
+    def _dropout_record(self, matching: Matching) -> Record | None:
         has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
         if self._with_dropout is None and has_dropout:
             steps = 1 if self._is_large else min(_DROPOUT_STEPS, self._steps)
-            spec = RunSpec("candidate-with-dropout", self._request.candidate, steps, keeps_dropout=True)
+            only = _replicated(matching)
+            spec = RunSpec("candidate-with-dropout", self._request.candidate, steps, keeps_dropout=True, only=only)
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None
 
@@ -222,6 +224,12 @@ class Planner:
         goes_on = self._candidate.ending is Ending.COMPLETE and self._candidate.headers[0].final_step is None
         if goes_on and self._request.steps is None and not (verdict.is_fail or verdict.obstacle):
             yield f"The script goes on after step {verdict.step}. To see what first acts later, raise --steps."
+
+
+def _replicated(matching: Matching) -> frozenset[str]:
+    """The names of the tensors of which several ranks hold the same elements."""
+    wholes = (whole for whole in matching.wholes if any(others for _, *others in copies(whole.candidate.values(START))))
+    return frozenset(part.held.name for whole in wholes for part in whole.candidate)
 
 
 def _following(plan: Plan) -> Following:
