@@ -172,12 +172,17 @@ class Batch:
 
     loader: int
     tensors: dict[str, Stored]
+    indices: tuple[int, ...] = ()
+    """Those of its samples, if it is more than their tensors stacked."""
+    contents: str = ""
+    """With those, a hash of its arrays, numbers and texts."""
 
 
 class Kind:
     """How an input is made."""
 
-    DRAWN, PERMUTED = DRAWS = "drawn", "permuted"
+    DRAWN, PERMUTED, SAMPLED = DRAWS = "drawn", "permuted", "sampled"
+    """What is sampled is drawn by a model's own probabilities, with gradients off."""
     PICKED = "picked"
     """Cut from other data, or put together from it."""
     IMPORTED = "imported"
@@ -216,6 +221,10 @@ class Occasion:
     """Among all the calls at this site."""
     is_early: bool
     """Whether training has yet to begin."""
+    rollout: int = 0
+    """For sampled tokens: which of this site's rollouts since `after`. A training call or a new batch ends one."""
+    position: int = 0
+    """Among the draws of that rollout."""
 
     @property
     def is_drawn(self) -> bool:
@@ -233,6 +242,8 @@ class Input:
     occasion: Occasion
     value: Stored
     given: str
+    chances: Stored | None = None
+    """For sampled tokens, the probability that this run's model gave each."""
 
 
 @dataclass(frozen=True)
@@ -265,6 +276,8 @@ class Step:
     calls: list[Call] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)
+    choices: list[Stored] = field(default_factory=list)
+    """What routers chose from. Each row has a few features of a token, and then its scores."""
     divisors: dict[str, Divisor] = field(default_factory=dict)
     """The first at each site."""
     is_feed_guessed: bool = False
