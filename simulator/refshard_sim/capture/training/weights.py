@@ -55,7 +55,8 @@ class Weights:
         """Find the tensors of a module's model, of some optimizers, and of spare models. Returns those that are new."""
         optimized = [tensor for optimizer in optimizers for _, tensor in tensors_of(optimizer)]
         optimized = [tensor for tensor in optimized if id(tensor) not in self._optimized]
-        self.models.find(called, optimized)
+        behind = [parameter for adapter in ADAPTERS for parameter in adapter.parameters_behind(optimized)]
+        self.models.find(called, [*optimized, *behind])
         new = self._new_slots()
         known = {id(link.tensor) for slot in self.slots.values() for link in slot.links}
         optimized = [tensor for tensor in optimized if has_values(tensor)]

@@ -17,6 +17,10 @@ class Adapter:
     def describe(self, slots: Sequence[Slot], modules: Sequence[tuple[str, nn.Module]]) -> None:
         """Complete new slots: their names in the whole model, their regions, and where their values are."""
 
+    def parameters_behind(self, masters: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
+        """Those that an optimizer's own tensors stand for. They lead to models that have yet to be called."""
+        return ()
+
     def link(self, masters: Sequence[torch.Tensor], slots: Sequence[Slot]) -> Iterable[torch.Tensor]:
         """Link an optimizer's own tensors to the parameters that they stand for. Returns those that it knew."""
         return ()
