@@ -14,14 +14,14 @@ from refshard.numerics.noise import distance, working
 from refshard.training.feeding import Feed
 from refshard.training.matching.matcher import Matching
 from refshard.training.matching.wholes import Part, Whole
-from refshard.training.pieces import Piece, assemble, copies, declared_region, layout_of
+from refshard.training.pieces import Piece, assemble, copies, declared_region, is_covered, layout_of
 from refshard.training.records.schema import START, Stored
 from refshard.training.regions import Region
 
 
 def nearest_reduction(pieces: Sequence[Piece], expected: Array) -> Array:
     """The gradient that the candidate's optimizer uses. Some optimizers average or sum the ranks' copies themselves."""
-    whole = expected.copy()
+    whole = np.empty_like(expected, order="C") if is_covered(pieces) else expected.copy()
     for first, *others in reversed(copies(pieces)):
         values = total = first.load()
         is_alike = True

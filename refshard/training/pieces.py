@@ -16,7 +16,7 @@ from refshard.numerics.noise import working
 from refshard.text import format_shape
 from refshard.training.records.reader import MAX_ELEMENTS, Record
 from refshard.training.records.schema import Sharding, Stored
-from refshard.training.regions import Region, compact
+from refshard.training.regions import Region, compact, covers
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,13 +120,18 @@ def assemble(pieces: Sequence[Piece], fill: Array | None = None) -> Array:
     """The whole tensor, from the first copy of each piece. Elements in no piece come from `fill`, or are zero."""
     if pieces[0].region.is_everything:
         return pieces[0].load()
-    whole = None if fill is None else fill.copy()
+    whole = None if fill is None else np.empty_like(fill, order="C") if is_covered(pieces) else fill.copy()
     for first, *_ in reversed(copies(pieces)):
         values = first.load()
         whole = np.zeros(first.region.shape, values.dtype) if whole is None else whole
         first.region.put(whole, values)
     assert whole is not None
     return whole
+
+
+def is_covered(pieces: Sequence[Piece]) -> bool:
+    """Whether they have every element between them."""
+    return bool(pieces) and covers(pieces[0].region.shape, [piece.region for piece in pieces])
 
 
 def ranks_of(pieces: Iterable[Piece]) -> tuple[int, ...]:

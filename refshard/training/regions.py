@@ -115,3 +115,8 @@ def covered(shape: Sequence[int], regions: Sequence[Region]) -> Array:
     for region in {region.key: region for region in regions}.values():
         region.put(mask, True)
     return mask
+
+
+def covers(shape: Sequence[int], regions: Sequence[Region]) -> bool:
+    """Whether every element is in some region."""
+    return any(region.is_everything for region in regions) or bool(covered(shape, regions).all())

@@ -1,7 +1,7 @@
 """One tensor in both runs: how far apart they are, piece by piece, and how far rounding moves it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from refshard.numerics.rounding import smallest_step, unit_roundoff
 from refshard.training.following import nearest_reduction
 from refshard.training.matching.wholes import Parts, Whole
 from refshard.training.measuring.exact import Mismatch, absent_gradient, lost_update, other_counts, other_settings
-from refshard.training.pieces import Piece, assemble, copies, ranks_of
+from refshard.training.pieces import Piece, assemble, copies, is_covered, ranks_of
 from refshard.training.records.schema import START
 from refshard.training.regions import covered
 from refshard.training.runs import Runs
@@ -141,19 +141,16 @@ class Tensor:
         if kind != "parameter":
             return Sides(expected, pieces)
         earlier = self.whole.candidate.values(step - 1)
-        is_enough = self._runs.is_followed and self._covers(earlier)
+        is_enough = self._runs.is_followed and is_covered(earlier)
         previous = None if is_enough else self._whole(self.reference, kind, step - 1, "")
         before = assemble(earlier, previous) if earlier else None
         start = before if self._runs.is_followed else previous
         with np.errstate(invalid="ignore"):
             return None if start is None or before is None else Sides(np.asarray(expected - start), pieces, before)
 
-    def _covers(self, pieces: Sequence[Piece]) -> bool:
-        return bool(covered(self.whole.shape, [piece.region for piece in pieces]).all())
-
     def _whole(self, parts: Parts, kind: str, step: int, key: str) -> Array | None:
         pieces = _pieces(parts, kind, step, key)
-        is_enough = pieces and (kind == "gradient" or self._covers(pieces))
+        is_enough = pieces and (kind == "gradient" or is_covered(pieces))
         return assemble(pieces) if is_enough else None
 
     def gaps(self, last_step: int) -> Iterator[Gap]:
@@ -274,7 +271,7 @@ class Tensor:
         )
 
     def _lacking(self, sides: Sides) -> tuple[PieceGap, ...]:
-        if self._covers(sides.pieces):
+        if is_covered(sides.pieces):
             return ()
         lacking = ~covered(self.whole.shape, [piece.region for piece in sides.pieces])
         size, holders = magnitude(sides.expected[lacking]), ranks_of(self.whole.candidate.values(START))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from torch.utils.data import dataloader
 from refshard.dtypes import Array, as_dtype
 from refshard.errors import UnsupportedError
 from refshard.training.records.schema import Sharding
+from refshard.training.records.writer import WRITTEN_AT_ONCE
 from refshard_sim.bridge.private import private
 from refshard_sim.bridge.snapshots import take_snapshot, view_as_torch
 
@@ -151,17 +151,19 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
 
 
-def copy_out(tensor: torch.Tensor, borrow_from: float = math.inf) -> tuple[Array, Sharding | None]:
+def copy_out(tensor: torch.Tensor, may_borrow: bool = False) -> tuple[Array, Sharding | None]:
     """This rank's values, and how they are sharded if the tensor is a DTensor.
 
-    Those of `borrow_from` bytes or more may be a view, which holds only while the tensor stays as it is.
+    With `may_borrow`, values that a record writes at once come as a view, which holds until the tensor changes.
     """
     with torch._C.DisableTorchFunction():
-        snapshot = take_snapshot(tensor.to_dense()) if tensor.is_sparse else take_snapshot(tensor, None, borrow_from)
+        snapshot = take_snapshot(tensor.to_dense() if tensor.is_sparse else tensor, borrow_from=WRITTEN_AT_ONCE)
     form = snapshot.form
     if snapshot.gap or form.norm:
         raise UnsupportedError(f"it is {snapshot.gap or 'a partial norm'}")
     array = np.frombuffer(snapshot.data, as_dtype(snapshot.dtype)).reshape(snapshot.shape)
+    if isinstance(snapshot.data, memoryview) and not may_borrow:
+        array = array.copy()
     return array, Sharding(form.shape, form.ranks, form.mesh_shape, form.placements) if form.ranks else None
 
 

@@ -131,9 +131,17 @@ def _in_double(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not all(_is_plain_float(each) and each.dtype == torch.float32 for each in tensors):
         return None
     if isinstance(args[0], tuple | list):
-        return [op([each.double()], *args[1:], **kwargs)[0].float() for each in tensors]
+        return [_norm_in_double(op, tensor, args[1:], kwargs) for tensor in tensors]
     wide = [each.double() if _is_plain_float(each) else each for each in args] if args[0].numel() > _LONG else None
     return None if wide is None else op(*wide, **kwargs).float()
+
+
+def _norm_in_double(op: Any, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    """A large tensor goes a stretch at a time, since the 2-norm of their norms is its own."""
+    is_long = tensor.numel() > _TABLE_SIZE and tensor.is_contiguous() and next(iter(args), kwargs.get("ord", 2)) == 2
+    if is_long:
+        tensor = torch.stack([op([stretch.double()])[0] for stretch in tensor.view(-1).split(_TABLE_SIZE)])
+    return op([tensor.double()], *args, **kwargs)[0].float()
 
 
 def _is_plain_float(value: Any) -> bool:

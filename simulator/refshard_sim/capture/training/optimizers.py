@@ -12,7 +12,7 @@ from refshard.errors import RefshardError
 from refshard.numerics.noise import working
 from refshard.training.following import Leader
 from refshard.training.records.schema import OptimizerState, Step, Stored, Update, sample_stride
-from refshard.training.records.writer import WRITTEN_AT_ONCE, RankWriter
+from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.training import copy_in, copy_out, local_of, out_of_sight
 from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.modules import caller
@@ -91,7 +91,7 @@ class Optimizers:
 
     def _record_gradient(self, slot: Slot, link: Link, gradient: torch.Tensor, scale: float) -> Stored:
         gradient = _part_for(link, gradient)
-        array, sharding = copy_out(gradient, borrow_from=WRITTEN_AT_ONCE)
+        array, sharding = copy_out(gradient, may_borrow=True)
         if scale != 1:
             array = working(array) / scale
         stored = self._writer.store(array, sharding or slot.stretch(link))

@@ -10,7 +10,6 @@ from torch import nn
 
 from refshard.dtypes import Array
 from refshard.training.records.schema import Declared, Sharding
-from refshard.training.records.writer import WRITTEN_AT_ONCE
 from refshard_sim.bridge.training import copy_out, flat_pieces, is_persistent, sharded_parameters
 from refshard_sim.capture.training.modules import join
 
@@ -51,7 +50,7 @@ class Slot:
         tensor = self.tensor()
         if tensor is None:
             return None
-        array, sharding = copy_out(tensor, borrow_from=WRITTEN_AT_ONCE)
+        array, sharding = copy_out(tensor, may_borrow=True)
         return array, self.sharding or sharding
 
     def stretch(self, link: Link) -> Sharding | None:

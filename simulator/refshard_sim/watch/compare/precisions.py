@@ -1,12 +1,16 @@
 """One report from two precisions. Float32 shows the algebra sharply, and the script's own shows what it loses."""
 
+import contextlib
+import os
+import threading
 from dataclasses import replace
 from typing import TextIO
 
+from refshard.errors import UnavailableError
 from refshard.training.comparison import Caution, Comparison
 from refshard.training.wording import format_share
 from refshard_sim.capture.training.settings import Fact
-from refshard_sim.ranks.script import warm_up
+from refshard_sim.ranks.script import Job, warm_up
 from refshard_sim.watch.compare.launching import Launcher
 from refshard_sim.watch.compare.one_precision import Result, compare_once
 from refshard_sim.watch.compare.planner import ReferenceFailsError
@@ -16,7 +20,7 @@ _WIDENED = "The script ran with its 16-bit floats widened to float32, so that th
 
 
 def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = None) -> Comparison:
-    warm_up(max(request.candidate.nproc, request.reference.nproc))
+    threading.Thread(target=_warm_up_in_turn, args=(request.reference, request.candidate), daemon=True).start()
     if request.precision == "both":
         comparison = _in_both(launcher, request, output)
     else:
@@ -25,6 +29,17 @@ def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = N
         if launcher.has_seen(Fact.WIDENED):
             comparison = _with_note(comparison, f"{_WIDENED} It did not run in its own precision.")
     return comparison.strictly() if request.strict else comparison
+
+
+def _warm_up_in_turn(*jobs: Job) -> None:
+    """No more fork servers import torch at once than there are cores, so that the first run can soon begin."""
+    cores = os.cpu_count() or 1
+    with contextlib.suppress(UnavailableError):  # The run that needs a lost server starts it again, or says why not.
+        for job in jobs:
+            for count in range(min(cores, job.nproc), job.nproc + 1):
+                servers = warm_up(count, job.env)
+                if count >= cores:
+                    servers[-1].preload([])
 
 
 def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
