@@ -90,6 +90,10 @@ def is_lazy_module(module: nn.Module) -> bool:
     return "_initialize_hook" in vars(module)
 
 
+def is_loss(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.loss._Loss)
+
+
 class EagerMode(TorchDispatchMode):
     """For a run in which nothing is compiled, and so no op need pay for being hidden from Dynamo."""
 

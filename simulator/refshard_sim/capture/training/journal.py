@@ -170,6 +170,7 @@ class Journal:
         is_whole = self.weights.is_updated_in_place(self.step) and not (self._late or touched)
         is_over = self._has_every_step and (is_whole or is_stuck or not self.stepped)
         self.writer.step, self._previous, self.step, self.stepped = self.number + 1, self.step, Step(), []
+        self.optimizers.begin_step()
         self.activations = Activations(self.writer, self.step, self.guard)
         if is_over:
             self._complete()
@@ -212,7 +213,7 @@ class Journal:
         number, step = self.number, self.step
         self.weights.update_roles()
         self.weights.record(list(self.weights.slots.values()), step, number)
-        self.optimizers.record_states(self.stepped, step)
+        self.optimizers.record_states(step)
         step.groups = process_groups(self.meshes) if number == START + 1 else {}
         for dtype in self.jitter.dtypes if self.jitter else ():
             self.note_type(dtype)

@@ -15,7 +15,7 @@ from refshard.dtypes import Array
 from refshard_sim.bridge.snapshots import view_as_numpy
 from refshard_sim.bridge.training import local_of
 from refshard_sim.capture.training.adapters import ADAPTERS
-from refshard_sim.capture.training.slots import Link, Slot
+from refshard_sim.capture.training.slots import Link, Slot, link_by_address, trained_parameters
 
 _MOST_ANCHORS = 4096
 
@@ -34,9 +34,8 @@ def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list
     for adapter in ADAPTERS:
         linked = set(map(id, adapter.link(tensors, slots)))
         tensors = [tensor for tensor in tensors if id(tensor) not in linked]
-    trained = [(slot, tensor) for slot in slots if (tensor := slot.tensor()) is not None and tensor.requires_grad]
-    trained = [(slot, tensor) for slot, tensor in trained if slot.declared.kind == "parameter"]
-    copies = [tensor for tensor in tensors if not _link_view(tensor, trained)]
+    trained = trained_parameters(slots)
+    copies = [tensor for tensor in tensors if not link_by_address(tensor, slots)]
     if not copies or not trained:
         return copies
     tracer, loose = _Tracer([_flat(local_of(tensor)) for _, tensor in trained]), []
@@ -67,20 +66,6 @@ def _link_near_copy(tensor: torch.Tensor, trained: Sequence[tuple[Slot, torch.Te
 
 def _flat(local: torch.Tensor) -> Array:
     return view_as_numpy(local.cpu().reshape(-1).to(torch.promote_types(local.dtype, torch.float32)))
-
-
-def _link_view(tensor: torch.Tensor, trained: Sequence[tuple[Slot, torch.Tensor]]) -> bool:
-    ours, is_linked = local_of(tensor), False
-    for slot, parameter in trained:
-        theirs = local_of(parameter)
-        if theirs.dtype == ours.dtype and theirs.is_contiguous() and ours.is_contiguous():
-            shift = (theirs.data_ptr() - ours.data_ptr()) // ours.itemsize
-            first, past = max(0, shift), min(ours.numel(), shift + theirs.numel())
-            if first < past:
-                is_whole = not shift and ours.shape == theirs.shape
-                slot.links.append(Link(tensor, None if is_whole else slice(first, past), first - shift))
-                is_linked = True
-    return is_linked
 
 
 class _Tracer:

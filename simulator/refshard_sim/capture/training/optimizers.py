@@ -1,7 +1,7 @@
 """Recording what optimizers receive and keep, and replacing their gradients with those of the run that is followed."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,16 @@ class Optimizers:
         self._writer, self._weights, self._leader = writer, weights, leader
         self._own_gradients: dict[str, torch.Tensor] = {}
         self._hooks: dict[str, Any] = {}
+        self._stepped: dict[tuple[int, int], tuple[Optimizer, torch.Tensor]] = {}
+        """What has had its turn in the open step. An optimizer may be given its tensors a few at a time."""
+
+    def begin_step(self) -> None:
+        self._stepped = {}
+
+    def has_new_tensors(self, optimizer: Optimizer) -> bool:
+        """Whether it holds some, and has stepped none of them in the open step."""
+        keys = {(id(optimizer), id(tensor)) for _, tensor in tensors_of(optimizer)}
+        return bool(keys) and keys.isdisjoint(self._stepped)
 
     def watch(self) -> None:
         """Sample what autograd gives each parameter, before anything reduces it."""
@@ -65,14 +75,18 @@ class Optimizers:
         is_skipped = self._leader.is_skipped(names, self._writer.step) if self._leader else None
         return has_overflowed if is_skipped is None else is_skipped
 
-    def record_gradients(self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool) -> None:
+    def record_gradients(
+        self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool, factor: float
+    ) -> None:
+        """The optimizer will multiply them by `factor`."""
+        self._stepped |= {(id(optimizer), id(tensor)): (optimizer, tensor) for _, tensor in tensors_of(optimizer)}
         kind, rate = type(optimizer).__name__, _base_rate(optimizer)
         update = Update(caller(), {}, (), kind, is_custom(optimizer), has_overflowed, is_skipped, rate)
         with out_of_sight(ops=False):
-            self._record_updates(optimizer, step, update)
+            scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
+            self._record_updates(optimizer, step, update, (1 if scale is None else float(scale)) / (factor or 1))
 
-    def _record_updates(self, optimizer: Optimizer, step: Step, update: Update) -> None:
-        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
+    def _record_updates(self, optimizer: Optimizer, step: Step, update: Update, scale: float) -> None:
         settings: dict[int, dict[str, str]] = {}
         for group, tensor, slot, link in self._linked(optimizer):
             if id(group) not in settings:
@@ -81,7 +95,7 @@ class Optimizers:
             try:
                 is_wanted = self._weights.is_wanted(slot) and not update.is_skipped
                 if is_wanted and (gradient := _gradient_of(tensor)) is not None:
-                    gradients += (self._record_gradient(slot, link, gradient, 1 if scale is None else float(scale)),)
+                    gradients += (self._record_gradient(slot, link, gradient, scale),)
             except RefshardError as error:
                 step.unrecorded[slot.name] = f"its gradient cannot be copied, as {error}"
                 continue
@@ -102,12 +116,12 @@ class Optimizers:
         return stored
 
     @out_of_sight(ops=False)
-    def record_states(self, optimizers: Sequence[Optimizer], step: Step) -> None:
+    def record_states(self, step: Step) -> None:
         """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
         step.states = {}
-        size = sum(local_of(tensor).numel() for optimizer in optimizers for _, tensor in tensors_of(optimizer))
-        for optimizer in optimizers:
-            for _, tensor, slot, link in self._linked(optimizer):
+        size = sum(local_of(tensor).numel() for _, tensor in self._stepped.values())
+        for optimizer, tensor in self._stepped.values():
+            for slot, link in self._weights.linked_to(tensor):
                 kept = getattr(optimizer, "state", {}).get(tensor)
                 for key, value in kept.items() if isinstance(kept, dict) else ():
                     state = step.states.setdefault(slot.name, OptimizerState({}, {}))

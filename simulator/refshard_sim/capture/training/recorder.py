@@ -18,11 +18,13 @@ from refshard_sim.bridge.training import (
     is_in_backward,
     is_inferring_shapes,
     is_lazy_module,
+    is_loss,
     keep_mode,
     on_batch,
     on_module_call,
 )
 from refshard_sim.capture.training import randomness
+from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.channels.logged import record_logged
 from refshard_sim.capture.training.channels.masks import record_masks
 from refshard_sim.capture.training.channels.saved import record_saved
@@ -179,7 +181,7 @@ class Recorder:
     def _is_model(self, module: nn.Module) -> bool:
         """A loss or an activation function that is called by itself is none."""
         has_parameters = next(module.parameters(), None) is not None
-        return has_parameters or not (self._stepping.living or type(module).__name__.endswith("Loss"))
+        return has_parameters or not (self._stepping.living or any(map(is_loss, module.modules())))
 
     def _enter_model(self, module: nn.Module) -> str | None:
         """Begin a top-level call. It has no name if it is a dry run, or an evaluation between training steps."""
@@ -219,6 +221,8 @@ class Recorder:
 
     def _take_in(self, module: nn.Module | None) -> None:
         self._record_start(self._weights.take_in(module, self._stepping.innermost()))
+        for adapter in ADAPTERS:
+            adapter.watch_skips(self._stepping.decide_skip)
 
     def _record_start(self, new: Sequence[Slot]) -> None:
         if new:

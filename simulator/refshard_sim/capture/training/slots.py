@@ -10,7 +10,14 @@ from torch import nn
 
 from refshard.dtypes import Array
 from refshard.training.records.schema import Declared, Sharding
-from refshard_sim.bridge.training import copy_out, flat_pieces, is_persistent, sharded_parameters
+from refshard_sim.bridge.training import (
+    copy_out,
+    flat_pieces,
+    is_persistent,
+    local_of,
+    out_of_sight,
+    sharded_parameters,
+)
 from refshard_sim.capture.training.modules import join
 
 
@@ -60,6 +67,28 @@ class Slot:
         whole = self.sharding or Sharding(tuple(parameter.shape), span=(0, 0))
         start = whole.span[0] + link.start
         return replace(whole, span=(start, start + link.within.stop - link.within.start))
+
+
+def trained_parameters(slots: Sequence[Slot]) -> list[tuple[Slot, torch.Tensor]]:
+    found = ((slot, slot.tensor()) for slot in slots if slot.declared.kind == "parameter")
+    return [(slot, tensor) for slot, tensor in found if tensor is not None and tensor.requires_grad]
+
+
+def link_by_address(tensor: torch.Tensor, slots: Sequence[Slot], copy_of: torch.Tensor | None = None) -> bool:
+    """Link a tensor to the parameters that share memory with it, or with its original. Returns whether any do."""
+    is_linked, is_copy = False, copy_of is not None
+    with out_of_sight():
+        ours = local_of(tensor if copy_of is None else copy_of)
+        for slot, parameter in trained_parameters(slots):
+            theirs = local_of(parameter)
+            if theirs.dtype == ours.dtype and theirs.is_contiguous() and ours.is_contiguous():
+                shift = (theirs.data_ptr() - ours.data_ptr()) // ours.itemsize
+                first, past = max(0, shift), min(ours.numel(), shift + theirs.numel())
+                if first < past:
+                    is_whole = not shift and ours.shape == theirs.shape
+                    slot.links.append(Link(tensor, None if is_whole else slice(first, past), first - shift, is_copy))
+                    is_linked = True
+    return is_linked
 
 
 def has_values(tensor: torch.Tensor) -> bool:

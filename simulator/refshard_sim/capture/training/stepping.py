@@ -1,5 +1,6 @@
 """What is recorded as the script steps its optimizers, directly or through a gradient scaler."""
 
+import math
 import weakref
 import zlib
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from refshard.training.records.schema import START
 from refshard_sim.bridge.training import intercept, on_scaled_step
+from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.optimizers import has_no_gradient, is_wrapper
 from refshard_sim.capture.training.randomness import generator_state
@@ -25,13 +27,15 @@ class Stepping:
         self.living: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.current: Optimizer | None = None
         """The optimizer whose step is running."""
+        self._factor = 1.0
+        """What that one multiplies its gradients by."""
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._overflowed: set[int] = set()
         self._skipped: set[int] = set()
         """Fused optimizers that are about to be called, only to do nothing."""
 
     def install(self) -> None:
-        on_scaled_step(self._decide_skip)
+        on_scaled_step(self.decide_skip)
         intercept(Optimizer, "__init__", self._new_optimizer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
@@ -50,9 +54,11 @@ class Stepping:
         self._journal.is_start_final &= self._journal.number > START + 1 or bool(self._journal.stepped)
 
     def _has_stepped(self, optimizer: Optimizer) -> bool:
-        return any(other is optimizer for other in self._journal.stepped)
+        """ZeRO steps one optimizer several times in a row, each time on other tensors."""
+        has_been_called = any(other is optimizer for other in self._journal.stepped)
+        return has_been_called and not self._journal.optimizers.has_new_tensors(optimizer)
 
-    def _decide_skip(self, scaled: Optimizer, has_overflowed: bool) -> bool:
+    def decide_skip(self, scaled: Optimizer, has_overflowed: bool) -> bool:
         """A skipped step stays in the record, so that both runs number their steps and their batches alike."""
         journal = self._journal
         if not journal.is_recording:
@@ -80,6 +86,7 @@ class Stepping:
             if journal.is_recording and journal.stepped and (closure or self._has_stepped(optimizer)):
                 journal.end_step()
         self.current = optimizer
+        self._factor = math.prod(adapter.factor_on_gradients(kwargs) for adapter in ADAPTERS)
         if journal.is_complete or not callable(closure):
             self._begin_update(optimizer)
             return None
@@ -129,7 +136,8 @@ class Stepping:
         journal.trace_origins(False)
         if journal.step.calls and (state := generator_state()) != journal.first_generator_state:
             journal.step.drawn_to = f"{zlib.crc32(state):x}"
-        journal.optimizers.record_gradients(optimizer, journal.step, id(optimizer) in self._overflowed, is_skipped)
+        has_overflowed = id(optimizer) in self._overflowed
+        journal.optimizers.record_gradients(optimizer, journal.step, has_overflowed, is_skipped, self._factor)
         self._overflowed.discard(id(optimizer))
         journal.stepped.append(optimizer)
         journal.is_start_final = True

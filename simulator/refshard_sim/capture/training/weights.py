@@ -145,6 +145,8 @@ class Weights:
         for _, module in self.models.modules if self._record(slots, step, number) else ():
             if hasattr(module, "_get_fsdp_state"):
                 module.reshard()
+        for adapter in ADAPTERS if self._leader else ():
+            adapter.drop_gathered(slots)
 
     @out_of_sight(ops=False)
     def _record(self, slots: Sequence[Slot], step: Step, number: int) -> bool:

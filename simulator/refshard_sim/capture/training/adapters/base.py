@@ -1,11 +1,16 @@
 """What a framework can tell the recorder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from refshard_sim.capture.training.slots import Slot
+
+DecideSkip: TypeAlias = Callable[[Optimizer, bool], bool]
+"""Says whether an optimizer is to skip its step, given whether its gradients have overflowed."""
 
 
 class Adapter:
@@ -32,3 +37,13 @@ class Adapter:
     def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """Of an optimizer's tensor that has no `grad`."""
         return None
+
+    def factor_on_gradients(self, step_keywords: Mapping[str, Any]) -> float:
+        """What an optimizer that is stepped with these keywords multiplies its gradients by, before it uses them."""
+        return 1
+
+    def watch_skips(self, decide: DecideSkip) -> None:
+        """Let `decide` have the last word wherever the models described so far have a loss scaler of their own."""
+
+    def drop_gathered(self, slots: Iterable[Slot]) -> None:
+        """The shards have been written to, so whole copies of them are stale. Every rank calls this together."""
