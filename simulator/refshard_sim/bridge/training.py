@@ -152,7 +152,9 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory that this rank has of a tensor, out of autograd's sight."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    with torch._C._DisableTorchDispatch() if type(local) in (torch.Tensor, nn.Parameter) else contextlib.nullcontext():
+        return local.data
 
 
 def copy_out(tensor: torch.Tensor, may_borrow: bool = False) -> tuple[Array, Sharding | None]:

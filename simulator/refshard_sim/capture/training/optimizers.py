@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from refshard.errors import RefshardError
@@ -133,9 +134,10 @@ class Optimizers:
                         state.tensors[str(key)] = (*state.tensors.get(str(key), ()), stored)
 
     def _record_state(self, slot: Slot, link: Link, value: Any) -> Stored | None:
-        if not (torch.is_tensor(value) and value.is_floating_point() and type(value) is type(link.tensor.data)):
+        if not (torch.is_tensor(value) and value.is_floating_point() and value.shape == link.tensor.shape):
             return None
-        if value.shape != link.tensor.shape or local_of(value).shape != local_of(link.tensor).shape:
+        is_alike = isinstance(value, DTensor) == isinstance(link.tensor, DTensor)
+        if not is_alike or local_of(value).shape != local_of(link.tensor).shape:
             return None
         try:
             array, sharding = copy_out(_part_for(link, value))

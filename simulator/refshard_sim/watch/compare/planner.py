@@ -156,7 +156,8 @@ class Planner:
             tipping = (self._spec("reference-tipped", plan, self._shared(plan), jitter) for jitter in jitters)
             tipped = tuple(record for _, record in self._follow_together(*tipping))
             verdict = self.judge(replace(runs, tipped=tipped), plan)
-        if (step := verdict.measurements.step_to_repeat(verdict.step)) and not wants_feeding(verdict):
+        step = None if self._request.is_repeatable else verdict.measurements.step_to_repeat(verdict.step)
+        if step and not wants_feeding(verdict):
             steps = self._candidate.taken_through(step)
             is_replayed = any(one.given not in (Given.OWN, Given.ALIKE) for one in record.step(1)[0].inputs)
             is_repeat = step == self._first_step.steps == 1 and not (plan.start.drawn or plan.feed or is_replayed)

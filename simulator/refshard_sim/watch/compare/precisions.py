@@ -58,9 +58,8 @@ def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Com
     if wide.failure:
         own = compare_once(native, request, output)
         return own.comparison if own.failure else _unwidened(own, wide.failure.text)
-    return _joined(
-        wide.comparison, compare_once(native, replace(request, steps=wide.steps, hints=wide.hints)).comparison
-    )
+    learnt = replace(request, steps=wide.steps, hints=wide.hints, is_repeatable=not wide.comparison.inconclusive)
+    return _joined(wide.comparison, compare_once(native, learnt).comparison)
 
 
 def _unwidened(own: Result, why: str) -> Comparison:

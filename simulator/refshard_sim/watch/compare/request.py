@@ -21,6 +21,8 @@ class Request:
     precision: str
     hints: Hints
     strict: bool
+    is_repeatable: bool = False
+    """Whether the script is known to draw nothing that is not seeded."""
 
     def __post_init__(self) -> None:
         check_steps(self.steps)
