@@ -272,6 +272,8 @@ class Step:
     """At the start: those that went into no parameter or buffer, or were overwritten there."""
     own_gradients: dict[str, Stored] = field(default_factory=dict)
     """Evenly spaced elements of what autograd gave each parameter here, before any reduction."""
+    gradient_terms: dict[str, Stored] = field(default_factory=dict)
+    """The same elements, in a row for each backward pass, where there were several."""
     activations: list[Activation] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)

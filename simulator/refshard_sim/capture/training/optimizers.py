@@ -35,7 +35,7 @@ class Optimizers:
 
     def __init__(self, writer: RankWriter, weights: Weights, leader: Leader | None) -> None:
         self._writer, self._weights, self._leader = writer, weights, leader
-        self._own_gradients: dict[str, torch.Tensor] = {}
+        self._own_gradients: dict[str, list[torch.Tensor]] = {}
         self._hooks: dict[str, Any] = {}
         self._stepped: dict[tuple[int, int], tuple[Optimizer, torch.Tensor]] = {}
         """What has had its turn in the open step. An optimizer may be given its tensors a few at a time."""
@@ -63,8 +63,8 @@ class Optimizers:
     def _sample_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None and type(gradient) is torch.Tensor and not gradient.is_sparse:
             sample = gradient.detach().reshape(-1)[:: sample_stride(gradient.numel())]
-            sample = sample.to(torch.promote_types(sample.dtype, torch.float32))
-            self._own_gradients[name] = sample + self._own_gradients.get(name, 0)
+            sample = sample.to(torch.promote_types(sample.dtype, torch.float32), copy=True)
+            self._own_gradients.setdefault(name, []).append(sample)
 
     def _linked(self, optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor, Slot, Link]]:
         for group, tensor in tensors_of(optimizer):
@@ -101,7 +101,11 @@ class Optimizers:
                 step.unrecorded[slot.name] = f"its gradient cannot be copied, as {error}"
                 continue
             step.updates[slot.name] = replace(update, settings=settings[id(group)], gradients=gradients)
-        step.own_gradients |= {name: self._writer.store(copy_out(own)[0]) for name, own in self._own_gradients.items()}
+        for name, samples in self._own_gradients.items():
+            terms = copy_out(torch.stack(samples))[0]
+            step.own_gradients[name] = self._writer.store(terms.sum(axis=0))
+            if len(terms) > 1:
+                step.gradient_terms[name] = self._writer.store(terms)
         self._own_gradients = {}
 
     def _record_gradient(self, slot: Slot, link: Link, gradient: torch.Tensor, scale: float) -> Stored:
