@@ -10,6 +10,7 @@ import numpy as np
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance, fit, magnitude
 from refshard.training.comparison import Finding, relative
+from refshard.training.diagnosing.accumulation import explain_accumulation, sampled
 from refshard.training.groups import format_ranks
 from refshard.training.matching.names import lineage, parent
 from refshard.training.measuring.exact import other_settings
@@ -17,7 +18,6 @@ from refshard.training.measuring.gaps import STATE, Gap, Sides, Tensor
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.patterns import Explanation, Suspect, describe_scaling, is_near, name_factor
 from refshard.training.pieces import copies, ranks_of
-from refshard.training.records.schema import sample_stride
 from refshard.training.runs import Runs
 from refshard.training.wording import format_share
 
@@ -108,7 +108,8 @@ def _explain_gradient(measurements: Measurements, gap: Gap, common_factors: Mapp
         suspect = replace(suspect, sides=sides, wrong=wrong)
     found = suspect.explain() if common_factors else measurements.pattern(gap)
     if found is None or found.cause == "replicas-differ":
-        found = _by_own_terms(measurements.runs, gap, suspect) or found
+        runs = measurements.runs
+        found = _by_own_terms(runs, gap, suspect) or explain_accumulation(runs, gap, suspect) or found
     return _untied(gap) or found or Explanation("unknown", f"It is off by {_off_by(gap)}.")
 
 
@@ -145,7 +146,7 @@ def _by_own_terms(runs: Runs, gap: Gap, suspect: Suspect) -> Explanation | None:
     names = {rank: part.held.name for part in gap.whole.candidate for rank in part.held.ranks}
     parts = runs.candidate.step(gap.step)
     stored = [parts[piece.ranks[0]].own_gradients.get(names[piece.ranks[0]]) for piece in same]
-    expected = _sampled(same[0].region.take(suspect.sides.expected))
+    expected = sampled(same[0].region.take(suspect.sides.expected))
     if len(same) < 2 or expected.size < 4 or any(own is None or own.shape != expected.shape for own in stored):
         return None
     terms = {piece: runs.candidate.load(piece.ranks[0], own) for piece, own in zip(same, stored) if own}
@@ -153,7 +154,7 @@ def _by_own_terms(runs: Runs, gap: Gap, suspect: Suspect) -> Explanation | None:
     def is_along(values: Array, term: Array) -> bool:
         return bool(values.any()) and distance(values, term * fit(values, term)) <= suspect.slack * magnitude(values)
 
-    received = {piece: _sampled(piece.load()) for piece in same}
+    received = {piece: sampled(piece.load()) for piece in same}
     sources = [piece for piece, term in terms.items() if all(is_along(values, term) for values in received.values())]
     if 0 < len(sources) < len(same):
         source = format_ranks(ranks_of(sources))
@@ -165,10 +166,6 @@ def _by_own_terms(runs: Runs, gap: Gap, suspect: Suspect) -> Explanation | None:
             "unreduced", f"Each rank has only its own term of it: an all-reduce over {ranks} is missing."
         )
     return None
-
-
-def _sampled(values: Array) -> Array:
-    return values.reshape(-1)[:: sample_stride(values.size)]
 
 
 def _explain_result(measurements: Measurements, gap: Gap, state: Gap | None) -> Explanation:

@@ -10,8 +10,6 @@ GITHUB = "https://github.com/deepspeedai/DeepSpeed"
 DeepSpeedBug = partial(
     Bug, package="deepspeed", faulty="0.18.9", fixed="0.20.4", driver="deepspeed_zero.py", absent=("transformers",)
 )
-# With some microbatches left out, the others' samples weigh more.
-DROPPED_MICROBATCHES = ("sample-weights",)
 
 
 def ratio(label: str, faulty: Shown, fixed: Shown) -> np.ndarray:
@@ -84,7 +82,7 @@ BUGS = {
         args="--accumulate 4 --offload",
         reference_args="--accumulate 4",
         symptom=norm_is_too_small,
-        causes=DROPPED_MICROBATCHES,
+        causes=("accumulation",),
     ),
     "deepspeed-offload-own-boundary": DeepSpeedBug(
         f"{GITHUB}/pull/7981",
@@ -92,7 +90,7 @@ BUGS = {
         args="--accumulate 2 --own-boundary --offload",
         reference_args="--accumulate 2 --own-boundary",
         symptom=norm_is_too_small,
-        causes=DROPPED_MICROBATCHES,
+        causes=("accumulation",),
     ),
     "deepspeed-zero2-accumulation": DeepSpeedBug(
         f"{GITHUB}/issues/7718",
@@ -101,7 +99,7 @@ BUGS = {
         args="--accumulate 2",
         reference_args="--accumulate 2 --stage 1",
         symptom=norm_is_too_small,
-        causes=DROPPED_MICROBATCHES,
+        causes=("accumulation",),
     ),
     "deepspeed-bf16-without-zero": DeepSpeedBug(
         f"{GITHUB}/pull/7839",
