@@ -1,7 +1,7 @@
 """`refshard compare`: does my parallel training compute what one rank computes, and where does it first differ?"""
 
 import contextlib
-import shlex
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +34,9 @@ _FOR_RECORDS = ("script", "args", "steps", "strict", "hints", "noise", "html", "
 
 def command(
     context: typer.Context,
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A torchrun script, or the first of two records.")],
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="A script, a launch line, or the first of two records.")
+    ],
     args: ScriptArguments = None,
     nproc: NprocOption = None,
     nproc_per_node: NprocPerNodeOption = None,
@@ -43,6 +45,12 @@ def command(
     ] = None,
     reference_args: Annotated[
         str | None, typer.Option(metavar="ARGS", help="The reference's arguments, quoted, in place of the script's.")
+    ] = None,
+    reference_set: Annotated[
+        list[str] | None, typer.Option(metavar="ARG", help="Change or add one for the reference: '--tp 1'. Repeatable.")
+    ] = None,
+    reference_drop: Annotated[
+        list[str] | None, typer.Option(metavar="ARG", help="Remove one for the reference: --fsdp. Repeatable.")
     ] = None,
     reference_env: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable for the reference alone. Repeatable.")
@@ -63,7 +71,7 @@ def command(
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Make a finding of each warning.")] = False,
     module: ModuleFlag = False,
-    nnodes: NnodesOption = 1,
+    nnodes: NnodesOption = None,
     device: RankDeviceOption = None,
     timeout: TimeoutOption = 120,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with every tensor's error.")] = None,
@@ -74,10 +82,10 @@ def command(
 ) -> None:
     """Run an unchanged torchrun script on N ranks and on one, and report where the two first differ.
 
-    Options go before SCRIPT, and the script's own output goes to standard error. Given two folders that `refshard
-    record` wrote, it compares those, and needs no torch.
+    Options go before SCRIPT, which may be a torchrun, accelerate launch, deepspeed or python line. The script's own
+    output goes to standard error. Given two folders that `refshard record` wrote, it compares those, with no torch.
     """
-    if not module and Path(script).is_dir():
+    if not module and _are_records(script, args or []):
         given = _options_for_records(context, [script, *(args or ())])
         html, as_json = given.get("html") and Path(given["html"]), given.get("as_json", False)
         _require_folder_for(html)
@@ -89,6 +97,7 @@ def command(
         _require_folder_for(html)
         require_simulator("compare")
         from refshard_sim.watch import compare_script
+        from refshard_sim.watch.compare.arguments import split_words
 
         with _interruptible():
             comparison = compare_script(
@@ -96,7 +105,9 @@ def command(
                 args or (),
                 nproc=count_ranks(nproc, nproc_per_node, nnodes),
                 steps=steps,
-                reference_args=None if reference_args is None else _split(reference_args),
+                reference_args=None if reference_args is None else split_words(reference_args, "--reference-args"),
+                reference_set=reference_set or (),
+                reference_drop=reference_drop or (),
                 reference_nproc=reference_nproc,
                 reference_script=reference_script,
                 reference_env=dict(map(_assignment, reference_env or ())),
@@ -124,6 +135,19 @@ def _interruptible() -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
+def _are_records(first: str, others: list[str]) -> bool:
+    """Many projects keep their configs in a folder that has a launcher's name."""
+    if not os.path.isdir(first):
+        return False
+    if others and os.path.isdir(others[0]):
+        return True
+    with contextlib.suppress(ImportError):  # Records are compared without the simulator's packages too.
+        from refshard_sim.ranks.launchers import names_a_program
+
+        return not names_a_program(first)
+    return True
+
+
 def _options_for_records(context: typer.Context, words: list[str]) -> dict[str, Any]:
     """The options that were given. With no script to own them, they may also follow the folders."""
     later = context.command.make_context(context.info_name, [*words], context.parent, allow_interspersed_args=True)
@@ -143,13 +167,6 @@ def _options_for_records(context: typer.Context, words: list[str]) -> dict[str, 
 def _require_folder_for(html: Path | None) -> None:
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise InputError(f"Cannot write {quoted(str(html))}: give a file in a folder that exists.")
-
-
-def _split(words: str) -> list[str]:
-    try:
-        return shlex.split(words)
-    except ValueError as error:
-        raise InputError(f"Cannot read --reference-args {quoted(words)}: {str(error).lower()}.") from None
 
 
 def _assignment(word: str) -> tuple[str, str]:

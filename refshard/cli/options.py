@@ -70,14 +70,19 @@ KeysOption = Annotated[
     typer.Option("--key", metavar="PATTERN", help="Only the keys that match a glob, such as 'model.*'. Repeatable."),
 ]
 SeedOption = Annotated[int, typer.Option("--seed", metavar="S", help="The same seed gives the same cases.")]
-NprocOption = Annotated[int | None, typer.Option("--nproc", metavar="N", help="How many ranks in all. Default: 4.")]
+NprocOption = Annotated[
+    int | None, typer.Option("--nproc", metavar="N", help="How many ranks in all. Default: the line's, or 4.")
+]
 NprocPerNodeOption = Annotated[
     int | None, typer.Option("--nproc-per-node", "--nproc_per_node", metavar="N", help="How many ranks on each host.")
 ]
 ScriptArgument = Annotated[str, typer.Argument(metavar="SCRIPT", help="A script that runs under torchrun.")]
+LineArgument = Annotated[str, typer.Argument(metavar="SCRIPT", help="A torchrun script, or a whole launch line.")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")]
 ModuleFlag = Annotated[bool, typer.Option("--module", "-m", help="SCRIPT is a module's name.")]
-NnodesOption = Annotated[int, typer.Option("--nnodes", metavar="N", help="Split the ranks into this many hosts.")]
+NnodesOption = Annotated[
+    int | None, typer.Option("--nnodes", metavar="N", help="Split the ranks into this many hosts.")
+]
 RankDeviceOption = Annotated[
     str | None,
     typer.Option("--device", metavar="cpu|cuda", help="cpu: no stand-in for CUDA. cuda: real GPUs, if enough."),
@@ -88,10 +93,11 @@ TimeoutOption = Annotated[
 StepsOption = Annotated[int, typer.Option("--steps", metavar="N", help="Stop after this many optimizer steps.")]
 
 
-def count_ranks(nproc: int | None, nproc_per_node: int | None, nnodes: int) -> int:
-    """The ranks that `--nproc`, or else `--nproc-per-node` and `--nnodes`, ask for."""
+def count_ranks(nproc: int | None, nproc_per_node: int | None, nnodes: int | None) -> int | None:
+    """The ranks that `--nproc`, or else `--nproc-per-node` and `--nnodes`, ask for, if any do."""
     if nproc_per_node is None:
-        return 4 if nproc is None else nproc
+        return nproc
+    nnodes = 1 if nnodes is None else nnodes
     if nproc not in (None, nproc_per_node * nnodes):
         raise InputError(f"--nproc {nproc} is not --nproc-per-node {nproc_per_node} times --nnodes {nnodes}. Give one.")
     return nproc_per_node * nnodes

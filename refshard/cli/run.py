@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from refshard.cli.options import (
+    LineArgument,
     ModuleFlag,
     NnodesOption,
     NprocOption,
     NprocPerNodeOption,
     RankDeviceOption,
-    ScriptArgument,
     ScriptArguments,
     TimeoutOption,
     count_ranks,
@@ -41,11 +41,11 @@ _MOST_LINES = 4
 
 
 def command(
-    script: ScriptArgument,
+    script: LineArgument,
     args: ScriptArguments = None,
     nproc: NprocOption = None,
     nproc_per_node: NprocPerNodeOption = None,
-    nnodes: NnodesOption = 1,
+    nnodes: NnodesOption = None,
     device: RankDeviceOption = None,
     module: ModuleFlag = False,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Run on past findings, and list them all.")] = False,
@@ -55,7 +55,8 @@ def command(
 ) -> None:
     """Run an unchanged torchrun script on local ranks, and report where it first goes wrong.
 
-    Options go before SCRIPT. With --json, the script's own output goes to standard error.
+    Options go before SCRIPT, which may be a torchrun, accelerate launch, deepspeed or python line.
+    With --json, the script's own output goes to standard error.
     """
     require_simulator("run")
     from refshard_sim.watch import Interrupted, run_script

@@ -1,8 +1,8 @@
 """This rank's process groups: where their members meet, and how far it has got in each."""
 
-import itertools
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
@@ -32,12 +32,19 @@ def operations_issued(group: dist.ProcessGroup) -> int:
 
 
 def meet_through_file(path: str) -> None:
-    """Make `init_process_group`'s default rendezvous use a file, where torch's would listen on every interface."""
-    generations = itertools.count()
+    """Make `init_process_group` meet in a file, where torch's would listen on every interface or call another host."""
+    generations = Counter[int | None]()
 
     def rendezvous(url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
         given = dict(parse_qsl(urlparse(url).query))  # The caller's `rank=` and `world_size=`.
         rank, world_size = (int(given.get(name) or os.environ[name.upper()]) for name in ("rank", "world_size"))
-        yield dist.FileStore(f"{path}.{next(generations)}", world_size), rank, world_size
+        generations[port := urlparse(url).port] += 1
+        yield dist.FileStore(f"{path}.{port}.{generations[port]}", world_size), rank, world_size
 
-    private("rendezvous:_rendezvous_handlers")["env"] = rendezvous
+    private("rendezvous:_rendezvous_handlers").update(env=rendezvous, tcp=rendezvous)
+
+
+def forbid_meeting(refuse: Callable[[], object]) -> None:
+    """Call `refuse` in place of any rendezvous."""
+    handlers = private("rendezvous:_rendezvous_handlers")
+    handlers.update(dict.fromkeys(handlers, lambda *_, **__: refuse()))

@@ -41,7 +41,9 @@ _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 RANK_VARIABLES = frozenset({*_ENVIRONMENT, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
 """The environment variables in which a rank differs from its parent."""
 # Variables that may be read as Python starts or as torch loads, which is before a rank is forked.
-_READ_EARLY = re.compile(r"(?!TORCH_NCCL|PYTORCH_(CUDA_)?ALLOC|PYTHONUNBUFFERED)(PYTHON|(PY)?TORCH|LD_|ATEN_|ONEDNN_)")
+_READ_EARLY = re.compile(
+    r"(?!TORCH_NCCL|TORCHELASTIC|PYTORCH_(CUDA_)?ALLOC|PYTHONUNBUFFERED)(PYTHON|(PY)?TORCH|LD_|ATEN_|ONEDNN_)"
+)
 # Packages that are safe to import before a fork. Once a rank has needed one of their modules, later ranks inherit it.
 _FORK_SAFE = frozenset(
     {"refshard", "refshard_sim", "torch", "numpy", "ml_dtypes", "sympy", "pytest", "_pytest", "hypothesis"}
@@ -60,7 +62,8 @@ _CALLERS = tuple(
     f"refshard_sim/{name}.py" for name in ("ranks/worker", "ranks/forkserver", "ranks/script/rank_main", "testing/body")
 )
 _GO_BETWEENS = tuple(
-    f"refshard_sim/{name}.py" for name in ("bridge/interception", "bridge/patching", "capture/recorder")
+    f"refshard_sim/{name}.py"
+    for name in ("bridge/interception", "bridge/patching", "capture/recorder", "ranks/launchers/spawning")
 )
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 

@@ -3,13 +3,15 @@
 import os
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Any, TextIO
+from dataclasses import replace
+from typing import TextIO
 
-from refshard.errors import InputError, own_faults
+from refshard.errors import InputError, own_faults, warn
 from refshard.text import quoted
 from refshard_sim.oracle.report import Report
+from refshard_sim.ranks.launchers import job_from_line
 from refshard_sim.ranks.pool import checked_timeout
-from refshard_sim.ranks.script import Job, RunningJob, warm_up
+from refshard_sim.ranks.script import Job, RunningJob, SpawnsError, warm_up
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 
 MAX_ELEMENTS = 2**22
@@ -29,18 +31,19 @@ def run_script(
     script: str | os.PathLike[str],
     args: Sequence[str] = (),
     *,
-    nproc: int,
+    nproc: int | None = None,
     module: bool = False,
     timeout: float = TIMEOUT_SECONDS,
     max_elements: int = MAX_ELEMENTS,
     keep_going: bool = False,
     output: TextIO | None = None,
-    nnodes: int = 1,
+    nnodes: int | None = None,
     device: str | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Report:
     """Run a torchrun script on `nproc` local ranks, split over `nnodes` hosts, and report where it first goes wrong.
 
+    `script` may be a launch line, or its first word. The ranks are then the line's, and otherwise 4 by default.
     With `module`, `script` is a module's name, as for `python -m`. The run is called hung when no rank has run a
     tensor op for `timeout` seconds. Values are not checked in tensors of more than `max_elements`. With `keep_going`
     the script runs on past findings while it can. What it prints goes to `output`, or else to standard output and
@@ -50,9 +53,14 @@ def run_script(
     checked_timeout(timeout)
     if not isinstance(max_elements, int) or max_elements < 0:
         raise InputError(f"Cannot use {quoted(max_elements)} as the most elements to check: give a count from 0 up.")
-    wrapping: dict[str, Any] = {"wrapper": f"{_CAPTURE}:capture_ops", "options": max_elements, "preload": (_CAPTURE,)}
-    job = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device, stdin=True, env=env or {}, **wrapping)
-    return watch_job(job, timeout, keep_going, output)
+    job = job_from_line(script, args, nproc=nproc, nnodes=nnodes, module=module, device=device, env=env)
+    job = replace(job, wrapper=f"{_CAPTURE}:capture_ops", options=max_elements, preload=(_CAPTURE,), stdin=True)
+    try:
+        return watch_job(job, timeout, keep_going, output)
+    except SpawnsError:
+        report = watch_job(replace(job, spawns=True), timeout, keep_going, output)
+    warn(SpawnsError.NOTE)
+    return report
 
 
 def watch_job(job: Job, timeout: float, keep_going: bool, output: TextIO | None) -> Report:

@@ -16,8 +16,9 @@ from refshard_sim.ranks.sites import Site, is_hidden, visible
 from refshard_sim.views.overlay.rootless import limit_behind
 
 EndingKind = Literal[
-    "finished", "stopped", "error", "exit", "crash", "lost", "hang", "stranded", "interrupted", "unavailable", "fault"
-]
+    "finished", "stopped", "error", "exit", "crash", "lost", "hang", "stranded", "interrupted", "unavailable", "fault",
+    "spawns",
+]  # fmt: skip
 
 _NEEDS_A_GPU = re.compile(
     "not compiled with CUDA|doesn't have NCCL built in|No CUDA GPUs are available|no NVIDIA driver|no GPUs found"
@@ -38,6 +39,7 @@ class Ending(NamedTuple):
     interrupted   it was still running when the launcher got a signal
     unavailable   it needs something that is not here; the launcher raises `UnavailableError`
     fault         refshard itself raised; the launcher raises `CheckerError`
+    spawns        it would start ranks of its own; the launcher raises `SpawnsError`
     """
 
     kind: EndingKind

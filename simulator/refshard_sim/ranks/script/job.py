@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from refshard.errors import InputError
+from refshard.errors import InputError, UnavailableError
 from refshard.text import counted, quoted, suggestion
 from refshard_sim.ranks.processes import check_world_size
 from refshard_sim.views import View
@@ -42,6 +42,12 @@ class Job:
     """The files that the ranks and their children see. Without one, they write to the real files."""
     env: Mapping[str, str] = field(default_factory=dict)
     """Variables for the ranks, over this process's own. Those that give a rank its place come over both."""
+    local_rank_flag: str = ""
+    """An option that each rank gets before `args`, with its local rank as the value."""
+    place_variables: Mapping[str, str] | None = None
+    """For another launcher than torchrun: the variables that give a rank its place, each with torchrun's name."""
+    spawns: bool = False
+    """Whether the ranks are the children of the script's `torch.multiprocessing.spawn`."""
 
     def __post_init__(self) -> None:
         check_world_size(self.nproc)
@@ -59,7 +65,7 @@ class Job:
                 raise InputError(f"Cannot set the variable {quoted(name)} to {quoted(value)}: give a name and text.")
 
     def environment(self, rank: int, port: int, device: Device) -> dict[str, str]:
-        """The job's variables, those that torchrun sets for a rank, and the GPUs that its host has."""
+        """The job's variables, those that its launcher sets for a rank, and the GPUs that its host has."""
         per_node = self.nproc // self.nnodes
         node, local_rank = divmod(rank, per_node)
         given = {**os.environ, **self.env}
@@ -72,16 +78,31 @@ class Job:
             "LOCAL_WORLD_SIZE": per_node,
             "GROUP_RANK": node,
             "GROUP_WORLD_SIZE": self.nnodes,
-            "ROLE_NAME": "default",
+            "ROLE_NAME": self.env.get("ROLE_NAME", "default"),
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": self.nproc,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": port,
-            "TORCHELASTIC_RUN_ID": "none",
+            "TORCHELASTIC_RUN_ID": self.env.get("TORCHELASTIC_RUN_ID", "none"),
             "TORCHELASTIC_RESTART_COUNT": 0,
-            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_MAX_RESTARTS": self.env.get("TORCHELASTIC_MAX_RESTARTS", 0),
             "TORCHELASTIC_USE_AGENT_STORE": False,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": given.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus[node * per_node :][:per_node]) if device == "cuda" else "",
         }
+        if self.place_variables is not None:
+            variables = {name: variables[meaning] for name, meaning in self.place_variables.items()}
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[node * per_node :][:per_node]) if device == "cuda" else ""
         return {**self.env} | {name: str(value) for name, value in variables.items()}
+
+
+class SpawnsError(UnavailableError):
+    """A job's script starts its own ranks. The same job with `spawns` follows them."""
+
+    NOTE = (
+        "The script starts its own ranks, which were followed. What it does before that call is not checked, and "
+        "what it does after it is not run."
+    )
+
+    def __init__(self, message: str, job: Job) -> None:
+        super().__init__(message)
+        self.job = job

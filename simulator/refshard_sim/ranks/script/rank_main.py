@@ -4,6 +4,7 @@ import _thread
 import atexit
 import builtins
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -15,6 +16,7 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,6 +28,7 @@ from refshard.errors import UnavailableError
 from refshard_sim import standin
 from refshard_sim.bridge.groups import meet_through_file
 from refshard_sim.ranks.forkserver import STACK_SIGNAL
+from refshard_sim.ranks.launchers import lightning, nested, spawning
 from refshard_sim.ranks.script.ending import Ending, ending_by_exception, ending_by_exit, ending_by_fault
 from refshard_sim.ranks.script.job import Device, Job
 from refshard_sim.ranks.script.link import Link
@@ -52,16 +55,30 @@ class _Rank:
                 raise refusal
             job: Job = pickle.loads(self._setup.job)
             _prepare(job, self._setup.device, self._setup.store_file)
+            script = self._script_of(job)
+            nested.watch_for_ranks(self._setup.ending_file)
             if job.wrapper:
                 self._wrapper.enter_context(pkgutil.resolve_name(job.wrapper)(self._link, job.options))
         except Exception as error:
             self._end(ending_by_fault(error, Site()))
         os._exit = self._exit_at_once
         try:
-            run_as_main(job)
+            script()
         except BaseException as error:  # Ending in here keeps the script's objects: a group's destructor can hang.
-            self._leave_script(ending_by_exception(error), error)
+            ending = ending_by_exception(error)
+            if ending.kind == "error" and (repair := lightning.other_count(ending.message)):
+                ending = Ending("unavailable", repair, ending.site)
+            self._leave_script(ending, error)
         self._leave_script(Ending("finished"), None)
+
+    def _script_of(self, job: Job) -> Callable[[], None]:
+        whole = functools.partial(run_as_main, job)
+        if not job.spawns:
+            return whole
+        found = spawning.await_parent(job, Path(f"{self._setup.store_file}.spawn"), whole)
+        if isinstance(found, Ending):
+            self._end(found)
+        return found.become_child
 
     def _leave_script(self, ending: Ending, error: BaseException | None) -> NoReturn:
         if os.getpid() != self._pid:  # A fork of the script's has run to the end, and must not speak for the rank.
@@ -143,12 +160,13 @@ def _enter_view(setup: RankSetup) -> Exception | None:
 
 
 def _prepare(job: Job, device: Device, store_file: str) -> None:
-    sys.argv = [job.script, *job.args]
+    own = [f"{job.local_rank_flag}={os.environ['LOCAL_RANK']}"] if job.local_rank_flag else []
+    sys.argv = [job.script, *own, *job.args]
     sys.orig_argv = [sys.executable, "-u", *["-m"] * job.module, *sys.argv]
     reseed()
     meet_through_file(store_file)
     if device == "stand-in":
-        standin.install(job.gpus)
+        standin.install(job.gpus or job.nproc // job.nnodes)
 
 
 def run_as_main(job: Job) -> None:

@@ -30,7 +30,7 @@ from refshard_sim.ranks.processes import (
 )
 from refshard_sim.ranks.script.echo import Echo
 from refshard_sim.ranks.script.ending import Ending
-from refshard_sim.ranks.script.job import Device, Job
+from refshard_sim.ranks.script.job import Device, Job, SpawnsError
 from refshard_sim.ranks.script.link import receive
 from refshard_sim.ranks.script.protocol import RELEASE, STACK, RankSetup, SnapshotRequest
 from refshard_sim.ranks.sites import Site
@@ -208,7 +208,9 @@ class RunningJob:
     def _note_ending(self, rank: int) -> Ending:
         ending = self.endings[rank] = self._read_ending(rank)
         place = f"{ending.site}: " if ending.site.frames else ""
-        if ending.kind == "unavailable":
+        if ending.kind == "spawns" and not self.job.spawns:
+            raise SpawnsError(f"{place}{ending.message}", self.job)
+        if ending.kind in ("unavailable", "spawns"):
             raise UnavailableError(f"{place}{ending.message}")
         if ending.kind == "fault":
             raise CheckerError(f"on rank {rank}{f', at {ending.site}' if place else ''}", ending.traceback)

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TextIO
 
+from refshard.errors import InputError
 from refshard.training.comparison import Comparison
 from refshard.training.matching.hints import HintsLike, read_hints
-from refshard_sim.ranks.script import Job
+from refshard_sim.ranks.launchers import job_from_line, on_ranks
+from refshard_sim.ranks.script import SpawnsError
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.views import Workspace
+from refshard_sim.watch.compare.arguments import edited
 from refshard_sim.watch.compare.launching import Launcher
 from refshard_sim.watch.compare.precisions import compare_jobs
 from refshard_sim.watch.compare.progress import Progress
@@ -19,9 +23,11 @@ def compare_script(
     script: str | os.PathLike[str],
     args: Sequence[str] = (),
     *,
-    nproc: int,
+    nproc: int | None = None,
     steps: int | None = None,
     reference_args: Sequence[str] | None = None,
+    reference_set: Sequence[str] = (),
+    reference_drop: Sequence[str] = (),
     reference_nproc: int = 1,
     reference_script: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
@@ -31,7 +37,7 @@ def compare_script(
     hints: HintsLike = None,
     strict: bool = False,
     module: bool = False,
-    nnodes: int = 1,
+    nnodes: int | None = None,
     device: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
     output: TextIO | None = None,
@@ -40,23 +46,44 @@ def compare_script(
 ) -> Comparison:
     """Run a torchrun script on `nproc` local ranks and on one, and compare the two.
 
+    `script` may be a launch line, or its first word. The ranks are then the line's, and otherwise 4 by default.
     `steps` is 20 by default, or fewer for a large model. The `reference_` arguments replace the script, its arguments
     and the one rank for the reference. Unless `same_data` is False, the reference is fed what the ranks saw where its
     own samples differ. `precision` is "wide", "native" or "both", and `strict` makes findings of warnings. What the
     script prints on the ranks goes to `output`, and a line every few seconds to `progress`, if given. No run changes
     the user's files: what each writes is thrown away, or saved with its record in the new folder `keep`.
     Both runs get the environment variables in `env`, and the reference those in `reference_env` over them.
+    `reference_set` changes or adds single arguments, as in `["--tp 1"]`, and `reference_drop` removes some.
     """
-    candidate = Job(os.fspath(script), tuple(args), nproc, nnodes, module, device, env=env or {})
-    reference = Job(
-        os.fspath(reference_script or script),
-        tuple(args if reference_args is None else reference_args),
-        reference_nproc,
-        module=module and not (reference_script and os.path.isfile(reference_script)),
-        device=device,
-        env={**candidate.env, **(reference_env or {})},
-    )
-    is_one_program = all(getattr(reference, part) == getattr(candidate, part) for part in ("script", "args", "env"))
+    candidate = job_from_line(script, args, nproc=nproc, nnodes=nnodes, module=module, device=device, env=env)
+    as_launched = reference = on_ranks(candidate, reference_nproc)
+    if reference_script:
+        is_module = candidate.module and not os.path.isfile(reference_script)
+        reference = replace(reference, script=os.fspath(reference_script), module=is_module)
+    words = edited(candidate.args if reference_args is None else reference_args, reference_set, reference_drop)
+    reference = replace(reference, args=tuple(words), env={**reference.env, **(reference_env or {})})
+    is_one_program = reference == as_launched
+    if is_one_program and nproc is None and candidate.nproc == reference.nproc == 1:
+        raise InputError(
+            "The line starts one rank, as the reference does, so there is nothing to compare. Ask for more in the "
+            "line, as with torchrun's --nproc-per-node or accelerate's --multi_gpu --num_processes."
+        )
     request = Request(candidate, reference, is_one_program, steps, same_data, precision, read_hints(hints), strict)
     with Workspace(keep) as workspace:
-        return compare_jobs(Launcher(workspace, timeout, Progress(progress)), request, output)
+        return _following_spawns(Launcher(workspace, timeout, Progress(progress)), request, output)
+
+
+def _following_spawns(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
+    """Start again once a script is seen to start its own ranks. Some do so only where they find several GPUs."""
+    try:
+        comparison = compare_jobs(launcher, request, output)
+    except SpawnsError as error:
+        seen = error.job
+        candidate, reference = (
+            replace(job, spawns=True) if job.script == seen.script and job.nproc >= seen.nproc else job
+            for job in (request.candidate, request.reference)
+        )
+        return _following_spawns(launcher, replace(request, candidate=candidate, reference=reference), output)
+    if request.candidate.spawns:
+        return replace(comparison, notes=[*comparison.notes, SpawnsError.NOTE])
+    return comparison
