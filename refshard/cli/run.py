@@ -83,10 +83,10 @@ def command(
 
 
 def _print_report(report: "Report", as_json: bool, asked_device: str | None, stopped_by: str | None) -> None:
-    from refshard_sim.standin import NOTICE
+    from refshard_sim.standin import NOTICE, describe_replaced
 
     too_few = f"There is no GPU for each of the {report.nproc} ranks. " if asked_device == "cuda" else ""
-    stand_in = f"{too_few}{NOTICE}"
+    stand_in = f"{too_few}{NOTICE}\n{describe_replaced(report.replaced)}".rstrip()
     if as_json:
         print_json(report.to_json() | {"interrupted": stopped_by})
         if report.device == "stand-in":

@@ -71,6 +71,8 @@ class Report:
     """The same, by the script's line too."""
     device: str = "cpu"
     """What the ranks ran on: "stand-in" (the CPU, standing in for CUDA), "cpu" or "cuda"."""
+    replaced: list[str] = field(default_factory=list)
+    """The libraries' kernels that the stand-in replaced."""
 
     def note_unchecked(self, category: str, reason: str, site: Site) -> None:
         """Count something that could not be checked."""
@@ -105,4 +107,5 @@ class Report:
             ],
             "values_checked": self.values_checked,
             "device": self.device,
+            "replaced": self.replaced,
         }

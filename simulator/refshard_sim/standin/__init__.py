@@ -8,8 +8,19 @@ import os
 
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.missing import NoStandInError, missing_stand_in
+from refshard_sim.standin.replacements import describe_replaced, replaced
 
-__all__ = ["NOTICE", "NoStandInError", "install", "install_in_pool", "is_installed", "is_used", "missing_stand_in"]
+__all__ = [
+    "NOTICE",
+    "NoStandInError",
+    "describe_replaced",
+    "install",
+    "install_in_pool",
+    "is_installed",
+    "is_used",
+    "missing_stand_in",
+    "replaced",
+]
 
 NOTICE = "The CPU stood in for CUDA and NCCL; --device cpu turns that off."
 

@@ -14,6 +14,7 @@ from refshard_sim.standin import (
     tensors,
 )
 from refshard_sim.standin.gpus import GPUS
+from refshard_sim.standin.libraries import stand_in_for_libraries
 from refshard_sim.standin.locations import locate_existing_tensors
 from refshard_sim.standin.mode import follow_locations
 from refshard_sim.standin.patching import apply
@@ -34,6 +35,7 @@ def install_tables() -> None:
     """Open the ways to a GPU, and leave the rest for when one is taken."""
     for table in _AT_ONCE:
         apply(table)
+    stand_in_for_libraries()
     GPUS.on_first_use.append(_start)
 
 

@@ -1,5 +1,7 @@
 """What has no stand-in, and telling that from a fault of the script."""
 
+import dis
+import importlib.util
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,18 +11,15 @@ from refshard.errors import UnavailableError
 
 # Packages whose work is done by their own GPU kernels, by the name that they are imported under.
 _GPU_PACKAGES = {
-    "amp_C": "Apex",
-    "apex": "Apex",
     "causal_conv1d": "causal-conv1d",
     "cupy": "CuPy",
     "deep_ep": "DeepEP",
     "deep_gemm": "DeepGEMM",
-    "flash_attn": "flash-attn",
-    "flash_attn_2_cuda": "flash-attn",
-    "flash_attn_3": "flash-attn",
-    "flash_attn_interface": "flash-attn",
+    "flash_attn_2_cuda": "flash-attn's extension",
+    "flash_attn_3": "flash-attn 3",
+    "flash_attn_interface": "flash-attn 3",
     "flashinfer": "FlashInfer",
-    "fused_layer_norm_cuda": "Apex",
+    "fused_layer_norm_cuda": "Apex's extension for norms",
     "grouped_gemm": "grouped_gemm",
     "liger_kernel": "Liger Kernel",
     "mamba_ssm": "Mamba",
@@ -30,6 +29,12 @@ _GPU_PACKAGES = {
     "triton": "Triton",
     "xformers": "xFormers",
 }
+# The modules of Apex and flash-attn that `libraries` does not provide. Any other name that they lack is a misspelling.
+_LEFT_OUT = re.compile(
+    r"apex\.(fp16_utils|fused_dense|mlp|parallel|transformer|contrib\.[a-zA-Z]\w*|optimizers\.fused_(novo|mixed)\w+)"
+    r"|flash_attn\.(cute|flash_attn_triton\w*|flash_blocksparse\w+|fused_softmax|models|modules|utils"
+    r"|layers\.patch_embed|ops\.(activations|fused_dense|triton\.(k_activations|linear|mlp)))"
+)
 # What torch and its extensions say when a call gets past the stand-in, and what that call needs.
 _COMPLAINTS = {
     r"Could not run '([\w:.]+)' with arguments from the '(?:CPU|CUDA)' backend": "the CUDA kernel of {}",
@@ -64,14 +69,20 @@ def refusing(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def is_left_out(module: str) -> bool:
+    """Whether a provided package really has this module, and the stand-in does not."""
+    return bool(_LEFT_OUT.fullmatch(module))
+
+
 def missing_stand_in(error: BaseException) -> NoStandInError | None:
     """What the stand-in lacks, if that is why the script raised `error`."""
-    for each in _causes(error):
-        if isinstance(each, NoStandInError):
-            return each
-        if what := _package_behind(each) or _complaint_in(each):
-            absent = each.name if isinstance(each, ModuleNotFoundError) else None
-            return no_stand_in(what, f" If {absent} is only imported, installing it is enough." if absent else "")
+    for cause in _causes(error):
+        if isinstance(cause, NoStandInError):
+            return cause
+        if package := _absent_package(cause):
+            return _needing(package)
+        if what := _left_out_module(cause) or _package_that_broke_on_import(cause) or _complaint_in(cause):
+            return no_stand_in(what)
     return None
 
 
@@ -81,20 +92,67 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or (error.__context__ if isinstance(error, ImportError) else None)
+        error = error.__cause__ or (error.__context__ if _restates_its_context(error) else None)
 
 
-def _package_behind(error: BaseException) -> str | None:
-    """The GPU package that could not be imported, or in whose code the error was raised."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, ImportError):
-        modules += re.findall(r"\w+", f"{error.name} {error}".replace("-", "_"))
-    packages = (module.partition(".")[0] for module in modules)
-    return next((_GPU_PACKAGES[package] for package in packages if package in _GPU_PACKAGES), None)
+def _restates_its_context(error: BaseException) -> bool:
+    """Whether it quotes the error that was being handled, or asks for the module that was not found."""
+    context = error.__context__
+    if isinstance(context, ImportError):
+        return _is_request_to_install(error) or (context.name or "").partition(".")[0].lower() in _words(error)
+    return isinstance(context, NoStandInError) and str(context) in str(error)
+
+
+def _words(error: BaseException) -> list[str]:
+    return re.findall(r"\w+", str(error).lower().replace("-", "_"))
+
+
+def _is_request_to_install(error: BaseException) -> bool:
+    """An `ImportError` that a library has worded itself. Python's own name the module that they are about."""
+    return isinstance(error, ImportError) and error.name is None
+
+
+def _absent_package(error: BaseException) -> str | None:
+    """The GPU package that was asked for, and is not installed."""
+    names = _words(error) if _is_request_to_install(error) else []
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        names = [error.name]
+    return next((name for name in names if name in _GPU_PACKAGES and not importlib.util.find_spec(name)), None)
+
+
+def _needing(package: str) -> NoStandInError:
+    if package == "triton":
+        return NoStandInError("the script needs Triton. Install it, and its interpreter will run the kernels.")
+    return no_stand_in(_GPU_PACKAGES[package], f" If {package} is only imported, installing it is enough.")
+
+
+def _left_out_module(error: BaseException) -> str | None:
+    return error.name if isinstance(error, ModuleNotFoundError) and is_left_out(error.name or "") else None
+
+
+def _package_that_broke_on_import(error: BaseException) -> str | None:
+    """Until it has been imported, an installed package has had nothing from the script to go wrong with."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package, code = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code
+        if package in _GPU_PACKAGES and code.co_name == "<module>" and "-packages" in code.co_filename:
+            return _GPU_PACKAGES[package]
+    return None
 
 
 def _complaint_in(error: BaseException) -> str | None:
+    if _is_raised_by_others_python(error):
+        return None
     for pattern, what in _COMPLAINTS.items():
         if found := re.search(pattern, str(error)):
             return what.format(*found.groups())
     return None
+
+
+def _is_raised_by_others_python(error: BaseException) -> bool:
+    """By a `raise` or `assert` outside torch. That code is told where tensors are, so it would raise on GPUs too."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
+        return False
+    return str(last.tb_frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", *_GPU_PACKAGES)

@@ -78,6 +78,7 @@ def watch_job(job: Job, timeout: float, keep_going: bool, output: TextIO | None)
         with RunningJob(job, output) as ranks, own_faults("while supervising the ranks"):
             report = Report(str(torch.__version__), job.nproc, device=ranks.device)
             Supervisor(ranks, report, timeout, keep_going).watch()
+            report.replaced = sorted({name for ending in ranks.endings.values() for name in ending.replaced})
     finally:
         torch.set_num_threads(threads)
     if ranks.interrupted:

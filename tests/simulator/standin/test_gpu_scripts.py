@@ -59,22 +59,23 @@ def test_a_script_for_cpus_is_left_alone(script):
     ("line", "cause"),
     [
         ("import transformer_engine.pytorch", "Transformer Engine"),
-        ("from flash_attn import flash_attn_func", "flash-attn"),
+        ("from flash_attn.modules.mha import MHA", "flash_attn.modules"),
         ("torch.cuda.CUDAGraph()", "CUDA graphs"),
         ("torch._sparse_semi_structured_mm(*torch.ones(3, 2, 2).cuda())", "the CUDA kernel of aten::_sparse_semi"),
         ("torch.cuda.current_blas_handle()", "CUDA itself"),
     ],
 )
 def test_what_has_no_stand_in_is_no_finding(line, cause, script):
-    with pytest.raises(UnavailableError, match=f"script.py:2: there is no stand-in for .*{cause}"):
+    with pytest.raises(UnavailableError, match=f"script.py:2: there is no stand-in for .*{cause}") as raised:
         run_job(Job(script(line)), output=io.StringIO())
+    assert f"line 2, in <module>\n    {line}" in str(raised.value)
 
 
 def test_an_error_after_a_fallback_is_the_scripts_own(script):
     body = """
         try:
-            import flash_attn
-        except ImportError:
+            torch.cuda.CUDAGraph()
+        except Exception:
             torch.ones(2).cuda() + torch.ones(3).cuda()
     """
     assert [ending.kind for ending in run_job(Job(script(body)), output=io.StringIO()).endings] == ["error"]

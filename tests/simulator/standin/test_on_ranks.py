@@ -36,5 +36,5 @@ def test_the_stand_in_can_be_turned_off():
 
 
 def test_what_has_no_stand_in_is_named():
-    with pytest.raises(NoStandInError, match="no stand-in for flash-attn"):
-        ranks(2)(lambda: __import__("flash_attn"))()
+    with pytest.raises(NoStandInError, match="no stand-in for Transformer Engine"):
+        ranks(2)(lambda: __import__("transformer_engine"))()

@@ -46,6 +46,8 @@ class Ending(NamedTuple):
     message: str = ""
     site: Site = Site()
     traceback: str = ""
+    replaced: tuple[str, ...] = ()
+    """The libraries' kernels that the stand-in has replaced."""
 
     @property
     def ok(self) -> bool:
@@ -66,13 +68,17 @@ def ending_by_exception(error: BaseException) -> Ending:
         return unmet
     if isinstance(error, SystemExit):
         return ending_by_exit(error.code, _site_of(error))
+    kind: EndingKind = "stranded" if is_lost_connection(str(error)) else "error"
+    return Ending(kind, f"{type(error).__name__}: {error}", _site_of(error), _traceback_of(error))
+
+
+def _traceback_of(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     stack = summary.stack
     first_own = next((at for at, frame in enumerate(stack) if not is_hidden(frame.filename)), len(stack))
     ours = os.path.dirname(refshard_sim.__file__) + os.sep
     stack[:] = [frame for frame in stack[first_own:] if not frame.filename.startswith(ours)]
-    kind: EndingKind = "stranded" if is_lost_connection(str(error)) else "error"
-    return Ending(kind, f"{type(error).__name__}: {error}", _site_of(error), "".join(summary.format()))
+    return "".join(summary.format())
 
 
 def _unmet_need(error: BaseException) -> Ending | None:
@@ -80,7 +86,10 @@ def _unmet_need(error: BaseException) -> Ending | None:
     site = _site_of(error)
     if isinstance(error, SystemExit) and error.code in (0, None):
         return None
-    if cause := next((each for each in _chain(error) if isinstance(each, UnavailableError)), None):
+    if standin.is_installed() and (missing := standin.missing_stand_in(error)):
+        return Ending("unavailable", f"{missing}\n{_traceback_of(error).rstrip()}", site)
+    causes = (cause for cause in _chain(error) if not isinstance(cause, standin.NoStandInError))
+    if cause := next((cause for cause in causes if isinstance(cause, UnavailableError)), None):
         return Ending("unavailable", str(cause), _site_of(cause) if _site_of(cause).frames else site)
     if is_full_disk(error):
         return _ending_by_full_disk(error, site)
@@ -88,8 +97,6 @@ def _unmet_need(error: BaseException) -> Ending | None:
         return Ending("unavailable", limit, site)
     if isinstance(error, SystemExit) and site.frames and site.frames[0][0] == argparse.__file__:
         return Ending("unavailable", "the script refused its arguments, and has said why above.", site)
-    if standin.is_installed() and (missing := standin.missing_stand_in(error)):
-        return Ending("unavailable", str(missing), site)
     if isinstance(error, ModuleNotFoundError):
         return Ending("unavailable", f"{error}. The script needs it, and {sys.executable} cannot import it.", site)
     if isinstance(error, RuntimeError | AssertionError | ValueError) and _NEEDS_A_GPU.search(str(error)):
