@@ -1,6 +1,8 @@
 """`python -m tests.outside FOLDER [NAME ...]`: `refshard run` and `refshard compare` on outside programs."""
 
 import argparse
+import fnmatch
+import importlib
 import json
 import os
 import shlex
@@ -11,15 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from tests.outside.fetching import prepare
-from tests.outside.programs import PROGRAMS, Program
+from tests.outside.programs import PROGRAMS as OWN_PROGRAMS
+from tests.outside.programs import Program
 
 CHECKOUT = Path(__file__).parents[2]
+PROGRAMS = OWN_PROGRAMS | {
+    name: program
+    for file in sorted((Path(__file__).parent / "frameworks").glob("*.py"))
+    for name, program in importlib.import_module(f"tests.outside.frameworks.{file.stem}").PROGRAMS.items()
+}
 RESOLUTION = 1e-4
 """The error that must show in a typical gradient of a program that passes."""
 _ENVIRONMENT = {
     "PYTHONPATH": f"{CHECKOUT}{os.pathsep}{CHECKOUT / 'simulator'}",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "USE_HUB_KERNELS": "0",
 }
 
 
@@ -50,7 +59,9 @@ def judge_comparison(status: int, report: dict[str, Any], program: Program) -> t
         typical = report["resolution"]["typical"]
         verdict, reason, is_sharp = "PASS", f"resolves {100 * typical:.2g}%", typical <= RESOLUTION
     elif status == 1:
-        verdict, reason, is_sharp = "FAIL", report["findings"][0]["message"], True
+        first = report["findings"][0]
+        verdict, reason = "FAIL", f"{first['cause']}: {first['message']}"
+        is_sharp = program.cause in (None, first["cause"])
     else:
         verdict, reason, is_sharp = "NO VERDICT", report["inconclusive"], True
     is_expected = verdict == program.verdict and program.because in reason and warnings == sorted(program.warnings)
@@ -62,6 +73,8 @@ def check(python: Path, folder: Path, name: str, command: str) -> bool:
     program = PROGRAMS[name]
     if command == "compare" and program.plan is None:
         print(f"{name}, compare: not compared, since it has only one parallel plan", flush=True)
+        return True
+    if command == "run" and program.cause:
         return True
     flags, judge = (program.plan, judge_comparison) if command == "compare" else ((), judge_run)
     done = refshard(python, folder, program, [command, *flags])
@@ -78,13 +91,16 @@ def check(python: Path, folder: Path, name: str, command: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the programs are, or are to be put")
-    parser.add_argument("names", nargs="*", help=f"default: {', '.join(PROGRAMS)}")
+    parser.add_argument("names", nargs="*", help=f"patterns such as zero-*, of: {', '.join(PROGRAMS)}")
     parser.add_argument("--only", choices=["run", "compare"], help="use just one of the two commands")
     options = parser.parse_args()
+    names = [name for pattern in options.names or ["*"] for name in fnmatch.filter(PROGRAMS, pattern) or [pattern]]
+    if unknown := [name for name in names if name not in PROGRAMS]:
+        parser.error(f"no program is called {', '.join(unknown)}")
     folder = options.folder.resolve()
     python = prepare(folder)
     commands = [options.only] if options.only else ["run", "compare"]
-    results = [check(python, folder, name, command) for name in options.names or PROGRAMS for command in commands]
+    results = [check(python, folder, name, command) for name in names for command in commands]
     return 0 if all(results) else 1
 
 

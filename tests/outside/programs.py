@@ -34,6 +34,7 @@ REPOSITORIES = {
 
 PACKAGES = (
     *("transformers==5.27.1", "accelerate==1.16.0", "lightning==2.6.6", "megatron-core==0.16.1"),
+    *("deepspeed==0.20.4", "peft==0.22.0", "trl==1.20.0"),
     *("datasets", "einops", "pillow", "psutil", "tensorboard", "tomli", "torchdata", "tyro"),  # They need these.
     "triton==3.6.0",  # Torchtitan imports it, though its debug model launches no kernel.
 )
@@ -45,7 +46,7 @@ class Program:
     folder: str
     """Where it runs, under the folder of outside programs."""
     script: str
-    """A path from `folder`, or `-m` and a module."""
+    """A path from `folder`, `-m` and a module, or a launch line."""
     nproc: int
     args: str = ""
     plan: tuple[str, ...] | None = ()
@@ -57,6 +58,8 @@ class Program:
     """The kinds that it deserves."""
     leaves: tuple[str, ...] = ()
     """What it writes in `folder` and would resume from, so must be removed before each run."""
+    cause: str | None = None
+    """That of the first finding, for a fault that we have planted. Such a program is only compared."""
 
 
 _EXAMPLES = "pytorch/examples 77f55b9"

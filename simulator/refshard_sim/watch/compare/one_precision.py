@@ -82,7 +82,8 @@ def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
     failure = next((failure for failure in failures if failure.kind != "nothing"), failures[0])
     raise ReferenceFailsError(
         f"The reference fails on {counted(reference.nproc, 'rank')}, so there is nothing to compare with. If the "
-        "script's arguments ask for more ranks, replace them with --reference-args.",
+        "script's arguments or variables ask for more ranks, change them with --reference-set or --reference-env, or "
+        "replace them with --reference-args.",
         failure.text,
     )
 

@@ -276,3 +276,20 @@ def test_a_frozen_shard_awaits_no_gradient_and_a_layer_that_no_optimizer_holds_d
     passes(script)
     script = "model = DDP(mlp())\nfit(model, torch.optim.AdamW(model.module[0].parameters()))"
     assert passes(script, warnings=["no-gradient"]).warnings[0].name == "2.weight"
+
+
+def test_an_optimizer_that_is_stepped_once_for_each_group_takes_one_step(passes, first_finding):
+    body = """
+    model = DDP(mlp())
+    optimizer = torch.optim.AdamW([{"params": layer.parameters()} for layer in model.module[::2]], 1e-2)
+    groups = optimizer.param_groups
+    for _ in range(3):
+        loss_of(model).backward()
+        for group in groups[: 1 if is_wrong else 2] if world > 1 else [None]:
+            optimizer.param_groups = [group] if group else groups
+            optimizer.step()
+        optimizer.param_groups = groups
+        optimizer.zero_grad()
+    """
+    assert passes(body).steps == 2
+    assert first_finding(body).name.startswith("2.")

@@ -1,0 +1,27 @@
+from importlib.util import find_spec
+
+import pytest
+
+from refshard.training.wording import describe
+from refshard_sim.watch import compare_script
+from tests.outside.programs import DRIVERS
+
+pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+
+
+def compared(args, reference_args):
+    script = DRIVERS / "deepspeed_zero.py"
+    options = {"nproc": 2, "steps": 2, "precision": "wide"}
+    return compare_script(script, args.split(), reference_args=reference_args.split(), **options)
+
+
+def test_stage_3_with_offload_trains_as_stage_1_does_on_one_rank():
+    """Both step their two groups in turn. The shards are padded, and the groups are reordered."""
+    comparison = compared("--stage 3 --offload --dtype bf16", "--stage 1 --round-robin --dtype bf16")
+    assert (comparison.exit_status, comparison.warnings) == (0, []), "\n".join(describe(comparison))
+    assert comparison.resolution.typical < 1e-4
+
+
+def test_a_fault_under_stage_2_is_named_against_stage_3():
+    finding = compared("--stage 2 --fault", "--stage 3").findings[0]
+    assert (finding.kind, finding.step, finding.cause) == ("gradient", 1, "sample-weights")
