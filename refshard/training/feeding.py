@@ -13,10 +13,9 @@ from refshard.dtypes import Array
 from refshard.training.joining import can_join, join
 from refshard.training.matching.held import digest
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Stored
+from refshard.training.records.schema import Batch
 
-Tensors: TypeAlias = dict[str, Stored]
-Stream: TypeAlias = tuple[int, list[Tensors]]
+Stream: TypeAlias = tuple[int, list[Batch]]
 """A rank, and what it saw, in order."""
 T = TypeVar("T")
 _BATCHES_LOOKED_AT = 32
@@ -44,6 +43,8 @@ class Feed:
     """How many calls the reference makes for each one of a rank's. Each takes that share of the ranks' data."""
     dim: int = 0
     """That of the samples: 1 where time comes first."""
+    is_collated: bool = False
+    """Whether the reference's loader is to make its batch of the ranks' samples, where it can."""
     is_last_only: bool = False
     """Whether to give only the last rank's data, which shows what joining the batches does to a sample."""
     growth: int = 1
@@ -56,6 +57,10 @@ class Feed:
 
     def batch(self, loader: int, index: int) -> "Fed | None":
         return self._joined(self._batch_streams(loader), index)
+
+    def parts(self, loader: int, index: int) -> list[Batch]:
+        """The ranks' batches that go into that one."""
+        return [batch for _, batch in self._chosen(self._batch_streams(loader), index)]
 
     def call(self, module: str, step: int, index: int) -> "Fed | None":
         if step > self.record.steps:
@@ -78,18 +83,21 @@ class Feed:
             self._known[loader] = self._streams(lambda rank: _batches(self.record, rank, loader))
         return self._known[loader]
 
-    def _streams(self, seen_by: Callable[[int], list[Tensors]]) -> list[Stream]:
+    def _streams(self, seen_by: Callable[[int], list[Batch]]) -> list[Stream]:
         """One for each set of ranks that saw the same."""
         streams: dict[object, Stream] = {}
         for rank in self.record.ranks:
             if seen := seen_by(rank):
-                first = tuple(digest(self.record.load(rank, stored)) for one in seen[:2] for stored in one.values())
-                streams.setdefault(first, (rank, seen))
+                first = (digest(self.record.load(rank, stored)) for one in seen[:2] for stored in one.tensors.values())
+                streams.setdefault((*first, *(one.contents for one in seen[:2])), (rank, seen))
         return list(streams.values())[-1 if self.is_last_only else 0 :]
 
-    def _joined(self, streams: Sequence[Stream], index: int) -> "Fed | None":
+    def _chosen(self, streams: Sequence[Stream], index: int) -> list[tuple[int, Batch]]:
         at, share = turn_of(streams, self.rounds, index)
-        chosen = [(rank, seen[at]) for rank, seen in share if at < len(seen)]
+        return [(rank, seen[at]) for rank, seen in share if at < len(seen)]
+
+    def _joined(self, streams: Sequence[Stream], index: int) -> "Fed | None":
+        chosen = [(rank, batch.tensors) for rank, batch in self._chosen(streams, index)]
         if not chosen:
             return None
         keys = [key for key in chosen[0][1] if all(key in tensors for _, tensors in chosen)]
@@ -111,7 +119,7 @@ class Feed:
         return fed
 
     def _all_seen(self, streams: Sequence[Stream], key: str) -> Iterator[Array]:
-        found = ((rank, tensors.get(key)) for rank, seen in streams for tensors in seen[:_BATCHES_LOOKED_AT])
+        found = ((rank, one.tensors.get(key)) for rank, seen in streams for one in seen[:_BATCHES_LOOKED_AT])
         return (self.record.load(rank, stored) for rank, stored in found if stored)
 
 
@@ -137,14 +145,14 @@ def _vary(arrays: Sequence[Array]) -> bool:
     return not all(np.array_equal(array, arrays[0]) for array in arrays[1:])
 
 
-def _batches(record: Record, rank: int, loader: int) -> list[Tensors]:
-    return [batch.tensors for part in record.parts_of(rank) for batch in part.batches if batch.loader == loader]
+def _batches(record: Record, rank: int, loader: int) -> list[Batch]:
+    return [batch for part in record.parts_of(rank) for batch in part.batches if batch.loader == loader]
 
 
-def _calls(record: Record, rank: int, module: str, step: int) -> list[Tensors]:
+def _calls(record: Record, rank: int, module: str, step: int) -> list[Batch]:
     calls = [call for call in record.step(step)[rank].calls if call.module == module]
     seen = [call.arguments | {target_key(at): stored for at, stored in enumerate(call.targets)} for call in calls]
-    return list(filter(None, seen))
+    return [Batch(0, tensors) for tensors in seen if tensors]
 
 
 def count_rounds(reference: Record, candidate: Record) -> int:
@@ -158,8 +166,11 @@ def feeds(reference: Record, candidate: Record) -> Iterator[Feed]:
     if not (reference.steps and candidate.steps):
         return
     rounds, parts = count_rounds(reference, candidate), candidate.step(1)
+    batches = [batch for part in parts for batch in part.batches if reference.step(1)[0].batches]
+    if any(batch.indices for batch in batches):
+        yield Feed(candidate, Source.LOADER, rounds, is_collated=True)
     sources = {
-        Source.LOADER: all(any(part.batches for part in record.step(1)) for record in (reference, candidate)),
+        Source.LOADER: any(batch.tensors for batch in batches),
         Source.TENSORS: any(part.inputs for part in parts),
         Source.ARGUMENTS: _calls_with_data(candidate) and _calls_with_data(reference),
     }

@@ -19,6 +19,7 @@ from refshard.training.joining import can_join, join
 from refshard.training.matching.held import digest
 from refshard.training.matching.matcher import Matching
 from refshard.training.records.schema import Given, Input, Kind, Occasion
+from refshard.training.rollouts import Rollouts
 
 _LOOKED_AT = 16
 
@@ -47,6 +48,14 @@ class Replay:
         self._batches = Batches(feed) if feed and feed.source is not Source.ARGUMENTS else None
         self._dim = feed.dim if feed else 0
         self._known: dict[str, list[_Stream]] = {}
+
+    def tokens_for(self, occasion: Occasion, own: Array) -> Replayed | None:
+        found = self._rollouts.tokens_for(occasion, own)
+        return Replayed(*found) if found else self.values_for(occasion, own.shape, can_grow=False)
+
+    @cached_property
+    def _rollouts(self) -> Rollouts:
+        return Rollouts(self._record, self._rounds, bool(self._feed and self._feed.is_last_only))
 
     def values_for(self, occasion: Occasion, shape: Shape | None, can_grow: bool) -> Replayed | None:
         """`shape` is that of the reference's own values, unless their op has failed on what was fed to it."""

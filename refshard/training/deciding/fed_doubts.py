@@ -1,16 +1,18 @@
 """Whether a difference could come from what the reference was given, or was not: random numbers, labels, a batch."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from refshard.dtypes import DTYPES, Array, is_floating
+from refshard.training.checks.rollouts import policies
 from refshard.training.comparison import Obstacle
 from refshard.training.feeding import Source
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Given, Input, Kind
+from refshard.training.records.schema import Given, Input, Kind, Occasion
 from refshard.training.wording import format_module, format_place
 
 WHOLE_BATCH = (
@@ -23,7 +25,9 @@ def other_draws(measurements: Measurements, step: int) -> Obstacle | None:
     """Random numbers that were not replayed, or not surely with the samples that they went with."""
     runs = measurements.runs
     draws = [one for _, one in _inputs(runs.reference, step) if one.occasion.is_drawn]
-    unsure = [one for one in draws if not _is_sure(measurements, step, one)] + _other_imports(measurements, step)
+    placed = _placed_rollouts(measurements, step, draws)
+    unsure = [one for one in draws if one.occasion not in placed and not _is_sure(measurements, step, one)]
+    unsure += _other_imports(measurements, step)
     if any(one.given for one in draws) and not unsure and not _is_guessed(measurements, step):
         return None
     records = (record for record in (runs.reference, runs.candidate, *runs.jittered) if step <= record.steps)
@@ -51,6 +55,16 @@ def _inputs(record: Record, step: int) -> list[tuple[int, Input]]:
     """A step's first batch is made before its first call, and so lies in the record of the step before."""
     parts = (pair for number in (step - 1, step) for pair in enumerate(record.step(number)))
     return [(rank, one) for rank, part in parts for one in part.inputs if one.occasion.after == step - 1]
+
+
+def _placed_rollouts(measurements: Measurements, step: int, draws: Sequence[Input]) -> set[Occasion]:
+    """Tokens that are as likely in both runs went to the right prompts. A shuffle after them only orders those."""
+    found = policies(measurements, step)
+    if not found or any(policy.error > policy.allowance for policy in found):
+        return set()
+    placed = {one.occasion for one in draws if one.occasion.kind == Kind.SAMPLED and one.given}
+    pairs = itertools.pairwise(one.occasion for one in draws)
+    return placed | {later for earlier, later in pairs if earlier in placed and later.kind == Kind.PERMUTED}
 
 
 def _is_sure(measurements: Measurements, step: int, draw: Input) -> bool:

@@ -6,6 +6,7 @@ from refshard.training.checks.logged import check_logged
 from refshard.training.checks.masks import check_masks, recomputation_faults
 from refshard.training.checks.missed import check_missed
 from refshard.training.checks.noise import check_noise
+from refshard.training.checks.rollouts import check_rollouts
 from refshard.training.checks.saved import check_saved
 from refshard.training.checks.split import check_split
 from refshard.training.comparison import Caution, Finding, Obstacle, Outcome
@@ -74,7 +75,7 @@ def _faults_of_the_ranks_alone(verdict: Verdict) -> tuple[Finding, ...]:
 def _with_checks(verdict: Verdict) -> Verdict:
     checked = tuple(
         check(verdict.measurements)
-        for check in (check_masks, check_noise, check_split, check_missed, check_saved, check_logged)
+        for check in (check_masks, check_noise, check_rollouts, check_split, check_missed, check_saved, check_logged)
     )
     return replace(verdict, faults=tuple(fault for outcome in checked for fault in outcome.faults), checked=checked)
 

@@ -85,12 +85,20 @@ def absent_gradient(whole: Whole, theirs: Parts, step: int) -> Mismatch | None:
         f"It is {here} on {format_ranks(ranks)}, and {there} in the reference. An optimizer passes over None, but "
         "given zeros it decays the weight, spends its momentum and counts a step."
     )
-    is_plain_descent = all(
-        update.optimizer == "SGD"
-        and not any(float(update.settings.get(key, 0)) for key in ("momentum", "weight_decay"))
-        for _, update in (*ours, *expected)
+    return Mismatch(
+        "none-or-zero", ranks, text, all(_is_plain_descent(parts, step) for parts in (whole.candidate, theirs))
     )
-    return Mismatch("none-or-zero", ranks, text, is_plain_descent)
+
+
+def _is_plain_descent(parts: Parts, step: int) -> bool:
+    """Whether the optimizer keeps nothing for this tensor, and does not decay it."""
+    for held in (part.held for part in parts):
+        for rank, update in held.updates(step).items():
+            state = held.record.step(step)[rank].states.get(held.name)
+            settings = (update.settings.get(key, "0") for key in ("momentum", "weight_decay"))
+            if state is not None or any(map(float, settings)):
+                return False
+    return True
 
 
 def lost_update(changes: Iterable[tuple[tuple[int, ...], Array, Array]]) -> Mismatch | None:

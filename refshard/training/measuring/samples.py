@@ -126,7 +126,7 @@ def data_of(matching: Matching, reference: Record, step: int, most_calls: int | 
 def _key_of_samples(call: SeenCall, ours: Sequence[SeenCall], candidate: Record) -> str:
     """The argument that tells samples apart best. A table or a mask stays as it is, and classes repeat."""
     keys = [key for key in call.tensors if key != TARGET]
-    if len(keys) == 1 or keys[0].endswith("input_ids"):
+    if len(keys) == 1:
         return keys[0]
     calls = [one for step in range(1, min(2, candidate.steps) + 1) for one in candidate.step(step)[0].calls[:1]]
 
@@ -157,7 +157,6 @@ def _seen(
 def _load(record: Record, rank: int, call: Call) -> dict[str, Array]:
     """Samples have at least one dim. A DTensor counts as the rank's own shard of it."""
     stored: dict[str, Stored] = {key: each for key, each in call.arguments.items() if each.shape}
-    stored = dict(sorted(stored.items(), key=lambda item: not item[0].endswith("input_ids")))
     stored |= {TARGET: call.targets[0]} if stored and call.targets else {}
     pieces = {key: declared_pieces(record, [(rank, each)]) for key, each in stored.items()}
     return {key: each[0].load().astype(np.complex128).real for key, each in pieces.items() if each}

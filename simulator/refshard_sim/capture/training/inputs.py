@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +38,7 @@ from refshard_sim.bridge.training import (
     local_of,
     out_of_sight,
 )
+from refshard_sim.capture.training.choices import CHOOSERS, Choices
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import script_frame
 from refshard_sim.capture.training.nests import tensors_in
@@ -71,6 +72,7 @@ class _Source:
     occasion: Occasion
     values: Array | None
     given: str
+    chances: Array | None = None
 
 
 _Sources: TypeAlias = tuple[_Source, ...]
@@ -89,10 +91,12 @@ class Inputs(EagerMode):
         """For each storage that is data, the sources of each view of it."""
         self._counts: Counter[object] = Counter()
         self._redrawn: dict[int | None, Replayed | None] = {}
+        self._latest_sampled: dict[str, tuple[object, Occasion]] = {}
         self.is_paused = self._has_optimizer = False
         self._thread, self.draws = threading.get_ident(), 0
 
     def install(self) -> None:
+        self._choices = Choices(self._journal)
         intercept(Optimizer, "__init__", self._new_optimizer)
         for library, names in _NUMBER_DRAWS.items():
             for name in names.split():
@@ -148,9 +152,11 @@ class Inputs(EagerMode):
             return NotImplemented
         kwargs, (name, kind, writes) = kwargs or {}, _facts_of(op)
         is_outside = self._is_between_modules() and not is_in_backward()
-        is_of_note = is_outside or writes or kind not in ("", Kind.PICKED, Kind.FILLED)
+        is_of_note = is_outside or writes or kind not in ("", Kind.PICKED, Kind.FILLED) or op in CHOOSERS
         if not is_of_note or self.is_paused or self._journal.is_guarded or not self._journal.is_recording:
             return op(*args, **kwargs)
+        if op in CHOOSERS and not is_outside and _is_plain(args[0]):
+            return self._choices.choose(op, args, kwargs)
         if kind == _UNREPLAYED or not name:
             self._journal.step.is_feed_guessed |= bool(kind) and not self._is_early
             return op(*args, **kwargs)
@@ -162,7 +168,11 @@ class Inputs(EagerMode):
                 self._record(sources)
             if is_outside and name in _SCALINGS:
                 args = self._scaled(name, args)
-        if kind in Kind.DRAWS:
+        own: _Sources
+        is_training = torch.is_grad_enabled() or self._choices.is_in_training_call
+        if name == "multinomial" and not (is_data or writes or is_training) and _is_plain(args[0]):
+            result, own = self._sampled(op, args, kwargs), ()
+        elif kind in Kind.DRAWS:
             result, own = self._drawn(kind, op, args, kwargs, is_outside and is_data)
         elif kind and is_data and not is_in_backward():
             result = self._picked(kind, op, args, kwargs, sources)
@@ -205,6 +215,25 @@ class Inputs(EagerMode):
             if not (is_data and self._is_early):
                 self._record(sources)
         return result, sources
+
+    def _sampled(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result, journal = op(*args, **kwargs), self._journal
+        with journal.guard(), out_of_sight():
+            self.draws += 1
+            occasion = self._occasion(op, Kind.SAMPLED)
+            stretch = len(journal.step.calls), journal.data.fetches
+            latest_stretch, latest = self._latest_sampled.get(occasion.site, (None, None))
+            if latest and latest.after == occasion.after and latest_stretch == stretch:
+                occasion = replace(occasion, rollout=latest.rollout, position=latest.position + 1)
+            elif latest and latest.after == occasion.after:
+                occasion = replace(occasion, rollout=latest.rollout + 1)
+            self._latest_sampled[occasion.site] = stretch, occasion
+            if replayed := self._replay and self._replay.tokens_for(occasion, copy_out(result)[0]):
+                _replaced(result, replayed.values, in_place=True)
+            chances = args[0].gather(-1, result).double() / args[0].sum(-1, keepdim=True, dtype=torch.float64)
+            given = replayed.given if replayed else Given.OWN
+            self._record((_Source(occasion, copy_out(result)[0], given, copy_out(chances)[0]),))
+        return result
 
     def _picked(self, kind: str, op: Any, args: Any, kwargs: Any, sources: _Sources) -> Any:
         """The op may fail on what was fed to it, and is not needed if the ranks' result is given."""
@@ -274,7 +303,9 @@ class Inputs(EagerMode):
         for source in sources:
             if source.values is not None and self._counts["bytes", journal.number] < MAX_STEP_BYTES:
                 self._counts["bytes", journal.number] += source.values.nbytes
-                journal.step.inputs.append(Input(source.occasion, journal.writer.store(source.values), source.given))
+                chances = None if source.chances is None else journal.writer.store(source.chances)
+                stored = journal.writer.store(source.values)
+                journal.step.inputs.append(Input(source.occasion, stored, source.given, chances))
             elif source.values is not None:
                 journal.step.is_feed_guessed = True
             source.values = None

@@ -10,6 +10,7 @@ import torch
 
 from refshard_sim.bridge.draws import unobserved
 from refshard_sim.bridge.training import local_of
+from refshard_sim.capture.training.randomness import generators_kept
 
 _PROBES = 8
 _MOST_DEPTH = 4
@@ -44,20 +45,25 @@ def row_hashes(batch: Any) -> tuple[int, ...]:
     return tuple(_hashed(b"".join(column[row].tobytes() for column in columns)) for row in range(count))
 
 
+def contents_of(batch: Any) -> str:
+    return f"{_hashed(b''.join(repr(field.shape).encode() + field.tobytes() for field in _fields(batch))):x}"
+
+
+def is_only_tensors(batch: Any) -> bool:
+    if isinstance(batch, Mapping | list | tuple):
+        return all(map(is_only_tensors, batch.values() if isinstance(batch, Mapping) else batch))
+    return isinstance(batch, torch.Tensor)
+
+
 def fingerprint(dataset: Any) -> str:
     """Of a few samples, each augmented from one seed. Empty if the index is not what decides a sample."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     samples = []
-    try:
+    with generators_kept():
         for index in sorted({len(dataset) * probe // _PROBES for probe in range(_PROBES)}):
             random.seed(0)
             np.random.seed(0)
             torch.default_generator.manual_seed(0)
             samples.append([field.tobytes() for field in _fields(dataset[index])])
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
     if len({max(fields, key=len, default=b"") for fields in samples}) < 2:
         return ""
     return f"{len(dataset)}:{_hashed(b''.join(field for fields in samples for field in fields)):x}"

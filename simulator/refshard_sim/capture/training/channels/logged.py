@@ -26,7 +26,7 @@ from refshard.training.records.schema import START, Place
 from refshard_sim.bridge.exits import EXITS, readable, reporting
 from refshard_sim.bridge.training import intercept, is_in_backward, on_module_call
 from refshard_sim.capture.training.channels.outlets import Outlets
-from refshard_sim.capture.training.data import LOSSES
+from refshard_sim.capture.training.data import LOSSES, named_arguments
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.nests import tensors_in
 from refshard_sim.capture.training.randomness import generator_state
@@ -141,7 +141,7 @@ class _Logbook:
             self._depth -= 1
         if is_model and self._is_on:
             with self._journal.guard():
-                inputs = sorted(tensors_in((args, kwargs)), key=lambda item: not item[0].endswith("input_ids"))
+                inputs = tensors_in(named_arguments(module, args, kwargs))
                 batch = next((tensor for _, tensor in inputs if tensor.ndim and not tensor.is_nested), None)
                 self._note_forward(batch, is_evaluation, is_evaluation and state == generator_state())
         return result

@@ -80,9 +80,10 @@ class _Watcher:
             self._is_training = torch.is_grad_enabled()
         with journal.guard():
             key = self._passes and inputs_key(module, args, kwargs)
+            is_dropout = journal.recording.keeps_dropout and randomness.draws_its_own_masks(module)
         self._stack.append(module)
         try:
-            if journal.recording.keeps_dropout and randomness.draws_its_own_masks(module):
+            if is_dropout:
                 result = self._dropout(original, module, *args, **kwargs)
             else:
                 result = original(module, *args, **kwargs)
@@ -129,7 +130,8 @@ class _Watcher:
     def _drawn(self, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
         """The result, and a hash of the generator's state before, if anything was drawn."""
         journal = self._journal
-        if not (journal.is_recording and (self._stack or journal.weights.slots)) or torch.jit.is_tracing():
+        is_watched = journal.is_recording and (self._stack or journal.weights.slots) and not journal.is_guarded
+        if not is_watched or torch.jit.is_tracing():
             return original(*args, **kwargs), ""
         before, result = _states(args, kwargs), None
         try:

@@ -11,19 +11,28 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    default_collate,
+)
 
 from refshard.training.records.split import EPOCHS, TRAFFIC, Epoch, Traffic
 from refshard_sim.bridge.loaders import count_collectives, follow_loaders
 from refshard_sim.bridge.training import intercept, on_module_call
 from refshard_sim.capture.training.journal import Journal
-from refshard_sim.capture.training.samples import fingerprint, row_hashes
+from refshard_sim.capture.training.samples import contents_of, fingerprint, is_only_tensors, row_hashes
 
 _MOST_EPOCHS = 4
 _MOST_INDICES = 2**21
@@ -126,6 +135,7 @@ class _Pass:
     def __init__(self, loaders: _Loaders, loader: DataLoader[Any], ahead: Callable[[], Iterator[Any]]) -> None:
         self._loaders, self._ahead, self._dataset = loaders, ahead, loader.dataset
         self._workers, self._batch_size = loader.num_workers, loader.batch_size or 1
+        self._collate = None if loader.batch_sampler is None else loader.collate_fn
         self._samplers = list(
             _samplers_within(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         )
@@ -152,6 +162,16 @@ class _Pass:
             if self.is_iterable and len(self._rows) < _MOST_ITEMS:
                 with self._loaders.journal.guard():
                     self._rows.append(row_hashes(batch))
+            elif self._collate and not (self._collate is default_collate and is_only_tensors(batch)):
+                with self._loaders.journal.guard():
+                    self._note_samples(batch)
+
+    def _note_samples(self, batch: Any) -> None:
+        """With these, a run that follows this one can collate the samples of several ranks itself."""
+        batches, indices = self._loaders.journal.step.batches, self._indices[self.fetched - 1 : self.fetched]
+        listed = indices[0] if indices and isinstance(indices[0], list) else []
+        if batches and all(isinstance(index, numbers.Integral) and int(index) >= 0 for index in listed):
+            batches[-1] = replace(batches[-1], indices=tuple(map(int, listed)), contents=contents_of(batch))
 
     def note_end(self) -> None:
         self._has_ended = True
