@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from refshard.errors import InputError
+from refshard.errors import InputError, warn
 from refshard.text import counted, quoted
 from refshard_sim.ranks.launchers.accelerate import degrees_for
 from refshard_sim.ranks.launchers.asking import ask
@@ -41,6 +41,8 @@ def job_from_line(
     else:
         words = split_line(line) if isinstance(line, str) else [os.fspath(line)]
     command = read_command([*words, *args])
+    if command.folder and os.path.realpath(command.folder) != os.path.realpath(os.path.dirname(sys.executable)):
+        warn(f"the ranks run in {sys.executable}, and not with the packages that belong to {quoted(command.folder)}.")
     command = command._replace(env={**(env or {}), **command.env})
     hosts = Hosts(nproc, nnodes, _count_gpus(command.env))
     if command.is_launcher:

@@ -15,7 +15,7 @@ def other_count(error: str) -> str | None:
     nodes, devices = int(found["nodes"] or 1), int(found["devices"] or found["gpus"].count(",") + 1)
     options = f"--nproc {nodes * devices}" + (f" --nnodes {nodes}" if nodes > 1 else "")
     return (
-        f"Lightning is set up for another number of ranks than this run has. Its setting takes {options}. To be "
-        "compared, it must also run on one rank: use devices='auto', or change the argument that counts them with "
-        "--reference-set."
+        f"Lightning is set up for another number of ranks than this run has. Its own takes {options}, and the "
+        "reference of a comparison takes one rank. So use devices='auto', or change the argument that counts them "
+        "with --reference-set."
     )

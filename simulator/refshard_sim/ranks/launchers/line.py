@@ -6,11 +6,10 @@ import re
 import shlex
 import shutil
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from refshard.errors import InputError, warn
+from refshard.errors import InputError
 from refshard.text import quoted
 from refshard_sim.ranks.launchers import accelerate, deepspeed, torchrun
 
@@ -40,6 +39,8 @@ class Command(NamedTuple):
     env: dict[str, str]
     module: bool = False
     is_launcher: bool = False
+    folder: str = ""
+    """Of the launcher or the Python, if the line gives its path."""
 
 
 def read_command(words: Sequence[str], searches_path: bool = False) -> Command:
@@ -52,9 +53,9 @@ def read_command(words: Sequence[str], searches_path: bool = False) -> Command:
     if not words:
         raise InputError("The line names no script. Give one, as in: torchrun --nproc-per-node 2 train.py")
     first, *rest = words
-    if name := _program_name(first):
-        _warn_of_other_python(first)
-        return Command(name, rest, env, is_launcher=True) if name in LAUNCHERS else _after_python(rest, env)
+    if known := _program_name(first):
+        command = Command(known, rest, env, is_launcher=True) if known in LAUNCHERS else _after_python(rest, env)
+        return command._replace(folder=os.path.dirname(first))
     script = (shutil.which(first) or first) if searches_path else first
     _require_python(script, rest)
     return Command(script, rest, env)
@@ -83,7 +84,7 @@ def names_a_program(word: str) -> bool:
 
 def starts_launcher(words: Sequence[str]) -> bool:
     """Whether a command that a script runs would start ranks."""
-    with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(InputError):
         command = read_command(words)
         return command.is_launcher and any(word.endswith(".py") or word in ("-m", "--module") for word in command.args)
     return False
@@ -158,12 +159,6 @@ def _require_python(script: str, rest: list[str]) -> None:
             "RANK and WORLD_SIZE, and none of Slurm's or MPI's"
         )
     raise InputError(f"{quoted(script)} is no Python script, and no launcher that refshard can follow. {repair}.")
-
-
-def _warn_of_other_python(program: str) -> None:
-    folder = os.path.dirname(program)
-    if folder and os.path.realpath(folder) != os.path.realpath(os.path.dirname(sys.executable)):
-        warn(f"the ranks run with the packages of {sys.executable}, and not with those beside {quoted(program)}.")
 
 
 def _head(path: str) -> bytes:

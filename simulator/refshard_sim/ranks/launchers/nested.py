@@ -24,6 +24,7 @@ from refshard_sim.ranks.sites import Site, stack_from
 _OWN_RANKS = (
     f"the script starts its own ranks, which are followed only from torch.multiprocessing.spawn. {USE_TORCHRUN}"
 )
+_AGAIN = "a rank starts ranks of its own here. Make that call only under `if __name__ == '__main__':`."
 
 
 def watch_for_ranks(ending_file: str) -> None:
@@ -53,7 +54,7 @@ def watch_for_ranks(ending_file: str) -> None:
             process.refshard_guard = _Guard(ending_file, _here())
         original(process)
 
-    def launch_agent(_: object, config: object, entry: object, args: list[Any]) -> NoReturn:
+    def launch_agent(_: object, config: object, entry: object, args: list[Any], *__: object, **___: object) -> NoReturn:
         if not isinstance(entry, str):
             stop(_OWN_RANKS)
         line = shlex.join(str(word) for word in args if word != "-u")
@@ -63,7 +64,7 @@ def watch_for_ranks(ending_file: str) -> None:
         if not dist.is_initialized():
             _guard_child(ending_file, None)
 
-    on_spawn(lambda *_, **__: stop(_OWN_RANKS, "spawns"))
+    on_spawn(lambda *_, **__: stop(_AGAIN, "spawns"))
     os.register_at_fork(after_in_child=guard_fork)
     for owner, name, wrapper in (
         (subprocess.Popen, "__init__", popen),

@@ -124,14 +124,19 @@ def _check_count(job: Job, nprocs: int) -> None:
         raise UnavailableError("the script starts its own ranks, which are followed on one host only. Ask for one.")
     if nprocs != job.nproc:
         raise UnavailableError(
-            f"the script starts {counted(nprocs, 'rank')} itself, and this run has {job.nproc}. That takes --nproc "
-            f"{nprocs}. To be compared, it must also start just one: count them with torch.cuda.device_count(), or "
-            "change the argument that does with --reference-set."
+            f"the script starts {counted(nprocs, 'rank')} itself, where this run has {job.nproc}. "
+            f"Its own number takes --nproc {nprocs}, and the reference of a comparison takes one rank. So count them "
+            "with torch.cuda.device_count(), or change the argument that does with --reference-set."
         )
 
 
 class _Copier(pickle.Pickler):
     def persistent_id(self, value: object) -> None:
+        if isinstance(value, torch.nn.Parameter):  # What the parent drew would pass for loaded, and have to be equal.
+            raise UnavailableError(
+                "the script hands a model to the ranks that it starts, so how that got its values was not seen. Make "
+                "the model inside the ranks' function."
+            )
         if isinstance(value, torch.Tensor) and not value.is_cuda and value.is_shared():
             raise pickle.PicklingError("they share a tensor's memory")
 

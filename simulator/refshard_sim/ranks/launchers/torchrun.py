@@ -20,7 +20,7 @@ def _read(program: str, words: list[str], hosts: Hosts) -> Launch:
     if getattr(args, "virtual_local_rank", False):
         raise InputError("Local ranks all see their host's GPUs. Leave --virtual-local-rank out of the line.")
     fewest, most = run.parse_min_max_nnodes(args.nnodes)
-    nnodes = hosts.nnodes if hosts.nnodes in range(fewest, most) else most
+    nnodes = hosts.nnodes if hosts.nnodes and fewest <= hosts.nnodes < most else most
     if args.nproc_per_node in ("gpu", "auto"):
         args.nproc_per_node = str(hosts.gpus_of_each(nnodes))
     args.log_dir, args.logs_specs, args.numa_binding = os.devnull, None, None
