@@ -142,7 +142,7 @@ FAULTS = [
     context("dtensor", "key-gradients-not-reduced", "v.weight", "unknown", "backward v"),
     pipeline("", "tied-gradient-not-summed", "embed.weight", "summed", says="over pp", nproc=4),
     pipeline("", "tied-copy-drawn-anew", "embed.weight", "replicas-differ", **START),
-    pipeline("", "stages-overlap", "blocks.3.mix.weight", "missing", **START),
+    pipeline("", "stages-overlap", "blocks.3.norm.weight", "missing", **START),
     pipeline("", "gradients-to-other-microbatch", "blocks.1.mix.weight", "permutation", "backward"),
     pipeline("", "microbatches-not-averaged", "blocks.3.mix.weight", "factor", says="count of microbatches"),
     pipeline("clipped", "clipped-by-own-stage", "blocks.3.mix.weight", "scaled", says="clipped"),

@@ -13,13 +13,18 @@ def drawn(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-def write_record(folder, ranks, steps=2, groups=None, update=None, declared=None):
-    """`ranks` has, for each rank, each parameter's starting value and its gradient, by name."""
+def write_record(folder, ranks, steps=2, groups=None, update=None, declared=None, origin=None):
+    """`ranks` has, for each rank, each parameter's starting value and its gradient, by name.
+
+    `declared` is one dict for all ranks, or a list with one for each.
+    """
     for rank, tensors in enumerate(ranks):
         writer = RankWriter(folder, rank)
         values = {name: start for name, (start, _) in tensors.items()}
-        writer.write_step(0, Step({name: writer.store(each) for name, each in values.items()}))
-        kinds = {name: (declared or {}).get(name, Declared("parameter")) for name in tensors}
+        origins = dict.fromkeys(values, origin) if origin else {}
+        writer.write_step(0, Step({name: writer.store(each) for name, each in values.items()}, origins=origins))
+        said = declared[rank] if isinstance(declared, list) else declared or {}
+        kinds = {name: said.get(name, Declared("parameter")) for name in tensors}
         writer.write_header(Header(FORMAT, VERSION, rank, len(ranks), "2.13.0", False, kinds, steps))
         for number in range(1, steps + 1):
             writer.step = number

@@ -10,7 +10,10 @@ from refshard.errors import InputError
 from refshard.training import compare_records
 from refshard.training.matching.hints import read_hints
 from refshard.training.matching.locating import locate
-from refshard.training.records.schema import Declared
+from refshard.training.matching.matcher import match
+from refshard.training.records.reader import Record
+from refshard.training.records.schema import Declared, Draw, Origin, Share
+from refshard.training.start.check import check_start
 from tests.training.records import drawn, write_record
 
 FUSED = np.arange(12).reshape(3, 2, 2).transpose(1, 0, 2).reshape(2, 6)
@@ -105,6 +108,85 @@ def test_a_guess_that_does_not_fit_asks_for_a_hint(lone_constant):
     for hint in ({"stride": 3}, {"dim": 0, "sections": [4, 4, 4]}):
         assert compare_records(one, two, hints={"tensors": {"g*": hint}}).exit_status == 0
     assert compare_records(one, two, hints={"tensors": {"gain": {}}}).findings[0].cause == "permutation"
+
+
+def shared_as(rows):
+    """What a framework says of a rank that has these rows of `whole_layer`."""
+    spans = tuple((int(run[0]), int(run[-1]) + 1) for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1))
+    return {
+        name: Declared("parameter", share=Share(start.shape, 0, spans)) for name, (start, _) in whole_layer().items()
+    }
+
+
+BLOCKS = np.arange(12).reshape(2, 6)
+
+
+def test_declared_shares_place_what_no_values_do_in_either_run(tmp_path):
+    whole = {name: (np.ones_like(start), gradient) for name, (start, gradient) in whole_layer().items()}
+    one = write_record(tmp_path / "one", [whole])
+    fused, blocks = (
+        write_record(tmp_path / name, [rows_of(whole, rows) for rows in cut], declared=list(map(shared_as, cut)))
+        for name, cut in (("fused", FUSED[::-1]), ("blocks", [*BLOCKS, *BLOCKS]))
+    )
+    assert [compare_records(*pair).exit_status for pair in ((one, fused), (one, blocks), (fused, blocks))] == [0, 0, 0]
+
+
+def test_values_overrule_a_framework_that_takes_a_fused_layer_for_blocks(tmp_path):
+    one, ranks = write_record(tmp_path / "one", [whole_layer()]), [rows_of(whole_layer(), rows) for rows in FUSED]
+    two = write_record(tmp_path / "two", ranks, declared=list(map(shared_as, BLOCKS)))
+    assert compare_records(one, two).exit_status == 0
+
+
+@pytest.mark.parametrize(
+    ("origin", "causes"), [(Origin(("loaded",)), ["other-start"]), (Origin(("drawn",), (Draw("site", "values"),)), [])]
+)
+def test_a_fused_weight_may_be_drawn_in_blocks_but_not_loaded_so(tmp_path, origin, causes):
+    one = write_record(tmp_path / "one", [whole_layer()], origin=origin)
+    ranks = [rows_of(whole_layer(), rows) for rows in BLOCKS]
+    two = write_record(tmp_path / "two", ranks, declared=list(map(shared_as, FUSED)), origin=origin)
+    start = check_start(match(Record(one), Record(two), read_hints(None)))
+    assert ([fault.cause for fault in start.faults], len(start.drawn)) == (causes, 1 - len(causes))
+
+
+@pytest.mark.parametrize(
+    "share",
+    [Share((12,), 1, ((0, 6),)), Share((12,), 0, ((8, 14),)), Share((12,), 0, ((0, 5),)), Share((12,), 0, ((),))],
+)
+def test_a_share_that_does_not_fit_its_tensor_is_damage(tmp_path, share):
+    one, ranks = write_record(tmp_path / "one", [whole_layer()]), [rows_of(whole_layer(), rows) for rows in BLOCKS]
+    two = write_record(tmp_path / "two", ranks, declared={"qkv.bias": Declared("parameter", share=share)})
+    with pytest.raises(InputError, match=r"damaged: qkv\.bias"):
+        compare_records(one, two)
+
+
+def experts(*numbers, seed=0):
+    """Numbered from 0, as a rank does."""
+    tensors = {}
+    for at, number in enumerate(numbers):
+        tensors[f"experts.{at}.weight"] = drawn(seed + number, 4, 4), drawn(10 + number, 4, 4)
+        tensors[f"experts.{at}.bias"] = np.zeros(4, np.float32), drawn(20 + number, 4)
+    return tensors
+
+
+def test_zero_biases_go_with_experts_that_are_dealt_out_in_turn(tmp_path):
+    one = write_record(tmp_path / "one", [experts(0, 1, 2, 3)])
+    comparison = compare_records(one, write_record(tmp_path / "two", [experts(0, 2), experts(1, 3)]))
+    assert (comparison.exit_status, len(comparison.compared)) == (0, 8)
+
+
+def test_unequal_tensors_of_one_name_are_replicas_only_if_they_can_be_nothing_else(tmp_path):
+    def judged(name, reference, ranks):
+        return compare_records(write_record(tmp_path / name, [reference]), write_record(tmp_path / f"{name}s", ranks))
+
+    def router(count):
+        return {"router.weight": (drawn(30, count, 4), drawn(31, count, 4))}
+
+    ranks = [experts(0), experts(1, seed=100)]
+    assert judged("replica", experts(0), ranks).findings[0].cause == "replicas-differ"
+    vacant = judged("vacant", experts(0, 1, 2), ranks)
+    smaller = judged("smaller", experts(0) | router(1), [own | router(2) for own in ranks])
+    for comparison in (vacant, smaller):
+        assert comparison.exit_status == 2 and "which is which" in comparison.uncompared["experts.0.weight"]
 
 
 def test_a_stage_that_counts_from_0_is_placed_with_its_constants(tmp_path):

@@ -1,5 +1,6 @@
 """Whether a difference could be of our own making: from a guess about the start, the samples or a layout."""
 
+import json
 from collections.abc import Sequence
 
 from refshard.numerics.rounding import unit_roundoff
@@ -13,15 +14,18 @@ from refshard.training.deciding.fed_doubts import (
     unfed_data,
 )
 from refshard.training.matching.hints import pattern_for
+from refshard.training.matching.names import is_inside, lineage, parent
 from refshard.training.matching.wholes import Basis, Whole
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
+from refshard.training.measuring.trace import Trace
 from refshard.training.runs import Runs
 from refshard.training.wording import format_names, format_share
 
 SHARP, BLUNT = 1e-3, 0.5
 """Relative allowances: one within which no other samples come, and one within which almost anything does."""
+_OF_RIGHT_VALUES = ("factor", "scaled", "summed", "averaged")
 
 
 def sharper(runs: Runs) -> str:
@@ -68,6 +72,8 @@ def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> O
         or stale_count(measurements, gaps)
         or _guessed_order(measurements, gaps)
         or _guessed_blocks(measurements, step)
+        or _guessed_numbers(measurements, step, gaps)
+        or _without_a_place(measurements, step, gaps)
         or _unseen_samples(measurements, step, gaps)
     )
 
@@ -150,8 +156,79 @@ def doubtful_layout(measurements: Measurements, step: int) -> Whole | None:
     """A tensor that no values placed, if the forward passes part just where a wrong place for it would make them."""
     guessed = [whole for whole in measurements.alignment.wholes if _is_guessed(whole, Basis.PARTITION)]
     parting = measurements.trace(step).forward if guessed else None
-    after = set(parting.after) if parting and not parting.is_explained else set()
-    return next((whole for whole in guessed if whole.module in after), None)
+    if parting is None or parting.is_explained:
+        return None
+    called = {key.module for key in measurements.trace(step).reference}
+
+    def may_reach(whole: Whole) -> bool:
+        """A bare parameter, such as a stack of experts, may act anywhere inside the module that uses it."""
+        user = next((module for module in lineage(whole.module) if module in called), "")
+        return _is_guessed(whole) and (user in parting.after or is_inside(parting.module or "", user))
+
+    just_before = (whole for whole in guessed if whole.module in parting.after)
+    return next(just_before, None) or next(filter(may_reach, guessed), None)
+
+
+def _guessed_numbers(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """Ranks may deal out their layers or experts in turn, as virtual stages do, and not in blocks."""
+    parts = ((whole, part) for whole in measurements.alignment.wholes for part in whole.candidate)
+    guessed = [(whole, part.held) for whole, part in parts if part.basis is Basis.ORDER]
+    guessed = [(whole, held) for whole, held in guessed if held.name != whole.first.name]
+    if not guessed or _needs_no_places(measurements, step, gaps):
+        return None
+    lists = {_common_module(held.name, whole.first.name): (whole, held) for whole, held in guessed}
+    trace = measurements.trace(step)
+    found = next((pair for members, pair in lists.items() if _may_part_in(trace, members)), None)
+    if found is None:
+        return None
+    whole, held = found
+    rule = {"name": parent(held.name), "to": whole.module, "ranks": list(held.ranks)}
+    message = (
+        "the ranks count their layers or experts from 0 and draw them themselves, so they were taken to follow each "
+        "other in the order of the ranks, and with that the runs differ. Either they are dealt out otherwise, or the "
+        "script is wrong. Draw the whole model from one seed and keep each rank's part, or say which is which with "
+        f"--hints FILE, as in {json.dumps({'version': 1, 'rename': [rule]})}."
+    )
+    return Obstacle("layout", message, whole.name)
+
+
+def _common_module(first: str, second: str) -> str:
+    return next(module for module in lineage(parent(first)) if is_inside(second, module))
+
+
+def _may_part_in(trace: Trace, members: str) -> bool:
+    """Whether the runs may first part in a list of modules. Each member's own output can agree in any order."""
+    modules = [key.module for key in trace.reference]
+    user = next((module for module in lineage(members) if module in modules), "")
+    if any(found.holds for key, found in trace.forward_points if (key.module, key.point) == (user, "output")):
+        return trace.forward is None  # Then it is coarse rounding that they agree within.
+    first = next((at for at, module in enumerate(modules) if is_inside(module, members)), 0)
+    return trace.forward is None or trace.forward.module in modules[first:]
+
+
+def _without_a_place(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """The reference was not given a parameter that has no place, and so may run on other weights."""
+    matching = measurements.alignment.matching
+    strays = list(dict.fromkeys(held.name for held in matching.unplaced if held.is_parameter_in_use))
+    vacant = (whole for whole in matching.wholes if not whole.candidate.cover(whole.shape))
+    if not (strays and any(whole.first.is_parameter_in_use for whole in vacant)):
+        return None
+    message = (
+        f"the runs differ, but the ranks' {format_names(strays)} could not be placed in the reference, which may be "
+        "why. Give both runs one model, with the same shapes, and say with --hints FILE how the ranks name or cut it."
+    )
+    return None if _needs_no_places(measurements, step, gaps) else Obstacle("layout", message)
+
+
+def _needs_no_places(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> bool:
+    """Whether the runs differ in a way that weights in the wrong place could not bring about."""
+    trace = measurements.trace(step)
+    if trace.forward:
+        return trace.forward.is_explained
+    if trace.forward_points and not measurements.runs.is_narrow:
+        return True
+    patterns = [measurements.pattern(gap) for gap in gaps if gap.kind == "gradient"]
+    return bool(patterns) and all(found and found.cause in _OF_RIGHT_VALUES for found in patterns)
 
 
 def _is_guessed(whole: Whole, *also: Basis) -> bool:

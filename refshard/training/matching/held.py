@@ -1,6 +1,7 @@
 """A run's parameters and buffers, as far as the run itself says how they are sharded."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ import numpy as np
 
 from refshard.dtypes import Array, as_bytes
 from refshard.training.pieces import Piece, assemble, declared_pieces, declared_shape
-from refshard.training.records.reader import Record
+from refshard.training.records.reader import MAX_ELEMENTS, Record
 from refshard.training.records.schema import START, Declared, Stored, Update
+from refshard.training.regions import Region
 
 
 def digest(array: Array) -> bytes:
@@ -47,6 +49,31 @@ class Held:
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.declared.aliases
+
+    @property
+    def whole_name(self) -> str:
+        return self.declared.layer_name or self.name
+
+    @cached_property
+    def declared_region(self) -> Region | None:
+        """Where its framework says that it lies in the whole tensor."""
+        share = self.declared.share
+        if share is None:
+            return None
+        if not share.spans:
+            return Region.everything(self.shape) if share.shape == self.shape else None
+        length = share.shape[share.dim] if share.dim < len(share.shape) else 0
+        if all(len(span) == 2 and span[0] <= span[1] <= length for span in share.spans):
+            own = sum(stop - start for start, stop in share.spans)
+            shape = (*share.shape[: share.dim], own, *share.shape[share.dim + 1 :])
+            if shape == self.shape and math.prod(share.shape) <= MAX_ELEMENTS:
+                return Region.along(share.shape, share.dim, np.concatenate([np.arange(*span) for span in share.spans]))
+        raise self.record.damaged(f"{self.name} does not have the shape that its share gives it")
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether its framework says that it is. One plain block is only what a framework assumes of any layer."""
+        return self.declared.share is not None and len(self.declared.share.spans) > 1
 
     def values(self, step: int) -> list[Piece]:
         parts = self.record.step(step)
@@ -108,6 +135,10 @@ class Held:
             owners = {name.rpartition(".")[0] for name in self.names if self.declared.in_module}
             is_used = any(not owners.isdisjoint(self.record.modules_run[rank]) for rank in self.ranks)
         return not (is_used or any(self.gradients(step) for step in steps))
+
+    @property
+    def is_parameter_in_use(self) -> bool:
+        return self.declared.kind == "parameter" and self.declared.in_module and not self.is_idle
 
     @cached_property
     def is_untouched(self) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from refshard.dtypes import as_dtype
@@ -64,7 +64,7 @@ class _Matcher:
         self._by_values: dict[object, list[Whole]] = defaultdict(list)
         self._by_pattern: dict[str, list[Whole]] = defaultdict(list)
         for whole in self.wholes:
-            for name in dict.fromkeys((whole.first.declared.layer_name or whole.first.name, *whole.first.names[1:])):
+            for name in dict.fromkeys((whole.first.whole_name, *whole.first.names[1:])):
                 self._by_name[name].append(whole)
             self._by_values[whole.shape, whole.first.digest].append(whole)
             self._by_pattern[pattern_for(whole.first.name)].append(whole)
@@ -72,13 +72,18 @@ class _Matcher:
         for name in self._by_name:
             for ending in _endings(name):
                 self._by_ending[ending].append(name)
+        self._renumbered: set[Whole] = set()
+        """Those that no values and no name have placed, but only the order of the ranks."""
         self._last_found: dict[object, int] = {}
         self._searched = 0
         self._tries_left = _TRIES * (len(self.wholes) + len(self.helds) + _FEW_TENSORS)
 
     def run(self) -> Matching:
         found = self._match_by_value()
-        self._pair(renumber([held for held in self.helds if held not in self.homes], self.wholes, found, self._named))
+        left = [held for held in self.helds if held not in self.homes]
+        # A constant goes with the rest of its layer or its expert, in whatever order the ranks have those.
+        left = [h for h in left if h.constant is None or not self.modules.is_in_known_member(h.ranks[0], h.name)]
+        self._pair(self._renumber(left, found))
         self._match_by_name()
         self._match_the_rest()
         pending: dict[Whole, list[Held]] = defaultdict(list)
@@ -87,7 +92,7 @@ class _Matcher:
             if held not in placed:
                 pending[whole].append(held)
         in_order = {whole: found.get(whole, Parts()) for whole in self.wholes}
-        parts = place_by_shape(pending, in_order, self.hints, partitions(self.candidate))
+        parts = place_by_shape(pending, in_order, self.hints, partitions(self.candidate), self._renumbered)
         placed = {part.held for own in parts.values() for part in own}
         for held, whole in self.homes.items():
             if held not in placed:
@@ -95,20 +100,49 @@ class _Matcher:
                     f"it is {format_shape(whole.shape)} in the reference and {format_shape(held.shape)} on "
                     f"{format_ranks(held.ranks)}, and neither values nor shapes say which part that is"
                 )
-        wholes = tuple(replace(whole, candidate=_in_use(own, whole.shape)) for whole, own in parts.items())
+        parts = self._without_namesakes({whole: _in_use(own, whole.shape) for whole, own in parts.items()})
+        wholes = tuple(replace(whole, candidate=own) for whole, own in parts.items())
         return Matching(self.reference, self.candidate, wholes, self.modules, self.unplaced, self.names)
+
+    def _renumber(self, helds: Sequence[Held], found: Collection[Whole]) -> dict[Held, Whole]:
+        homes = renumber([held for held in helds if not self._is_renamed(held)], self.wholes, found, self._named)
+        self._renumbered.update(homes.values())
+        return homes
+
+    def _is_renamed(self, held: Held) -> bool:
+        return self.hints.renamed(held.name, held.ranks[0]) is not None
+
+    def _without_namesakes(self, parts: dict[Whole, Parts]) -> dict[Whole, Parts]:
+        """Unequal tensors of one name are replicas that differ, unless they could be different layers or experts.
+
+        They could if the reference has others like them that no rank was found to have, or if the model grows with
+        the ranks, as a router does where each has one expert.
+        """
+        vacant = {whole.shape for whole, own in parts.items() if not own and whole.first.is_parameter_in_use}
+        is_larger = any(
+            math.prod(held.shape) >= 2 * math.prod(whole.shape) > 0 and held.is_parameter_in_use
+            for held, whole in self.homes.items()
+        )
+        kept = {}
+        for whole, own in parts.items():
+            is_unequal = len({(part.region.key, part.held.digest) for part in own}) > len({p.region.key for p in own})
+            is_doubtful = whole.kind == "parameter" and is_unequal and (is_larger or whole.shape in vacant)
+            kept[whole] = Parts() if is_doubtful else own
+            for part in own if is_doubtful else ():
+                self.unplaced[part.held] = "ranks have different tensors of this name, and nothing says which is which"
+        return kept
 
     def _pair(self, homes: dict[Held, Whole]) -> None:
         self.homes |= homes
         for held, whole in homes.items():
             name = held.name if held.name in whole.first.names else whole.first.name
-            for rank in held.ranks:
+            for rank in () if held.declared.share and held.declared.share.is_tied else held.ranks:
                 self.modules.learn(rank, held.name, name)
 
     def _named(self, held: Held, name: str | None = None) -> Whole | None:
         """The whole tensor of the same name. If the reference has one on each rank, it is that of this rank."""
         hinted = self.hints.renamed(held.name, held.ranks[0])
-        names = [hinted] if hinted else [name] if name else [held.declared.layer_name or held.name, *held.names[1:]]
+        names = [hinted] if hinted else [name] if name else [held.whole_name, *held.names[1:]]
         found = [whole for each in names for whole in self._by_name.get(each, ())]
         if not found and not hinted:
             shorter = [ending for ending in _endings(names[0]) if ending in self._by_name]
@@ -119,6 +153,7 @@ class _Matcher:
 
     def _match_by_value(self) -> dict[Whole, Parts]:
         telling = [held for held in self.helds if held.constant is None and not self.hints.for_tensor(held.name)]
+        telling = [held for held in telling if not (held.is_fused and self._is_declared(held))]
         found: dict[Held, tuple[Whole, Region]] = {}
         cache: dict[object, tuple[Whole, Region] | None] = {}
         for held in telling:
@@ -148,6 +183,11 @@ class _Matcher:
         kept_parts = {whole: Parts(part for part in own if part.held not in repeats) for whole, own in parts.items()}
         return {whole: own for whole, own in kept_parts.items() if own}
 
+    def _is_declared(self, held: Held) -> bool:
+        """Whether its framework gives it a name and a whole shape that the reference has."""
+        region = held.declared_region
+        return bool(region and any(whole.shape == region.shape for whole in self._by_name.get(held.whole_name, ())))
+
     def _repeated_draws(self, found: dict[Held, Whole]) -> dict[Held, Whole]:
         """The true places of layers that look like replicas of the first ones, since each stage draws from one seed.
 
@@ -161,7 +201,7 @@ class _Matcher:
             if origin and origin.draws and made.isdisjoint(draw.values for draw in origin.draws):
                 patterns.add(pattern_for(whole.first.name))
         helds = [held for held in self.helds if pattern_for(held.name) in patterns] if patterns else []
-        homes = renumber(helds, self.wholes, (), self._named) if helds else {}
+        homes = self._renumber(helds, ()) if helds else {}
         return {held: whole for held, whole in homes.items() if found.get(held) is not whole}
 
     def _search(self, held: Held) -> tuple[Whole, Region] | None:
@@ -179,7 +219,7 @@ class _Matcher:
         """Searching under other names is bounded, since it fails for every shard that a rank drew itself."""
         named = self._named(held)
         yield from [named] if named else ()
-        if self.hints.renamed(held.name, held.ranks[0]):
+        if self._is_renamed(held) or self._is_declared(held):
             return
         is_spare = held.declared.is_spare
         twins = (whole for whole in self._by_values.get((held.shape, held.digest), ()) if whole is not named)
@@ -208,7 +248,10 @@ class _Matcher:
             rank = held.ranks[0]
             if held not in self.homes:
                 name = held.declared.layer_name or self.modules.translate(rank, held.name)
-                whole = self._by_order(held, previous.get(rank)) if name is None else self._named(held, name)
+                is_unnumbered = name is None and not self._is_renamed(held)
+                whole = self._by_order(held, previous.get(rank)) if is_unnumbered else self._named(held, name)
+                if whole and is_unnumbered and held.constant is None:
+                    self._renumbered.add(whole)
                 if whole := whole or self._named(held):
                     self._pair({held: whole})
             if held in self.homes:

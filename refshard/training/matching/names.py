@@ -32,6 +32,10 @@ class ModuleNames:
         if own.rpartition(".")[2].isdigit():
             self._renumbered[rank].add(parent(own))
 
+    def is_in_known_member(self, rank: int, name: str) -> bool:
+        """Whether a tensor belongs to a layer or an expert that has been placed."""
+        return any(above.rpartition(".")[2].isdigit() and above in self._pairs[rank] for above in lineage(name))
+
     def translate(self, rank: int, name: str) -> str | None:
         """None for a member of a renumbered list that no parameter has placed."""
         module = name

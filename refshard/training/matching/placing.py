@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from refshard.errors import InputError
 from refshard.text import format_shape
@@ -21,6 +21,7 @@ def place_by_shape(
     found: Mapping[Whole, Parts],
     hints: Hints,
     partitions: Sequence[Partition],
+    renumbered: Collection[Whole],
 ) -> dict[Whole, Parts]:
     """The parts of every whole tensor in `found`, which is in the model's order, with those that shapes place."""
     neighbours = _Neighbours(found)
@@ -32,11 +33,13 @@ def place_by_shape(
         if hint and shards:
             parts += _as_hinted(shards, whole, hint, partitions)
         elif shards:
-            parts += neighbours.cut_alike(shards, whole) or _side_by_side(shards, whole, partitions)
+            declared = None if neighbours.overrule_framework(whole) else _as_declared(shards, whole)
+            parts += declared or neighbours.cut_alike(shards, whole) or _side_by_side(shards, whole, partitions)
         full = [held for held in helds if held.shape == whole.shape]
         reordered = neighbours.cut_alike(full, whole) if full and full[0].constant is not None else None
         everything = Region.everything(whole.shape)
-        parts += reordered or [Part(held, everything, Basis.NAME) for held in full]
+        basis = Basis.ORDER if whole in renumbered else Basis.NAME
+        parts += reordered or [Part(held, everything, basis) for held in full]
         neighbours.parts[whole] = Parts(parts)
     return neighbours.parts
 
@@ -49,6 +52,11 @@ def _as_hinted(helds: list[Held], whole: Whole, hint: Hint, partitions: Sequence
             f"{format_shape(helds[0].shape)} on rank {helds[0].ranks[0]}. Sections add up to the reference's length."
         )
     return [Part(held, region, Basis.HINT) for held, region in regions.items()]
+
+
+def _as_declared(helds: list[Held], whole: Whole) -> list[Part] | None:
+    parts = [Part(held, held.declared_region, Basis.PARTITION) for held in helds if held.declared_region]
+    return parts if [part.region.shape for part in parts] == [whole.shape] * len(helds) else None
 
 
 def _side_by_side(helds: list[Held], whole: Whole, partitions: Sequence[Partition]) -> list[Part]:
@@ -68,6 +76,11 @@ class _Neighbours:
         self._by_module: dict[str, list[Whole]] = defaultdict(list)
         for whole in found:
             self._by_module[whole.module].append(whole)
+
+    def overrule_framework(self, whole: Whole) -> bool:
+        """Whether values or a hint have shown its module to be cut otherwise, as a script's own fused layer is."""
+        parts = (part for other in self._by_module[whole.module][:_MOST_NEIGHBOURS] for part in self.parts[other])
+        return any(part.held.declared_region and part.held.declared_region.key != part.region.key for part in parts)
 
     def cut_alike(self, helds: list[Held], whole: Whole) -> Parts | None:
         is_whole = helds[0].shape == whole.shape

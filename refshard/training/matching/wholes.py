@@ -22,9 +22,10 @@ class Basis(Enum):
     VALUES = "its starting values"
     NAME = "its name"
     HINT = "a hint"
-    PARTITION = "its partition_dim"
+    PARTITION = "what its framework says of it"
     SIBLING = "the other tensors of its module"
     SHAPE = "its shape alone"
+    ORDER = "the order of the ranks, each of which counts its layers or its experts from 0"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def whole_tensors(
     """A reference on several ranks is put together where the way is plain, and otherwise taken shard by shard."""
     by_name: dict[str, list[Held]] = defaultdict(list)
     for held in reference:
-        by_name[held.declared.layer_name or held.name].append(held)
+        by_name[held.whole_name].append(held)
     other_shapes = {held.name: held.shape for held in candidate}
     wholes = []
     for name, helds in by_name.items():
@@ -118,12 +119,24 @@ def whole_tensors(
     return wholes
 
 
+def _as_declared(helds: list[Held]) -> Parts | None:
+    """Provided that they make up one tensor, and that those which are said to be copies are."""
+    parts = Parts(Part(held, held.declared_region, Basis.PARTITION) for held in helds if held.declared_region)
+    if len(parts) < len(helds) or len({part.region.shape for part in parts}) > 1:
+        return None
+    regions = {part.region.key for part in parts}
+    are_copies_equal = len({(part.region.key, part.held.digest) for part in parts}) == len(regions)
+    return parts if are_copies_equal and parts.cover(parts[0].region.shape) else None
+
+
 def _joined(
     name: str, helds: list[Held], other_shape: tuple[int, ...] | None, hints: Hints, groups: Sequence[Partition]
 ) -> list[Whole]:
     first = helds[0]
-    classes = alike(helds, by_gradient=len(helds) > 1 and first.constant is not None)
     hint = hints.for_tensor(name)
+    if not hint and (parts := _as_declared(helds)):
+        return [Whole(name, parts[0].region.shape, parts)]
+    classes = alike(helds, by_gradient=len(helds) > 1 and first.constant is not None)
     dim, stride = first.declared.partition_dim, first.declared.partition_stride
     if hint and hint.dim is not None:
         dim, stride = hint.dim, hint.stride

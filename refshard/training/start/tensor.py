@@ -179,6 +179,8 @@ class TensorStart:
         if theirs and "drawn" not in theirs.kinds:
             how = f"In the reference it is {_describe(theirs)}, so no draw explains that."
         elif theirs and any(set(origin.draws) == set(theirs.draws) for origin in self.ours.values()):
+            if self._is_fused_draw_reordered():
+                return None
             how = f"Both runs make it from the same draw{format_place(theirs.drawn_at)}, in different ways."
         else:
             return None
@@ -188,6 +190,13 @@ class TensorStart:
         if actual.size > 1 and _is_same(actual, expected * factor, piece.dtype, self.whole.first.stored.dtype):
             return Fault(ranks, "scaled", f"It is {factor:.4g} times the reference's. {how}")
         return Fault(ranks, "other-start", how)
+
+    def _is_fused_draw_reordered(self) -> bool:
+        """One draw of a fused weight that is dealt out in plain blocks is as good a draw."""
+        if not all(part.held.is_fused for part in self.whole.candidate):
+            return False
+        actual, expected = map(np.sort, self._samples(self.pieces))
+        return _is_same(actual, expected, self.pieces[0].dtype, self.whole.first.stored.dtype)
 
     def _clones(self) -> Fault | None:
         """Shards that are different parts of the tensor, and have the same values."""
