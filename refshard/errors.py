@@ -23,6 +23,10 @@ class UnavailableError(RefshardError):
     """The request cannot run here: a missing package, device or private torch function."""
 
 
+class StoppedError(UnavailableError):
+    """A signal has ended the command."""
+
+
 class FullDiskError(UnavailableError):
     """There is no room to write in `folder`, or somewhere unknown."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +19,14 @@ from refshard.cli.options import (
     TimeoutOption,
     count_ranks,
 )
-from refshard.cli.output import JsonFlag, print_json, reader_may_leave, require_simulator
+from refshard.cli.output import (
+    JsonFlag,
+    interruptible,
+    print_json,
+    reader_may_leave,
+    require_folder_for,
+    require_simulator,
+)
 from refshard.errors import InputError
 from refshard.render.comparison_page import draw_comparison
 from refshard.text import printable, quoted
@@ -59,6 +65,12 @@ def command(
     reference_script: Annotated[
         str | None, typer.Option(metavar="SCRIPT", help="Another program as reference.")
     ] = None,
+    candidate_env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable for the candidate alone. Repeatable.")
+    ] = None,
+    candidate_nproc: Annotated[
+        int | None, typer.Option(metavar="N", help="Run a launch line on this many ranks, in place of its own.")
+    ] = None,
     same_data: Annotated[
         bool, typer.Option(help="Feed the reference what the ranks saw, where its own samples differ.")
     ] = True,
@@ -78,6 +90,7 @@ def command(
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save each run's files and record in this new folder.")
     ] = None,
+    chdir: Annotated[Path | None, typer.Option("--chdir", "-C", metavar="DIR", help="Start in this folder.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run an unchanged torchrun script on N ranks and on one, and report where the two first differ.
@@ -85,21 +98,23 @@ def command(
     Options go before SCRIPT, which may be a torchrun, accelerate launch, deepspeed or python line. The script's own
     output goes to standard error. Given two folders that `refshard record` wrote, it compares those, with no torch.
     """
+    if chdir:
+        context.with_resource(contextlib.chdir(chdir))
     if not module and _are_records(script, args or []):
         given = _options_for_records(context, [script, *(args or ())])
         html, as_json = given.get("html") and Path(given["html"]), given.get("as_json", False)
-        _require_folder_for(html)
+        require_folder_for(html)
         options = {name: given[name] for name in ("noise", "hints", "steps", "strict") if name in given}
         comparison = compare_records(script, given["args"][0], **options)
     else:
         if noise:
             raise InputError("--noise is for two records. A script's noise is measured by running it.")
-        _require_folder_for(html)
+        require_folder_for(html)
         require_simulator("compare")
         from refshard_sim.watch import compare_script
         from refshard_sim.watch.compare.arguments import split_words
 
-        with _interruptible():
+        with interruptible():
             comparison = compare_script(
                 script,
                 args or (),
@@ -110,7 +125,9 @@ def command(
                 reference_drop=reference_drop or (),
                 reference_nproc=reference_nproc,
                 reference_script=reference_script,
-                reference_env=dict(map(_assignment, reference_env or ())),
+                reference_env=_variables(reference_env, "--reference-env"),
+                candidate_nproc=candidate_nproc,
+                candidate_env=_variables(candidate_env, "--candidate-env"),
                 same_data=same_data,
                 precision=precision,
                 hints=hints,
@@ -124,15 +141,6 @@ def command(
                 keep=keep,
             )
     _report(comparison, as_json, html)
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """Ctrl-C gives the shell's usual status. Some releases of typer would give 1, which means a finding."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise typer.Exit(130) from None
 
 
 def _are_records(first: str, others: list[str]) -> bool:
@@ -164,16 +172,14 @@ def _options_for_records(context: typer.Context, words: list[str]) -> dict[str, 
     return given
 
 
-def _require_folder_for(html: Path | None) -> None:
-    if html and (html.is_dir() or not html.parent.is_dir()):
-        raise InputError(f"Cannot write {quoted(str(html))}: give a file in a folder that exists.")
-
-
-def _assignment(word: str) -> tuple[str, str]:
-    name, equals, value = word.partition("=")
-    if not equals or not name.isidentifier():
-        raise InputError(f"Cannot read --reference-env {quoted(word)}. Give NAME=VALUE, as in TP_SIZE=1.")
-    return name, value
+def _variables(words: list[str] | None, option: str) -> dict[str, str]:
+    variables = {}
+    for word in words or ():
+        name, equals, value = word.partition("=")
+        if not equals or not name.isidentifier():
+            raise InputError(f"Cannot read {option} {quoted(word)}. Give NAME=VALUE, as in TP_SIZE=1.")
+        variables[name] = value
+    return variables
 
 
 def _report(comparison: Comparison, as_json: bool, html: Path | None) -> None:

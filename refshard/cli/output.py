@@ -6,13 +6,14 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
 
-from refshard.errors import UnavailableError
-from refshard.text import printable
+from refshard.errors import InputError, UnavailableError
+from refshard.text import printable, quoted
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -71,6 +72,20 @@ def reader_may_leave() -> Iterator[None]:
             stream.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C gives the shell's usual status. Some releases of typer would give 1, which means a finding."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+
+
+def require_folder_for(report: Path | None) -> None:
+    if report and (report.is_dir() or not report.parent.is_dir()):
+        raise InputError(f"Cannot write {quoted(str(report))}: give a file in a folder that exists.")
 
 
 def require_simulator(command: str) -> None:

@@ -6,10 +6,11 @@ import os
 import re
 import signal
 import threading
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
-from refshard.errors import FullDiskError, UnavailableError, is_full_disk
+from refshard.errors import FullDiskError, StoppedError, is_full_disk
 from refshard_sim.views.keeping import check_keep_folder, keep_run
 from refshard_sim.views.scratch import remove_tree, view_scratch
 from refshard_sim.views.view import Snapshot, View
@@ -56,7 +57,7 @@ class Workspace:
                 if self._keep:
                     keep_run(view, self._keep / view.name)
         if self._stopped:
-            raise UnavailableError(self._stopped) from None
+            raise StoppedError(self._stopped) from None
         if isinstance(error, OSError) and is_full_disk(error):
             raise FullDiskError(self.folder.parent, is_temporary=True) from error
 
@@ -68,7 +69,7 @@ class Workspace:
     def new_view(self, name: str, start_from: Snapshot | None = None) -> View:
         """The user's files as they are, or as a snapshot has them. A name that is taken gets a number."""
         if self._stopped:
-            raise UnavailableError(self._stopped)
+            raise StoppedError(self._stopped)
         plain = re.sub(r"[^\w-]+", "-", name)[:60] or "run"
         names = itertools.chain([plain], (f"{plain}-{number}" for number in itertools.count(2)))
         with self._lock:
@@ -81,6 +82,14 @@ class Workspace:
         """Free a finished run's files and record, unless they are to be kept. Its snapshots stay."""
         for folder in () if self._keep else view.folders:
             remove_tree(folder)
+
+    def clear(self, but: Collection[View]) -> None:
+        """Free every snapshot, and all views but some. No run may be going on."""
+        for view in self._views.values():
+            if view not in but:
+                self.discard(view)
+        for scratch in self._scratch:
+            remove_tree(scratch / "snapshots")
 
     def _on_signal(self, number: int, _: object) -> None:
         is_first = self._stopped is None

@@ -32,6 +32,8 @@ def compare_script(
     reference_script: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     reference_env: Mapping[str, str] | None = None,
+    candidate_nproc: int | None = None,
+    candidate_env: Mapping[str, str] | None = None,
     same_data: bool = True,
     precision: str = "both",
     hints: HintsLike = None,
@@ -43,6 +45,7 @@ def compare_script(
     output: TextIO | None = None,
     progress: TextIO | None = None,
     keep: str | os.PathLike[str] | None = None,
+    launcher: Launcher | None = None,
 ) -> Comparison:
     """Run a torchrun script on `nproc` local ranks and on one, and compare the two.
 
@@ -54,6 +57,8 @@ def compare_script(
     the user's files: what each writes is thrown away, or saved with its record in the new folder `keep`.
     Both runs get the environment variables in `env`, and the reference those in `reference_env` over them.
     `reference_set` changes or adds single arguments, as in `["--tp 1"]`, and `reference_drop` removes some.
+    `candidate_nproc` replaces the line's ranks, and `candidate_env` is for the candidate alone.
+    Comparisons that are given one `launcher` share its runs, and take its timeout, progress and files.
     """
     candidate = job_from_line(script, args, nproc=nproc, nnodes=nnodes, module=module, device=device, env=env)
     as_launched = reference = on_ranks(candidate, reference_nproc)
@@ -62,13 +67,18 @@ def compare_script(
         reference = replace(reference, script=os.fspath(reference_script), module=is_module)
     words = edited(candidate.args if reference_args is None else reference_args, reference_set, reference_drop)
     reference = replace(reference, args=tuple(words), env={**reference.env, **(reference_env or {})})
-    is_one_program = reference == as_launched
-    if is_one_program and nproc is None and candidate.nproc == reference.nproc == 1:
+    if candidate_nproc is not None:
+        candidate = on_ranks(candidate, candidate_nproc)
+    candidate = replace(candidate, env={**candidate.env, **(candidate_env or {})})
+    is_one_program = reference == replace(as_launched, env={**as_launched.env, **(candidate_env or {})})
+    if is_one_program and nproc is candidate_nproc is None and candidate.nproc == reference.nproc == 1:
         raise InputError(
             "The line starts one rank, as the reference does, so there is nothing to compare. Ask for more in the "
             "line, as with torchrun's --nproc-per-node or accelerate's --multi_gpu --num_processes."
         )
     request = Request(candidate, reference, is_one_program, steps, same_data, precision, read_hints(hints), strict)
+    if launcher:
+        return _following_spawns(launcher, request, output)
     with Workspace(keep) as workspace:
         return _following_spawns(Launcher(workspace, timeout, Progress(progress)), request, output)
 

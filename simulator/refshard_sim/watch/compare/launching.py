@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TextIO
 
-from refshard.errors import UnavailableError
+from refshard.errors import StoppedError, UnavailableError
 from refshard.text import counted
 from refshard.training.following import Following
 from refshard.training.groups import format_ranks
@@ -60,6 +60,8 @@ class Launcher:
     is_wide: bool = False
     prefix: str = ""
     """Of each run's name."""
+    shared: dict[str, Run] | None = None
+    """If several comparisons are made: the runs that depend on no candidate."""
     runs: list[Run] = field(default_factory=list, init=False)
 
     def has_seen(self, fact: Fact) -> bool:
@@ -68,6 +70,17 @@ class Launcher:
     def launch(self, spec: RunSpec, output: TextIO | None = None) -> Run:
         """Without `output`, what the ranks print is kept for a failure."""
         return self._launch_in(self.workspace.new_view(self.prefix + spec.name), spec, output)
+
+    def launch_once(self, spec: RunSpec) -> Run:
+        """For a run that depends on no other, and that an earlier comparison may have made."""
+        if self.shared is None:
+            return self.launch(spec)
+        key = repr((spec, self.is_wide))
+        if key in self.shared:
+            self.runs.append(self.shared[key])
+        else:
+            self.shared[key] = self.launch(spec)
+        return self.shared[key]
 
     def launch_together(self, *specs: RunSpec) -> list[Run]:
         """Runs of one rank go side by side. One that fails there is tried alone: it may want another's port or GPU."""
@@ -87,7 +100,8 @@ class Launcher:
 
     def discard_all(self) -> None:
         for run in self.runs:
-            self.workspace.discard(run.view)
+            if run not in (self.shared or {}).values():
+                self.workspace.discard(run.view)
 
     def _launch_in(self, view: View, spec: RunSpec, output: TextIO | None = None) -> Run:
         recording = Recording(
@@ -159,7 +173,7 @@ def _failure(result: JobResult, printed: str) -> Failure:
     if result.interrupted == signal.SIGINT:
         raise KeyboardInterrupt
     if result.interrupted:
-        raise UnavailableError(f"Stopped by {result.interrupted.name}, with no verdict.")
+        raise StoppedError(f"Stopped by {result.interrupted.name}, with no verdict.")
     has_traceback = any(ending.kind == "error" for ending in result.endings)
     text = _with_last_lines(result.describe_failures(), "" if has_traceback else printed)
     if not result.failures or any(ending.kind == "lost" for ending in result.failures.values()):

@@ -75,7 +75,7 @@ def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
     has_fewer_gpus = reference.device is None and gpus > reference.nproc
     failures = []
     for job in [reference, replace(reference, gpus=gpus)] if has_fewer_gpus else [reference]:
-        run = launcher.launch(RunSpec("reference-first-step", job, 1))
+        run = launcher.launch_once(RunSpec("reference-first-step", job, 1))
         if run.record and run.record.steps:
             return job, run.record
         failures += [run.failure] if run.failure else []
