@@ -110,7 +110,7 @@ def _on_the_stand_in() -> Iterator[None]:
         raise missing.with_traceback(error.__traceback__) from error
     finally:
         if standin.is_used():
-            print(STAND_IN_NOTICE)
+            print(f"{STAND_IN_NOTICE}\n{standin.describe_replaced(standin.replaced())}".rstrip())
             retire()  # Once started, it would slow the tests that follow and change their CPU tensors' ways.
 
 

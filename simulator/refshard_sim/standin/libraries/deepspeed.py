@@ -4,7 +4,7 @@ Its optimizers are its own classes. What is replaced is the extension that each 
 """
 
 import os
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from refshard_sim.standin.libraries import updates
 from refshard_sim.standin.libraries.arithmetic import kernel, precise, updating
 from refshard_sim.standin.libraries.importing import Hooks
 from refshard_sim.standin.missing import no_stand_in, refusing
-from refshard_sim.standin.patching import constant, do_nothing, is_called_from
+from refshard_sim.standin.patching import constant, do_nothing
 
 _is_decoupled: dict[int, bool] = {}
 """By the number of a `DeepSpeedCPUAdam`. Its other settings come again with each step."""
@@ -71,15 +71,14 @@ def _fused_lamb(weight: Any, copy: Any, mean: Any, square: Any, gradient: Any, *
     return ratio.reshape(1)
 
 
-_OPS: dict[str, dict[str, Callable[..., Any]]] = {
+_OPS: dict[str, dict[str, object]] = {
     "fused_adam": {"multi_tensor_adam": kernel("DeepSpeed's FusedAdam")(updates.multi_tensor_adam)},
     "fused_lamb": {"lamb": _fused_lamb},
     "fused_lion": {"multi_tensor_lion": _fused_lion},
     "cpu_adam": {
         "create_adam": _create_adam,
         "destroy_adam": do_nothing,
-        **dict.fromkeys(("adam_update", "adam_update_copy"), _cpu_adam),
-        **dict.fromkeys(("adam_update_scaled", "adam_update_scaled_copy"), _cpu_adam),
+        **{f"adam_update{form}": _cpu_adam for form in ("", "_copy", "_scaled", "_scaled_copy")},
         **dict.fromkeys(("adam_copy_supported", "adam_grad_scale_supported"), constant(True)),
         "adam_block_numel": constant(1),
     },
@@ -120,20 +119,18 @@ def _build_nothing(builders: Any) -> None:
 
 
 def _choose_cuda(_: Any) -> None:
-    """On a Mac, DeepSpeed would find MPS first."""
-    os.environ.setdefault("DS_ACCELERATOR", "cuda")
+    os.environ.setdefault("DS_ACCELERATOR", "cuda")  # On a Mac, it would find MPS first.
+    # This is about its kernels for inference, which write tables into the home folder if they are merely imported.
+    vars(sys.modules["deepspeed"])["HAS_TRITON"] = False
 
 
-def _keep_off_the_machine(module: Any) -> None:
-    accelerator = module.CUDA_Accelerator
-    accelerator._init_pynvml = do_nothing
-    # Merely imported, its Triton kernels for inference write tables into the home folder.
-    accelerator.is_triton_supported = lambda _: not is_called_from(("deepspeed.model_implementations",), depth=1)
+def _ask_no_driver(module: Any) -> None:
+    module.CUDA_Accelerator._init_pynvml = do_nothing
 
 
 HOOKS: Hooks = {
     "deepspeed.accelerator.real_accelerator": _choose_cuda,
-    "deepspeed.accelerator.cuda_accelerator": _keep_off_the_machine,
+    "deepspeed.accelerator.cuda_accelerator": _ask_no_driver,
     "deepspeed.ops.op_builder.builder": _build_nothing,
     "op_builder.builder": _build_nothing,  # Its name in a checkout.
 }

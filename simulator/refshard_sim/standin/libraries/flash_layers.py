@@ -191,8 +191,10 @@ def cross_entropy_loss(
         raise no_stand_in("flash-attn's cross entropy over a process group")
     logits = precise(logits) * logit_scale
     z_loss = (lse_square_scale * logits.logsumexp(-1).square()).masked_fill(labels == ignore_index, 0)
-    options = {"reduction": "none", "ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    return F.cross_entropy(logits, labels.long(), **options) + z_loss, z_loss.detach()
+    losses = F.cross_entropy(
+        logits, labels.long(), reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing
+    )
+    return losses + z_loss, z_loss.detach()
 
 
 class CrossEntropyLoss(nn.modules.loss._Loss):

@@ -95,7 +95,7 @@ class _Distribution(importlib.metadata.Distribution):
 def lacking(library: str, *names: str) -> dict[str, object]:
     """Entries for what a library has and we don't. Each can be imported and subclassed, and is refused when called."""
 
-    def refuse(cls: type, *_: object, **__: object) -> None:
+    def refuse(cls: Any, /, *_: object, **__: object) -> Any:
         raise no_stand_in(f"{library}'s {cls.__name__}")
 
     return {name: type(name, (), {"__new__": refuse, "apply": classmethod(refuse)}) for name in names}

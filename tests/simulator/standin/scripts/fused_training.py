@@ -1,7 +1,5 @@
 """Data-parallel training in bfloat16, through the kernels of flash-attn and Apex."""
 
-import sys
-
 import torch
 import torch.distributed as dist
 from apex.normalization import FusedRMSNorm
@@ -19,9 +17,8 @@ class Model(nn.Module):
 
     def forward(self, x):
         qkv = self.rotary(self.qkv(self.norm(x)).unflatten(-1, (3, 2, 4))).flatten(0, 1)
-        # With the argument, samples attend to those before them on their rank.
-        bounds = torch.arange(0, len(qkv) + 1, len(qkv) if sys.argv[1:] else 5, dtype=torch.int32, device=GPU)
-        result = flash_attn_varlen_qkvpacked_func(qkv, bounds, len(qkv), dropout_p=0.1, causal=True)
+        bounds = torch.arange(0, len(qkv) + 1, 5, dtype=torch.int32, device=GPU)
+        result = flash_attn_varlen_qkvpacked_func(qkv, bounds, 5, dropout_p=0.1, causal=True)
         assert result.dtype == torch.bfloat16
         return result
 
