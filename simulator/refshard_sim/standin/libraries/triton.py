@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from refshard_sim.bridge.nominal_dtypes import DEMAND, NARROW
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.libraries.importing import Hooks
 from refshard_sim.standin.missing import no_stand_in
@@ -43,8 +44,9 @@ def _launch(compile_and_launch: Any, kernel: Any, /, *args: Any, grid: Any, warm
     grid = tuple(grid(bound.arguments) if callable(grid) else grid)
     # A kernel reads memory, so it has to be told the dtypes that `compare` has widened.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        is_narrow = any(isinstance(arg, torch.Tensor) and arg.dtype in NARROW for arg in bound.arguments.values())
         try:
-            with _interpreting():
+            with _interpreting(widens=DEMAND.is_here and not is_narrow):
                 _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **options)
             return
         except Exception as error:
@@ -60,14 +62,17 @@ def _launch(compile_and_launch: Any, kernel: Any, /, *args: Any, grid: Any, warm
 
 
 @contextlib.contextmanager
-def _interpreting() -> Iterator[None]:
+def _interpreting(widens: bool) -> Iterator[None]:
     """The interpreter changes the language, and leaves some of its changes for the compiler to trip over."""
     language = _interpreter().tl
-    owners = language, language.core, language.math, language.tensor, language.dtype
+    semantic = getattr(language.semantic, "TritonSemantic", language.semantic)
+    owners = language, language.core, language.math, language.tensor, language.dtype, semantic
     before = [dict(vars(owner)) for owner in owners]
     for name, member in vars(language.tensor).items():
         if isinstance(member, _interpreter().triton.JITFunction):
             setattr(language.tensor, name, functools.partialmethod(member))
+    if widens:
+        semantic.cast = Wrap(_cast_widely).around(semantic.cast)
     try:
         with np.errstate(all="ignore"):
             yield
@@ -78,6 +83,13 @@ def _interpreting() -> Iterator[None]:
                     delattr(owner, name)
                 elif member is not members[name]:
                     setattr(owner, name, members[name])
+
+
+def _cast_widely(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under `compare`'s widening, a kernel's own casts to 16-bit floats round no more than torch's do."""
+    language = _interpreter().tl
+    narrow = language.bfloat16, language.float16
+    return original(*(language.float32 if any(arg is kind for kind in narrow) else arg for arg in args), **kwargs)
 
 
 @functools.cache

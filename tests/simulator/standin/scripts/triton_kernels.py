@@ -7,6 +7,7 @@ from checks import GPU, run_checks
 from torch.testing import assert_close
 from triton.language.extra.libdevice import rsqrt
 
+from refshard_sim.capture.training.widening import widen
 from refshard_sim.standin import NoStandInError
 
 torch.manual_seed(0)
@@ -21,6 +22,11 @@ def rms_norm(x, weight, out, width, eps, BLOCK: tl.constexpr):
         scaled = values * rsqrt((values * values).sum(0) / width + eps.to(tl.float32))
         result = scaled.to(out.dtype.element_ty) * tl.load(weight + columns, columns < width) * 2
         tl.store(out + row * width + columns, result, columns < width)
+
+
+@triton.jit
+def rounded(x):
+    tl.store(x, tl.load(x).to(tl.bfloat16))
 
 
 @triton.jit
@@ -51,6 +57,16 @@ def check_that_a_wrong_kernel_is_told_from_a_limit_of_the_interpreter():
             assert "Nor could it be compiled" not in str(getattr(error.__cause__, "__notes__", ""))
         else:
             raise AssertionError(f"{kernel} ran")
+
+
+def check_that_widening_reaches_a_kernels_casts():
+    x = torch.full((1,), 1.006, device=GPU)
+    rounded[(1,)](x)
+    assert x.item() == 1.0078125
+    widen()
+    x = torch.full((1,), 1.006, device=GPU, dtype=torch.bfloat16)
+    rounded[(1,)](x)
+    assert x.dtype == torch.bfloat16 and abs(x.item() - 1.006) < 1e-6
 
 
 run_checks(globals())
