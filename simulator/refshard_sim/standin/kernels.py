@@ -1,5 +1,6 @@
 """Ops that CUDA has and the host lacks, and ops that the host has and CUDA refuses."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,14 @@ def _histogram(op: Any, proceed: Any, input: Any, *args: Any) -> Any:
     return proceed(input, *args) if input.is_floating_point() else proceed(input.double(), *args).to(input.dtype)
 
 
+def _product_in(op: Any, _: Any, *args: Any, out: Any = None, **scales: Any) -> Any:
+    """With `out_dtype`, cuBLAS gives a product of 16-bit matrices as it has summed it, in float32."""
+    *operands, dtype = args
+    wide = (operand.to(torch.promote_types(operand.dtype, torch.float32)) for operand in operands)
+    product = op.overloadpacket.default(*wide, **scales)
+    return product.to(dtype) if out is None else out.resize_(product.shape).copy_(product)
+
+
 def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda op, proceed, *args, **kwargs: function(*args, **kwargs)
 
@@ -51,6 +60,8 @@ def use_cuda_ops() -> None:
         register_kernel(f"aten::{name}", _as_kernel(function), "CPU")
     register_kernel("aten::scaled_dot_product_attention", attention.choose_attention, "AutogradCPU")
     register_kernel("aten::dropout", _dropout, "AutogradCPU")
+    for name, overload in itertools.product(("mm", "bmm", "addmm", "baddbmm"), ("dtype", "dtype_out")):
+        register_kernel(f"aten::{name}.{overload}", _product_in, "CPU")
     register_kernel("aten::histc", _histogram, "BackendSelect")
 
 
