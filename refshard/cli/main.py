@@ -20,10 +20,10 @@ from refshard.text import printable, shown_url, without_secrets
 
 # Each is a module of this package with a `command`: a function, or a Typer app of further subcommands.
 _COMMANDS = (
-    "compare", "run", "record", "layout", "redistribute", "reads", "shapes", "op", "conform", "defects", "ckpt",
-    "calibrate",
+    "compare", "check", "run", "record", "layout", "redistribute", "reads", "shapes", "op", "conform", "defects",
+    "ckpt", "calibrate",
 )  # fmt: skip
-_COMMANDS_WITH_RANKS = ("conform", "run", "compare", "record", "calibrate")
+_COMMANDS_WITH_RANKS = ("conform", "run", "compare", "check", "record", "calibrate")
 
 
 def build_app(names: Sequence[str] = _COMMANDS) -> typer.Typer:

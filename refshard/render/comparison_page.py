@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from html import escape
-from importlib.resources import files
 
+from refshard.render.page import plain_page
 from refshard.text import printable
 from refshard.training.comparison import Comparison, Measurement
 from refshard.training.wording import describe, format_share
@@ -96,31 +96,15 @@ class _Tree:
 
 
 def draw_comparison(comparison: Comparison) -> str:
-    """A page that runs no script and loads nothing."""
-    style = "".join(files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "comparison.css"))
     *report, verdict = [each for line in describe(comparison) for each in line.split("\n")]
     text = "\n".join(map(_safe, report))
     ticks = "".join(f'<u style="left:{_position(10.0**power):.0f}%">1e{power}</u>' for power in range(-8, 1, 2))
     tree = _Tree(comparison)
     link = ' <a href="#parting">Go to where the runs part.</a>' if tree.parted else ""
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<link rel="icon" href="data:,">
-<title>refshard compare</title>
-<style>{style}</style>
-</head>
-<body>
-<header><h1>{_safe(verdict)}</h1></header>
-<main class="comparison">
+    body = f"""<main class="comparison">
 <pre>{text}</pre>
 <p>A dot is one step's error, relative to the reference's size. The bar is what rounding explains.{link}</p>
 <div class="row heading"><span class="name">tensor</span><span></span><span class="axis">{ticks}</span>
 <span class="number">error</span><span class="number">rounding</span></div>
-{tree.draw(tree.root, "model")}</main>
-</body>
-</html>
-"""
+{tree.draw(tree.root, "model")}</main>"""
+    return plain_page("refshard compare", verdict, body, "comparison.css")

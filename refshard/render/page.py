@@ -1,4 +1,4 @@
-"""One self-contained web page for a picture."""
+"""One self-contained web page, for a picture or a report."""
 
 import base64
 import hashlib
@@ -52,6 +52,27 @@ def draw_page(picture: Picture, passages: Sequence[Passage]) -> str:
 <main>{frames}</main>
 <article>{explanation}</article>
 <script>{script}</script>
+</body>
+</html>
+"""
+
+
+def plain_page(title: str, heading: str, body: str, stylesheet: str) -> str:
+    """A page that runs no script and loads nothing. Only `body` is markup."""
+    style = "".join(files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", stylesheet))
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">
+<title>{_safe(title)}</title>
+<style>{style}</style>
+</head>
+<body>
+<header><h1>{_safe(heading)}</h1></header>
+{body}
 </body>
 </html>
 """

@@ -36,7 +36,7 @@ def format_names(names: Sequence[str]) -> str:
 
 def describe(comparison: Comparison) -> list[str]:
     """The whole report, a line at a time."""
-    paragraphs = _findings(comparison.findings)
+    paragraphs = describe_findings(comparison.findings)
     if comparison.findings and comparison.agrees:
         paragraphs.append([f"Still agrees: {'; '.join(comparison.agrees)}."])
     by_reason: dict[str, list[str]] = defaultdict(list)
@@ -49,7 +49,7 @@ def describe(comparison: Comparison) -> list[str]:
     return [line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:]
 
 
-def _findings(findings: Sequence[Finding]) -> list[list[str]]:
+def describe_findings(findings: Sequence[Finding]) -> list[list[str]]:
     """Findings with one explanation are told once, and those that the first may have caused are only named."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for finding in findings:
