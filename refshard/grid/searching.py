@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from refshard.errors import InputError
@@ -63,8 +63,8 @@ def search(
     shrunk = sorted(state.shrunk, key=lambda trial: (len(chosen(trial.combination)), trial.combination[::-1]))
     shrunk = [trial for trial in shrunk if not any(other.explains(trial) for other in shrunk if other is not trial)]
     stale = [acceptance for acceptance in grid.accepted if state.is_stale(acceptance, planned)]
-    unchecked = state.unchecked(pairs)
-    count = sum(one != other or len(grid.axes) == 1 for one, other in unchecked)
+    unchecked = state.unchecked(pairs).difference(*(pairs_in(grid, trial.combination) for trial in shrunk))
+    count = sum(one != other for one, other in unchecked)
     return Results(grid, shard, planned, trials, shrunk, stale, count)
 
 
@@ -130,7 +130,7 @@ class _Search:
                 return self._shrink(self.trials[smaller])
         return trial
 
-    def _smaller(self, trial: Trial) -> Iterator[Combination]:
+    def _smaller(self, trial: Trial) -> list[Combination]:
         """The likeliest to fail come first. What lies within a combination that passed probably passes too."""
         grid, choices = self._grid, chosen(trial.combination)
         resumes = grid.resumes(trial.combination)
@@ -149,4 +149,6 @@ class _Search:
             size = -len(grid.axes) if not kept and trial.status is Status.NO_VERDICT else -len(kept)
             return combination not in self.trials, any(kept <= other for other in passed), size
 
-        return iter(sorted((one for one in smaller if grid.allows(one) and grid.resumes(one) == resumes), key=order))
+        # A reference that agrees with another run needs no comparing with itself.
+        possible = (one for one in smaller if grid.allows(one) and (any(one) or not passed))
+        return sorted((one for one in possible if grid.resumes(one) == resumes), key=order)

@@ -48,7 +48,7 @@ def remarks(results: Results) -> list[list[str]]:
             uncompared[reason][name] = None
     notes = [f"Not always compared: {format_names(list(names))}: {reason}." for reason, names in uncompared.items()]
     if results.unchecked_pairs:
-        pairs = counted(results.unchecked_pairs, "pair of choices", "pairs of choices")
+        pairs = counted(results.unchecked_pairs, "other pair of choices", "other pairs of choices")
         notes.append(f"Not checked: {pairs}, for want of a combination that passes.")
     return [paragraph for paragraph in (*paragraphs, notes) if paragraph]
 
