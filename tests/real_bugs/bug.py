@@ -11,6 +11,9 @@ HERE = Path(__file__).parent
 DRIVERS = HERE / "drivers"
 """Scripts that call the libraries as their users do. They know nothing of refshard."""
 
+OPTIONAL = ("deepspeed", "megatron", "transformers", "peft", "trl", "datasets", "tensorboard", "pandas", "triton")
+"""What libraries import if they find it. That takes time, and an old release may not know the new one."""
+
 Shown = Mapping[str, list[list[float]]]
 """What a driver printed in lines such as `rank 1 weights: 0.5 -2e-3`: for each label, each rank's numbers."""
 Symptom = Callable[[Shown, Shown], bool]
@@ -52,6 +55,11 @@ class Bug:
         return flags if self.reference_args is None else [*flags, f"--reference-args={self.reference_args}"]
 
 
+def all_but(*needed: str) -> tuple[str, ...]:
+    """For `absent`."""
+    return tuple(name for name in OPTIONAL if name not in needed)
+
+
 def collect(table: str) -> dict:
     """Join one table of every file in `libraries/`: `BUGS` by name, or `LEADS`, the unconfirmed reports by URL."""
     joined = {}
@@ -81,6 +89,15 @@ def ranks_part(label: str) -> Symptom:
 def ranks_coincide(label: str) -> Symptom:
     """The ranks have the same numbers only in the faulty release."""
     return lambda faulty, fixed: ranks_agree(faulty, label) and not ranks_agree(fixed, label)
+
+
+def ranks_overlap(label: str) -> Symptom:
+    """Some number is on two ranks only in the faulty release."""
+
+    def overlap(shown: Shown) -> bool:
+        return sum(len(set(numbers)) for numbers in shown[label]) > len(set().union(*shown[label]))
+
+    return lambda faulty, fixed: overlap(faulty) and not overlap(fixed)
 
 
 def is_scaled(label: str, factor: float, tolerance: float = 1e-4) -> Symptom:
