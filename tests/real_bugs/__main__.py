@@ -37,7 +37,7 @@ def main() -> int:
     parser.add_argument("--only", choices=[*STAGES, "table"], help="run just one stage, or neither")
     parser.add_argument("--redo", choices=STAGES, action="append", default=[], help="do not use its saved results")
     parser.add_argument("--page", action="store_true", help=f"write the table to {PAGE.relative_to(CHECKOUT)}")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if unknown := [name for name in options.names if name not in bugs]:
         parser.error(f"no bug is called {', '.join(unknown)}; --help lists the names")
     if options.page and options.names:

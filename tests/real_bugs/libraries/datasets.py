@@ -12,6 +12,7 @@ BUGS = {
         "datasets_stream.py",
         ranks_coincide("samples"),
         ("same-samples", "repeated-samples"),
+        companions=("httpx==0.28.1", "httpcore==1.0.9"),
         absent=all_but("datasets", "pandas"),
     ),
 }

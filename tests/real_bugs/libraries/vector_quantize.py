@@ -4,7 +4,7 @@ from functools import partial
 
 from tests.real_bugs.bug import OPTIONAL, Bug, ranks_part
 
-_ISSUES = "https://github.com/lucidrains/vector-quantize-pytorch/issues"
+_REPOSITORY = "https://github.com/lucidrains/vector-quantize-pytorch"
 _bug = partial(
     Bug,
     package="vector-quantize-pytorch",
@@ -14,20 +14,24 @@ _bug = partial(
 )
 
 BUGS = {
-    "quantize-moving-average": _bug(
-        f"{_ISSUES}/101",
-        "The codebook's sums are all-reduced in a copy that is thrown away",
-        faulty="1.12.10",
-        fixed="1.12.11",
-        causes=("replicas-differ", "unreduced", "summed"),
+    "quantize-dead-codes": _bug(
+        f"{_REPOSITORY}/pull/17",
+        "Each rank replaces unused codes with vectors from its own batch",
+        faulty="0.7.3",
+        fixed="0.8.0",
+        causes=("replicas-differ",),
     ),
     "quantize-own-optimizer": _bug(
-        f"{_ISSUES}/222",
+        f"{_REPOSITORY}/issues/222",
         "The codebook's own optimizer steps on each rank's gradient",
         faulty="1.23.1",
-        fixed="1.23.2",
+        fixed="1.27.21",  # The fix is in 1.23.2, where it raises.
         causes=("replicas-differ", "unreduced", "averaged"),
         args="--codebook-lr 1",
         companions=("einx==0.3.0", "frozendict==2.4.6"),
     ),
+}
+
+LEADS = {
+    f"{_REPOSITORY}/issues/101": "1.12.10 all-reduces `x.contiguous()`, but on torch 2.13 that is `x` itself.",
 }
