@@ -37,7 +37,7 @@ BUGS = {
         nproc=1,
         reference_args="--seed 0 --batch-size 8",
         symptom=differs("gradients"),
-        causes=("sample-weights",),
+        causes=("sample-weights", "accumulation"),
         companions=_PKG_RESOURCES,
     ),
 }
