@@ -2,7 +2,7 @@
 
 import deepspeed
 import torch
-from deepspeed.pipe import LayerSpec, PipelineModule
+from deepspeed.pipe import PipelineModule
 from showing import show_norms
 from torch import nn
 
@@ -19,12 +19,8 @@ class Block(nn.Module):
 
 
 deepspeed.init_distributed()
-model = PipelineModule(
-    [LayerSpec(Block) for _ in range(4)],
-    num_stages=torch.distributed.get_world_size(),
-    loss_fn=nn.MSELoss(),
-    seed_layers=True,
-)
+torch.manual_seed(0)
+model = PipelineModule([Block() for _ in range(4)], torch.distributed.get_world_size(), loss_fn=nn.MSELoss())
 config = {
     "train_micro_batch_size_per_gpu": 2,
     "gradient_accumulation_steps": MICROBATCHES,
