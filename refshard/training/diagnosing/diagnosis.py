@@ -34,7 +34,9 @@ def diagnose(verdict: Verdict) -> Diagnosis:
     first, *others = [*map(_output_finding, verdict.outputs), *tensor_findings(measurements, verdict.gaps)]
     gap = next((gap for gap in verdict.gaps if (gap.whole.name, gap.kind) == (first.name, first.kind)), None)
     parting = _parting(measurements, first, gap)
-    first = replace(first, parting=parting, cause=parting.cause if first.cause == "unknown" else first.cause)
+    # Replicas differ after any partial sum, so the sum is the better cause.
+    is_vague = first.cause == "unknown" or (first.cause, parting.cause) == ("replicas-differ", "summed")
+    first = replace(first, parting=parting, cause=parting.cause if is_vague else first.cause)
     return Diagnosis((first, *others), tuple(_agreeing(measurements, first.step, parting)))
 
 

@@ -141,15 +141,35 @@ def agreement(
     return tried[0] and tried[0]._replace(is_telling=is_telling and any(array.any() for array in theirs))
 
 
+def unsummed_branch(
+    runs: Runs, expected: Sequence[Point], actual: Sequence[Point], allowance: float
+) -> Partition | None:
+    """The groups over which what a module adds to its input is right once summed. Each run gives its input and output."""
+    branches = []
+    for points in (expected, actual):
+        inputs, outputs = (point.load(backward=False) for point in points)
+        if _shapes(inputs) != _shapes(outputs):
+            return None
+        branches.append({ranks: list(map(np.subtract, arrays, inputs[ranks])) for ranks, arrays in outputs.items()})
+    theirs = distinct(branches[0])
+    # The branch is rounded as the whole output is.
+    allowance *= relative(magnitude(_flat(distinct(expected[1].load(backward=False)))), magnitude(_flat(theirs)))
+    for partition, summed in _sums(branches[1], runs.partitions) if allowance < _CHANCE else ():
+        if (found := _compare(theirs, distinct(summed), allowance, may_scale=False)) and found.holds:
+            return partition
+    return None
+
+
+def _shapes(by_rank: ByRank) -> dict[tuple[int, ...], list[tuple[int, ...]]]:
+    return {ranks: [array.shape for array in arrays] for ranks, arrays in by_rank.items()}
+
+
 def goes_with_its_values(expected: Point, actual: Point, allowance: float) -> bool:
     """Whether each gradient came back to the call whose values it belongs to. Their products show that."""
     products = []
     for point in (expected, actual):
         values, gradients = point.load(backward=False), point.load(backward=True)
-        shapes = [
-            {ranks: [array.shape for array in arrays] for ranks, arrays in side.items()} for side in (values, gradients)
-        ]
-        if shapes[0] != shapes[1]:
+        if _shapes(values) != _shapes(gradients):
             return True
         products.append(
             distinct({ranks: list(map(np.multiply, arrays, gradients[ranks])) for ranks, arrays in values.items()})

@@ -17,6 +17,7 @@ from refshard.training.measuring.activations import (
     distinct,
     goes_with_its_values,
     points_of,
+    unsummed_branch,
 )
 from refshard.training.measuring.patterns import is_near
 from refshard.training.records.schema import Place
@@ -83,6 +84,7 @@ class Trace:
             if not each.holds and (at == len(points) - 1 or healed.isdisjoint(lineage(key.module)))
         )
         key, found = points[at]
+        found = found if found.detail else self._with_branch(key, found)
         lines = [f"The runs first part in the forward pass, at {self._title(key)}."]
         if found.detail:
             lines.append(f"There it {found.detail}.")
@@ -97,6 +99,17 @@ class Trace:
         between = keys[keys.index(before) if before else 0 : keys.index(key)]
         after = tuple(each.module for each in between if each.point == "output")
         return Parting("forward", key.module, self.place(key), tuple(lines), is_explained, after, cause)
+
+    def _with_branch(self, key: PointKey, found: Agreement) -> Agreement:
+        """A residual connection is in every rank's output, so a sum of the outputs is not the reference's."""
+        entry = next((other for other, _ in self.forward_points if other[:2] == (key.module, "input")), None)
+        if entry is None or key.point != "output":
+            return found
+        expected, actual = ([points[entry], points[key]] for points in (self.reference, self.candidate))
+        if (partition := unsummed_branch(self._runs, expected, actual, found.allowance)) is None:
+            return found
+        detail = f"is its input plus a term that {_once_summed(found._replace(summed_over=partition))}"
+        return found._replace(cause="summed", detail=detail.removesuffix(" after it"))
 
     def _is_unsummed(self, last: Agreement) -> bool:
         """Whether the last output is a partial sum that goes into the loss as it is."""
