@@ -49,6 +49,22 @@ def test_kernels_can_be_widened_and_have_their_dropout_turned_off():
     assert comparison.exit_status == 0 and "qkv.weight" in comparison.compared, describe(comparison)
 
 
+def test_a_spawned_worker_can_run_the_scripts_imports(tmp_path):
+    script = """
+        import multiprocessing
+        import flash_attn
+
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process()
+            worker.start()
+            worker.join()
+            assert worker.exitcode == 0
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    result = run_job(Job(str(tmp_path / "script.py")), output=io.StringIO())
+    assert result.ok, result.describe_failures()
+
+
 @pytest.fixture
 def cause_of(monkeypatch, tmp_path):
     """What is said to be missing when some code raises, with a package `liger_kernel` that is installed."""
