@@ -71,6 +71,13 @@ def command(
     candidate_nproc: Annotated[
         int | None, typer.Option(metavar="N", help="Run a launch line on this many ranks, in place of its own.")
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Interrupt the script once it has saved, and hold it to itself.")
+    ] = False,
+    resume_args: Annotated[
+        str | None, typer.Option(metavar="ARGS", help="Arguments, quoted, that are added to make it resume.")
+    ] = None,
+    resume_nproc: Annotated[int | None, typer.Option(metavar="N", help="Resume on another number of ranks.")] = None,
     same_data: Annotated[
         bool, typer.Option(help="Feed the reference what the ranks saw, where its own samples differ.")
     ] = True,
@@ -128,6 +135,9 @@ def command(
                 reference_env=_variables(reference_env, "--reference-env"),
                 candidate_nproc=candidate_nproc,
                 candidate_env=_variables(candidate_env, "--candidate-env"),
+                resume=resume,
+                resume_args=split_words(resume_args or "", "--resume-args"),
+                resume_nproc=resume_nproc,
                 same_data=same_data,
                 precision=precision,
                 hints=hints,

@@ -142,6 +142,8 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
     is_noise_measured: bool = False
+    resumed_after: int | None = None
+    """The step after which the candidate goes on from the reference's checkpoint."""
 
     @property
     def exit_status(self) -> int:
@@ -183,6 +185,7 @@ class Comparison:
             "steps": self.steps,
             "nproc": self.nproc,
             "reference_nproc": self.reference_nproc,
+            "resumed_after": self.resumed_after,
             "torch": self.torch,
             "noise": "measured" if self.is_noise_measured else "assumed",
             "resolution": resolution._asdict() if resolution else None,

@@ -51,6 +51,8 @@ class Runs:
     """The reference again, fed only the last rank's data."""
     is_one_program: bool = False
     """Whether both are known to be one script with the same arguments."""
+    is_resumed: bool = False
+    """Whether the candidate goes on from the reference's checkpoint, and neither has its earlier steps."""
     reference_failure: Failure | None = None
     candidate_failure: Failure | None = None
 

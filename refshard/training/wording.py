@@ -85,6 +85,9 @@ def _resolution(comparison: Comparison) -> list[str]:
 
 def _verdict(comparison: Comparison) -> str:
     runs = f"{counted(comparison.nproc, 'rank')} against {comparison.reference_nproc}"
+    if comparison.resumed_after is not None:
+        runs = f"{counted(comparison.nproc, 'rank')} resumed after step {comparison.resumed_after}"
+        runs += "" if comparison.nproc == comparison.reference_nproc else f" from {comparison.reference_nproc}"
     if comparison.findings:
         return f"FAIL: {counted(len(comparison.findings), 'finding')}, on {runs}."
     if comparison.inconclusive:

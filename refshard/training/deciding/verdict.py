@@ -53,6 +53,8 @@ def decide(measurements: Measurements) -> Verdict:
         return Verdict(measurements, evidence, 0, alignment.start.faults)
     obstacle = start_obstacle(alignment)
     verdict = Verdict(measurements, evidence, 0, obstacle=obstacle) if obstacle else _by_steps(measurements, evidence)
+    if measurements.runs.is_resumed:  # The other checks are of whole epochs, or of what both runs have alike.
+        return verdict
     # A crash that the reference gets past is certain, whatever is in doubt about the steps before it.
     if not verdict.is_fail and (failure := failure_of(measurements.runs)):
         return Verdict(measurements, evidence, verdict.step, (failure,))

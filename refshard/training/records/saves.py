@@ -38,6 +38,8 @@ class Save:
     unread: dict[str, str] = field(default_factory=dict)
     """Why each other key that may hold weights was not recorded. The key is empty if none could be listed."""
     is_collective: bool = False
+    generators: tuple[str, ...] = ()
+    """In a run that is to be resumed, some bytes of the state of each of torch's generators, in hex."""
 
     @property
     def is_file(self) -> bool:

@@ -9,6 +9,8 @@ TAIL = "tail"
 """The channel of what a rank takes in after its last step, as for an evaluation."""
 NO_GRAD = " no_grad"
 """Ends the site of an input that is made with gradients off."""
+MASTER = "the master copy"
+"""The key under which a check of resuming records master weights among an optimizer's state."""
 START = 0
 """The step whose values are those before any update."""
 
@@ -266,6 +268,8 @@ class Step:
     """Parameters that the script wrote to between its last step and its end, as it does after no other step."""
     updates: dict[str, Update] = field(default_factory=dict)
     states: dict[str, OptimizerState] = field(default_factory=dict)
+    """At the start of a resumed run, what each optimizer had before its first step."""
+    loss_scale: str = ""
     origins: dict[str, Origin] = field(default_factory=dict)
     """At the start, if they were traced."""
     unused_draws: list[Draw] = field(default_factory=list)

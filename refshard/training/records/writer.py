@@ -36,7 +36,7 @@ class RankWriter:
         self.step = START
         self._file = 0
         self._pending: dict[str, Array] = {}
-        self._pending_bytes = 0
+        self._pending_bytes = self.bytes_stored = 0
 
     def store(self, array: Array, sharding: Sharding | None = None) -> Stored:
         """Take an array that nothing else will change, unless it is large enough to be written at once."""
@@ -44,6 +44,7 @@ class RankWriter:
         stored = Stored(self.step, self._file, key, array.shape, array.dtype.name, sharding)
         self._pending[key] = _as_written(array)
         self._pending_bytes += array.nbytes
+        self.bytes_stored += array.nbytes
         is_full = self._pending_bytes >= _FILE_BYTES or len(self._pending) >= _FILE_TENSORS
         if is_full or array.nbytes >= WRITTEN_AT_ONCE:
             self._flush()

@@ -45,20 +45,21 @@ def on_batch(wrapper: Callable[[object, Callable[[], Any]], Any]) -> None:
     intercept(dataloader._BaseDataLoaderIter, "__next__", lambda fetch, it: wrapper(it._dataset, lambda: fetch(it)))
 
 
-def on_scaled_step(decide: Callable[[Any, bool], bool]) -> None:
-    """`decide(optimizer, has_overflowed)` says whether a `GradScaler` is to skip that optimizer's step."""
-    stepping: dict[int, dict[str, Any]] = {}
+def on_scaled_step(decide: Callable[[Any, bool, float], bool]) -> None:
+    """`decide(optimizer, has_overflowed, scale)` says whether a `GradScaler` is to skip that optimizer's step."""
+    stepping: dict[int, Any] = {}
 
     def settle(optimizer: Any, *more_flags: torch.Tensor) -> None:
-        flags = [*stepping.pop(id(optimizer))["found_inf_per_device"].values(), *more_flags]
+        scaler = stepping.pop(id(optimizer))
+        flags = [*scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values(), *more_flags]
         has_overflowed = any(flag.item() for flag in flags)
-        is_skipped = decide(optimizer, has_overflowed)
+        is_skipped = decide(optimizer, has_overflowed, scaler.get_scale())
         for flag in flags if is_skipped != has_overflowed else ():
             flag.fill_(is_skipped)
 
     def step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if scaler.is_enabled():
-            stepping[id(optimizer)] = scaler._per_optimizer_states[id(optimizer)]
+            stepping[id(optimizer)] = scaler
         try:
             return original(scaler, optimizer, *args, **kwargs)
         finally:

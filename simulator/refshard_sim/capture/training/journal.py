@@ -27,7 +27,7 @@ from refshard_sim.capture.training.data import Data
 from refshard_sim.capture.training.jitter import JitterMode
 from refshard_sim.capture.training.optimizers import Optimizers
 from refshard_sim.capture.training.origins import Origins
-from refshard_sim.capture.training.settings import Recording
+from refshard_sim.capture.training.settings import Leg, Recording
 from refshard_sim.capture.training.slots import Slot
 from refshard_sim.capture.training.weights import Weights
 
@@ -54,13 +54,13 @@ class Host(Protocol):
 
 class Journal:
     def __init__(self, recording: Recording, host: Host) -> None:
-        self.rank, self._world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.recording, self.host, self._pid = recording, host, os.getpid()
         self.writer = RankWriter(recording.folder, self.rank)
         self.writer.step = START + 1
         leader = Leader(recording.following, self.rank) if recording.following else None
         self.weights = Weights(self.writer, leader, recording.only, is_read_twice=recording.may_be_killed)
-        self.optimizers = Optimizers(self.writer, self.weights, leader)
+        self.optimizers = Optimizers(self.writer, self.weights, leader, with_masters=recording.leg is not None)
         self.data = Data(recording.following.feed if recording.following else None)
         self.jitter = recording.jitter and JitterMode(recording.jitter)
         self.origins: Origins | None = None
@@ -73,6 +73,9 @@ class Journal:
         """As the open step's first call began."""
         self.before_complete: list[Callable[[], None]] = []
         """For channels that have something left to write."""
+        self.before_update: list[Callable[[], None]] = []
+        """Called before the first optimizer of each step has its turn."""
+        self.steps_asked = recording.steps
         self.is_start_final = self.is_complete = self.is_guarded = False
         self._start, self._is_start_written = Step(), False
         self._previous: Step | None = None
@@ -83,7 +86,7 @@ class Journal:
         """Those that the script has written to after the optimizer in every step so far."""
         self._unusual: set[str] = set()
         """Those that it has written to after the last step, and does not always."""
-        self._taken, self._has_every_step = 0, False
+        self.taken, self._has_every_step = 0, False
 
     @property
     def number(self) -> int:
@@ -153,6 +156,10 @@ class Journal:
         self.weights.record(new, self._start, START)
         self._is_start_written = False
 
+    def record_loaded_state(self, optimizer: Optimizer) -> None:
+        if self.recording.leg is Leg.RESUMED and self.optimizers.record_first_state(optimizer, self._start):
+            self._is_start_written = False
+
     def after_update(self) -> None:
         if self.weights.is_updated_in_place(self.step):
             self.weights.note_update()
@@ -161,9 +168,9 @@ class Journal:
 
     def end_step(self) -> None:
         self.activations.is_open = False
-        self._taken += not self.step.is_skipped
-        is_stuck = self.number - self._taken >= MAX_SKIPPED_STEPS
-        self._has_every_step = self._taken >= self.recording.steps or is_stuck or not self.stepped
+        self.taken += not self.step.is_skipped
+        is_stuck = self.number - self.taken >= MAX_SKIPPED_STEPS
+        self._has_every_step = self.taken >= self.steps_asked or is_stuck or not self.stepped
         touched = self._note_touched()
         self._write_step()
         # Only a job that may bring weights late runs one more pass, to see them come.
@@ -227,9 +234,9 @@ class Journal:
     def _write_header(self, final_step: int | None = None) -> None:
         tensors = {name: slot.declared for name, slot in self.weights.slots.items()}
         tf32 = self.host.has_real_gpu and torch.get_float32_matmul_precision() != "highest"
-        run = FORMAT, VERSION, self.rank, self._world_size, str(torch.__version__), tf32
+        run = FORMAT, VERSION, self.rank, self.world_size, str(torch.__version__), tf32
         loaders = tuple(map(tuple, self.data.epoch_ends)), tuple(self.data.loader_lengths)
-        self.writer.write_header(Header(*run, tensors, self.recording.steps, final_step, *loaders))
+        self.writer.write_header(Header(*run, tensors, self.steps_asked, final_step, *loaders))
 
     def _complete(self) -> None:
         if not self.is_complete:

@@ -1,7 +1,7 @@
 """Recording what optimizers receive and keep, and replacing their gradients with those of the run that is followed."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from refshard.errors import RefshardError
 from refshard.numerics.noise import working
 from refshard.training.following import Leader
-from refshard.training.records.schema import OptimizerState, Step, Stored, Update, sample_stride
+from refshard.training.records.schema import MASTER, OptimizerState, Step, Stored, Update, sample_stride
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.training import copy_in, copy_out, local_of, out_of_sight
 from refshard_sim.capture.training.adapters import ADAPTERS
@@ -33,8 +33,9 @@ _SMALL_MODEL, _SMALL_TENSOR = 2**22, 2**16
 class Optimizers:
     """The optimizers' side of each step."""
 
-    def __init__(self, writer: RankWriter, weights: Weights, leader: Leader | None) -> None:
-        self._writer, self._weights, self._leader = writer, weights, leader
+    def __init__(self, writer: RankWriter, weights: Weights, leader: Leader | None, with_masters: bool) -> None:
+        self._writer, self._weights, self._leader, self._with_masters = writer, weights, leader, with_masters
+        self._first_seen: set[tuple[int, int]] = set()
         self._own_gradients: dict[str, list[torch.Tensor]] = {}
         self._hooks: dict[str, Any] = {}
         self._stepped: dict[tuple[int, int], tuple[Optimizer, torch.Tensor]] = {}
@@ -120,15 +121,27 @@ class Optimizers:
                 copy_in(local_of(gradient), working(values) if scale == 1 else working(values) * scale)
         return stored
 
-    @out_of_sight(ops=False)
     def record_states(self, step: Step) -> None:
-        """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
         step.states = {}
-        size = sum(local_of(tensor).numel() for _, tensor in self._stepped.values())
-        for optimizer, tensor in self._stepped.values():
+        self._record_states(list(self._stepped.values()), step)
+
+    def record_first_state(self, optimizer: Optimizer, start: Step) -> bool:
+        """Of the tensors that it is about to step for the first time. Returns whether there were any."""
+        new = [tensor for _, tensor in tensors_of(optimizer) if (id(optimizer), id(tensor)) not in self._first_seen]
+        self._first_seen.update((id(optimizer), id(tensor)) for tensor in new)
+        self._record_states([(optimizer, tensor) for tensor in new], start)
+        return bool(new)
+
+    @out_of_sight(ops=False)
+    def _record_states(self, tensors: Sequence[tuple[Optimizer, torch.Tensor]], step: Step) -> None:
+        """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
+        size = sum(local_of(tensor).numel() for _, tensor in tensors)
+        for optimizer, tensor in tensors:
             for slot, link in self._weights.linked_to(tensor):
                 kept = getattr(optimizer, "state", {}).get(tensor)
-                for key, value in kept.items() if isinstance(kept, dict) else ():
+                kept = dict(kept) if isinstance(kept, dict) else {}
+                kept |= {MASTER: tensor} if self._with_masters and link.is_copy else {}
+                for key, value in kept.items():
                     state = step.states.setdefault(slot.name, OptimizerState({}, {}))
                     if key == "step":
                         state.counts[key] = int(value)

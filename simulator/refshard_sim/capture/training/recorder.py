@@ -31,10 +31,11 @@ from refshard_sim.capture.training.channels.saved import record_saved
 from refshard_sim.capture.training.channels.split import record_split
 from refshard_sim.capture.training.data import LOSSES
 from refshard_sim.capture.training.inputs import Inputs
+from refshard_sim.capture.training.interrupting import Interruption, KeepFiles
 from refshard_sim.capture.training.journal import Host, Journal
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.capture.training.origins import Origins
-from refshard_sim.capture.training.settings import Recording
+from refshard_sim.capture.training.settings import Leg, Recording
 from refshard_sim.capture.training.slots import Slot
 from refshard_sim.capture.training.stepping import Stepping
 
@@ -42,6 +43,7 @@ MAX_CALLS = 4096
 """Top-level calls that are recorded in one step. A script with no optimizer ends there."""
 _MOST_CALLS_LEFT_OUT = 16 * MAX_CALLS
 _FEW_ELEMENTS = 8
+_OTHER_SEEDS = 2**20
 
 
 class Recorder:
@@ -59,7 +61,8 @@ class Recorder:
 
     def install(self) -> None:
         journal = self._journal
-        randomness.seed(journal.rank)
+        # A job that is launched again does not get its old seeds by chance.
+        randomness.seed(journal.rank + (_OTHER_SEEDS if journal.recording.leg is Leg.RESUMED else 0))
         if not journal.recording.keeps_dropout:
             randomness.turn_dropout_off(self._note_dropout)
         torch.compiler.set_stance("force_eager")
@@ -72,7 +75,8 @@ class Recorder:
         for name in ("all_reduce", "reduce_scatter_tensor"):
             intercept(dist, name, self._reduce)
         self._stepping.install()
-        for record_channel in (record_logged, record_masks, record_saved, record_split):
+        channels = record_logged, record_masks, record_saved, record_split
+        for record_channel in () if journal.recording.leg else channels:
             record_channel(journal)
         if journal.recording.traces_inputs:
             self._inputs.install()
@@ -82,6 +86,9 @@ class Recorder:
             nn.modules.module.register_module_parameter_registration_hook(self._new_parameter)
         if journal.jitter:
             keep_mode(journal.jitter, True)
+
+    def interrupt_after_a_save(self, keep_files: KeepFiles) -> None:
+        Interruption(self._journal, keep_files).install()
 
     def finish(self) -> None:
         """The script has ended well."""

@@ -19,6 +19,14 @@ class Fact(Enum):
     """The script asked for a narrow float, and got float32."""
 
 
+class Leg(Enum):
+    """The two runs of a check of resuming."""
+
+    UNINTERRUPTED = auto()
+    """Its `steps` count from a save."""
+    RESUMED = auto()
+
+
 @dataclass(frozen=True)
 class Jitter:
     """A disturbance of every sum's rounding."""
@@ -43,5 +51,6 @@ class Recording:
     """Whether the script's bfloat16 and float16 are to be float32."""
     only: frozenset[str] | None = None
     """The tensors whose values are wanted, if not all are."""
+    leg: Leg | None = None
     may_be_killed: bool = False
     """Whether to write a step as soon as it looks whole, and not only once the next begins."""

@@ -58,7 +58,7 @@ class Stepping:
         has_been_called = any(other is optimizer for other in self._journal.stepped)
         return has_been_called and not self._journal.optimizers.has_new_tensors(optimizer)
 
-    def decide_skip(self, scaled: Optimizer, has_overflowed: bool) -> bool:
+    def decide_skip(self, scaled: Optimizer, has_overflowed: bool, scale: float) -> bool:
         """A skipped step stays in the record, so that both runs number their steps and their batches alike."""
         journal = self._journal
         if not journal.is_recording:
@@ -67,6 +67,7 @@ class Stepping:
             inner = self.holding([tensor for _, tensor in tensors_of(scaled)])
             if any(map(self._has_stepped, inner)):
                 journal.end_step()
+            journal.step.loss_scale = f"{scale:g}"
             is_skipped = journal.optimizers.should_skip(scaled, has_overflowed)
             self._overflowed = set(map(id, inner)) if has_overflowed else set()
             for optimizer in inner if is_skipped else ():
@@ -134,6 +135,9 @@ class Stepping:
         if not journal.weights.knows(optimizer):
             self._take_in()
         journal.trace_origins(False)
+        for call in () if journal.stepped else journal.before_update:
+            call()
+        journal.record_loaded_state(optimizer)
         if journal.step.calls and (state := generator_state()) != journal.first_generator_state:
             journal.step.drawn_to = f"{zlib.crc32(state):x}"
         has_overflowed = id(optimizer) in self._overflowed

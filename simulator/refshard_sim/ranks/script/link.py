@@ -53,10 +53,11 @@ class Link:
         with contextlib.suppress(EOFError, ConnectionError):
             self._connection.recv_bytes()
 
-    def keep_view(self, name: str) -> None:
+    def keep_view(self, name: str | None) -> None:
         """Pause until every running rank has called this, and the job's view has been kept as `view.snapshot(name)`.
 
         It holds what a kill at this moment would have left: nothing is flushed, and no other thread is waited for.
+        With no name, this rank only waits, in case another gives one.
         """
         self.send(SnapshotRequest(name))
         self.wait_for_reply()

@@ -25,6 +25,6 @@ class RankSetup(NamedTuple):
 
 
 class SnapshotRequest(NamedTuple):
-    """A rank's message that it has paused, for its view to be kept under this name."""
+    """A rank's message that it has paused, for its view to be kept under this name, if it has one."""
 
-    name: str
+    name: str | None

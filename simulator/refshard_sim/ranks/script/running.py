@@ -76,7 +76,7 @@ class RunningJob:
         self._echoes: list[Echo] = []
         self._echoed = 0.0
         self._ending_files: list[Path] = []
-        self._paused: dict[int, str] = {}
+        self._paused: dict[int, str | None] = {}
         self._caches = shared_caches([job.script, *job.args]) if job.view else []
         self._cleanup = contextlib.ExitStack()
 
@@ -174,7 +174,7 @@ class RunningJob:
         paused, self._paused = self._paused, {}
         if self.job.view is None:
             raise InputError("A rank asked to keep its view, but its job has none. Give the job a view.")
-        for name in set(paused.values()):
+        for name in filter(None, set(paused.values())):
             self.job.view.take_snapshot(name)
         for rank in paused:
             self.reply(rank)

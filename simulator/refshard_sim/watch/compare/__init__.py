@@ -9,6 +9,7 @@ from refshard.errors import InputError
 from refshard.training.comparison import Comparison
 from refshard.training.matching.hints import HintsLike, read_hints
 from refshard_sim.ranks.launchers import job_from_line, on_ranks
+from refshard_sim.ranks.processes import check_world_size
 from refshard_sim.ranks.script import SpawnsError
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.views import Workspace
@@ -16,7 +17,7 @@ from refshard_sim.watch.compare.arguments import edited
 from refshard_sim.watch.compare.launching import Launcher
 from refshard_sim.watch.compare.precisions import compare_jobs
 from refshard_sim.watch.compare.progress import Progress
-from refshard_sim.watch.compare.request import Request
+from refshard_sim.watch.compare.request import Request, Resume
 
 
 def compare_script(
@@ -30,6 +31,9 @@ def compare_script(
     reference_drop: Sequence[str] = (),
     reference_nproc: int = 1,
     reference_script: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    resume_args: Sequence[str] = (),
+    resume_nproc: int | None = None,
     env: Mapping[str, str] | None = None,
     reference_env: Mapping[str, str] | None = None,
     candidate_nproc: int | None = None,
@@ -59,6 +63,9 @@ def compare_script(
     `reference_set` changes or adds single arguments, as in `["--tp 1"]`, and `reference_drop` removes some.
     `candidate_nproc` replaces the line's ranks, and `candidate_env` is for the candidate alone.
     Comparisons that are given one `launcher` share its runs, and take its timeout, progress and files.
+
+    With `resume`, the script is held to itself instead: it is interrupted once it has saved, and launched again among
+    its files, with `resume_args` added and on `resume_nproc` ranks. Either of those implies `resume`.
     """
     candidate = job_from_line(script, args, nproc=nproc, nnodes=nnodes, module=module, device=device, env=env)
     as_launched = reference = on_ranks(candidate, reference_nproc)
@@ -71,12 +78,20 @@ def compare_script(
         candidate = on_ranks(candidate, candidate_nproc)
     candidate = replace(candidate, env={**candidate.env, **(candidate_env or {})})
     is_one_program = reference == replace(as_launched, env={**as_launched.env, **(candidate_env or {})})
-    if is_one_program and nproc is candidate_nproc is None and candidate.nproc == reference.nproc == 1:
+    again = Resume(tuple(resume_args), resume_nproc) if resume or resume_args or resume_nproc is not None else None
+    has_reference = reference_args is not None or reference_set or reference_drop or reference_script or reference_env
+    if again and (has_reference or reference_nproc != 1):
+        raise InputError("--resume holds the script to its own uninterrupted run, so it takes no --reference- option.")
+    if resume_nproc is not None:
+        check_world_size(resume_nproc)
+    if is_one_program and not again and nproc is candidate_nproc is None and candidate.nproc == reference.nproc == 1:
         raise InputError(
             "The line starts one rank, as the reference does, so there is nothing to compare. Ask for more in the "
             "line, as with torchrun's --nproc-per-node or accelerate's --multi_gpu --num_processes."
         )
-    request = Request(candidate, reference, is_one_program, steps, same_data, precision, read_hints(hints), strict)
+    request = Request(
+        candidate, reference, is_one_program, steps, same_data, precision, read_hints(hints), strict, again
+    )
     if launcher:
         return _following_spawns(launcher, request, output)
     with Workspace(keep) as workspace:

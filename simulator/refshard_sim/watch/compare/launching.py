@@ -14,9 +14,10 @@ from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record, has_every_rank, whole_steps
 from refshard.training.records.schema import Place, rank_folder
 from refshard.training.runs import Failure
-from refshard_sim.capture.training.settings import Fact, Jitter, Recording
+from refshard_sim import standin
+from refshard_sim.capture.training.settings import Fact, Jitter, Leg, Recording
 from refshard_sim.ranks.script import Job, JobResult, run_job
-from refshard_sim.views import View, Workspace
+from refshard_sim.views import Snapshot, View, Workspace
 from refshard_sim.watch.compare.progress import Progress
 
 WRAPPERS = "refshard_sim.watch.compare.recording"
@@ -34,6 +35,8 @@ class RunSpec:
     jitter: Jitter | None = None
     keeps_dropout: bool = False
     only: frozenset[str] | None = None
+    leg: Leg | None = None
+    start_from: Snapshot | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,12 @@ class Run:
     view: View
     record: Record | None
     failure: Failure | None
-    facts: frozenset[Fact]
+    facts: frozenset[Fact | str]
+    """With the names of the kernels that were replaced."""
+
+    def notes_on_stand_ins(self) -> list[str]:
+        replaced = standin.describe_replaced(sorted(fact for fact in self.facts if isinstance(fact, str)))
+        return [note for note in (replaced, standin.NOTICE) if note and Fact.USED_STAND_IN in self.facts]
 
 
 class _AllRecordedError(Exception):
@@ -69,7 +77,7 @@ class Launcher:
 
     def launch(self, spec: RunSpec, output: TextIO | None = None) -> Run:
         """Without `output`, what the ranks print is kept for a failure."""
-        return self._launch_in(self.workspace.new_view(self.prefix + spec.name), spec, output)
+        return self._launch_in(self.workspace.new_view(self.prefix + spec.name, spec.start_from), spec, output)
 
     def launch_once(self, spec: RunSpec) -> Run:
         """For a run that depends on no other, and that an earlier comparison may have made."""
@@ -110,18 +118,21 @@ class Launcher:
             spec.following,
             spec.jitter,
             spec.keeps_dropout,
-            traces_origins=spec.jitter is None and not spec.keeps_dropout,
-            traces_inputs=not spec.keeps_dropout,
+            traces_origins=not (spec.jitter or spec.keeps_dropout or spec.leg),
+            traces_inputs=spec.leg is not None or not spec.keeps_dropout,
             is_wide=self.is_wide,
             only=spec.only,
+            leg=spec.leg,
         )
         preload = (WRAPPERS, *spec.job.preload)
-        job = replace(spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=recording, preload=preload)
-        facts: set[Fact] = set()
+        job = replace(
+            spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=(recording, view), preload=preload
+        )
+        facts: set[Fact | str] = set()
         unfinished = set(range(job.nproc))
         printed, failure = io.StringIO(), None
 
-        def note(rank: int, fact: Fact) -> None:
+        def note(rank: int, fact: Fact | str) -> None:
             facts.add(fact)
             if fact is Fact.COMPLETE:
                 unfinished.discard(rank)
@@ -146,6 +157,8 @@ class Launcher:
 
 def _describe_progress(view: View, spec: RunSpec) -> str:
     taken = whole_steps(rank_folder(view.record_folder, 0))
+    if spec.leg is Leg.UNINTERRUPTED:
+        return f"running {view.name} on {counted(spec.job.nproc, 'rank')}, step {taken + 1}"
     return (
         f"running {view.name} on {counted(spec.job.nproc, 'rank')}, step {min(taken + 1, spec.steps)} of {spec.steps}"
     )

@@ -12,8 +12,6 @@ from refshard.training.matching.hints import Hints
 from refshard.training.pipeline import report
 from refshard.training.records.reader import Record
 from refshard.training.runs import DEFAULT_STEPS, Failure
-from refshard_sim import standin
-from refshard_sim.capture.training.settings import Fact
 from refshard_sim.ranks.script import Job
 from refshard_sim.watch.compare.feeding import notes_on_feeding, with_feeding
 from refshard_sim.watch.compare.launching import Launcher, RunSpec
@@ -38,7 +36,7 @@ class Result(NamedTuple):
 
 def compare_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
     reference, first_step = _first_step(launcher, request)
-    steps, notes = (request.steps, []) if request.steps else _default_steps(first_step)
+    steps, notes = (request.steps, []) if request.steps else default_steps(first_step)
     run = launcher.launch(RunSpec("candidate", request.candidate, steps), output)
     if run.record is None or not run.record.steps:
         assert run.failure is not None
@@ -50,13 +48,13 @@ def compare_once(launcher: Launcher, request: Request, output: TextIO | None = N
         failed = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch, findings=[finding])
         return Result(failed, run.failure, steps, request.hints)
     with own_faults("while comparing the runs", passing=RefshardError):
-        is_large = _default_steps(first_step)[0] < DEFAULT_STEPS
+        is_large = default_steps(first_step)[0] < DEFAULT_STEPS
         planner = Planner(launcher, replace(request, reference=reference), steps, first_step, run, is_large)
         verdict, plan = planner.unfed()
         if wants_feeding(verdict):
             verdict, plan = with_feeding(planner, verdict, plan, request.same_data)
         notes += [*planner.notes_on(verdict, plan), *notes_on_feeding(plan, request.same_data)]
-        comparison = report(verdict, [*notes, standin.NOTICE] if Fact.USED_STAND_IN in run.facts else notes)
+        comparison = report(verdict, [*notes, *run.notes_on_stand_ins()])
     first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
     comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
     return Result(comparison, _failure_behind(verdict), steps, plan.hints)
@@ -88,7 +86,7 @@ def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
     )
 
 
-def _default_steps(first_step: Record) -> tuple[int, list[str]]:
+def default_steps(first_step: Record) -> tuple[int, list[str]]:
     """As many as fit on a laptop's disk, with a note if that is fewer than usual."""
     size = first_step.bytes_per_step()
     steps = max(_FEWEST_STEPS, min(DEFAULT_STEPS, _RECORD_BYTES // max(size, 1)))

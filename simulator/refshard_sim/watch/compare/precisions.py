@@ -15,6 +15,7 @@ from refshard_sim.watch.compare.launching import Launcher
 from refshard_sim.watch.compare.one_precision import Result, compare_once
 from refshard_sim.watch.compare.planner import ReferenceFailsError
 from refshard_sim.watch.compare.request import Request
+from refshard_sim.watch.compare.resuming import resume_once
 
 _WIDENED = "The script ran with its 16-bit floats widened to float32, so that their rounding hides nothing."
 
@@ -25,7 +26,7 @@ def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = N
         comparison = _in_both(launcher, request, output)
     else:
         launcher = replace(launcher, is_wide=request.precision == "wide")
-        comparison = compare_once(launcher, request, output).comparison
+        comparison = _once(launcher, request, output).comparison
         if launcher.has_seen(Fact.WIDENED):
             comparison = _with_note(comparison, f"{_WIDENED} It did not run in its own precision.")
     return comparison.strictly() if request.strict else comparison
@@ -42,24 +43,28 @@ def _warm_up_in_turn(*jobs: Job) -> None:
                     servers[-1].preload([])
 
 
+def _once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
+    return (resume_once if request.resume else compare_once)(launcher, request, output)
+
+
 def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
     widened, native = replace(launcher, is_wide=True), replace(launcher, prefix="native-")
     try:
-        wide = compare_once(widened, request, output)
+        wide = _once(widened, request, output)
     except ReferenceFailsError as error:
         if not widened.has_seen(Fact.WIDENED):
             raise
-        return _unwidened(compare_once(native, request, output), error.failure_text)
+        return _unwidened(_once(native, request, output), error.failure_text)
     if not widened.has_seen(Fact.WIDENED):
         return wide.comparison
     if wide.comparison.findings and not wide.failure:
         return _with_note(wide.comparison, _WIDENED)
     widened.discard_all()
     if wide.failure:
-        own = compare_once(native, request, output)
+        own = _once(native, request, output)
         return own.comparison if own.failure else _unwidened(own, wide.failure.text)
     learnt = replace(request, steps=wide.steps, hints=wide.hints, is_repeatable=not wide.comparison.inconclusive)
-    return _joined(wide.comparison, compare_once(native, learnt).comparison)
+    return _joined(wide.comparison, _once(native, learnt).comparison)
 
 
 def _unwidened(own: Result, why: str) -> Comparison:

@@ -12,13 +12,14 @@ from refshard_sim import standin
 from refshard_sim.capture.ops import capture_ops
 from refshard_sim.capture.training import randomness, widening
 from refshard_sim.capture.training.recorder import Recorder
-from refshard_sim.capture.training.settings import Fact, Recording
+from refshard_sim.capture.training.settings import Fact, Leg, Recording
 from refshard_sim.ranks.script import Link
+from refshard_sim.views import View
 
 
 class _Launcher:
-    def __init__(self, link: Link) -> None:
-        self._link, self._pid = link, os.getpid()
+    def __init__(self, link: Link, view: View) -> None:
+        self._link, self._view, self._pid = link, view, os.getpid()
         self.has_real_gpu = link.device == "cuda"
         self._has_told_of_widening = False
 
@@ -38,7 +39,13 @@ class _Launcher:
             self._link.send(Fact.MET_CHOICES)
         if standin.is_used():
             self._link.send(Fact.USED_STAND_IN)
+        for name in standin.replaced():
+            self._link.send(name)
         self._link.send(Fact.COMPLETE)
+
+    def keep_files(self, name: str, is_wanted: bool) -> bool:
+        self._link.keep_view(name if is_wanted else None)
+        return self._view.snapshot(name) is not None
 
     def stop(self) -> NoReturn:
         self._link.stop()
@@ -48,13 +55,16 @@ class _Launcher:
 
 
 @contextlib.contextmanager
-def record_rank(link: Link, recording: Recording) -> Iterator[None]:
-    """Its messages are `Fact`s."""
+def record_rank(link: Link, options: tuple[Recording, View]) -> Iterator[None]:
+    """Its messages are `Fact`s, and the names of the kernels that were replaced."""
+    recording, view = options
     if recording.is_wide:
         widening.widen()
-    launcher = _Launcher(link)
+    launcher = _Launcher(link, view)
     recorder = Recorder(recording, launcher)
     recorder.install()
+    if recording.leg is Leg.UNINTERRUPTED:
+        recorder.interrupt_after_a_save(launcher.keep_files)
     try:
         yield
     except SystemExit as stop:

@@ -12,6 +12,15 @@ PRECISIONS = ("both", "wide", "native")
 
 
 @dataclass(frozen=True)
+class Resume:
+    """How the candidate is launched again once it has been interrupted."""
+
+    args: tuple[str, ...] = ()
+    """Added to its own."""
+    nproc: int | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     candidate: Job
     reference: Job
@@ -21,6 +30,8 @@ class Request:
     precision: str
     hints: Hints
     strict: bool
+    resume: Resume | None = None
+    """If given, the candidate is held to itself, and there is no reference."""
     is_repeatable: bool = False
     """Whether the script is known to draw nothing that is not seeded."""
 

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from refshard_sim.capture.training.slots import Slot
 
-DecideSkip: TypeAlias = Callable[[Optimizer, bool], bool]
-"""Says whether an optimizer is to skip its step, given whether its gradients have overflowed."""
+DecideSkip: TypeAlias = Callable[[Optimizer, bool, float], bool]
+"""Says whether an optimizer is to skip its step, given whether its gradients have overflowed, and the loss's scale."""
 
 
 class Adapter:

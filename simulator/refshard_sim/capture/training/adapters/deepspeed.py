@@ -123,7 +123,7 @@ def _has_overflow(original: Callable[..., bool], wrapper: Any, decide: DecideSki
     has_overflowed, is_emptied = original(*args, **kwargs), hasattr(wrapper, "_set_fp32_optimizer_param_groups")
     if is_emptied:
         wrapper._set_fp32_optimizer_param_groups()
-    is_skipped = decide(wrapper.optimizer, bool(has_overflowed))
+    is_skipped = decide(wrapper.optimizer, bool(has_overflowed), float(wrapper.loss_scale))
     if is_emptied:
         wrapper._clear_fp32_optimizer_param_groups()
     return is_skipped

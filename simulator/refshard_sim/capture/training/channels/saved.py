@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from refshard_sim.bridge.saving import on_async_save, on_distributed_save
 from refshard_sim.bridge.training import intercept
 from refshard_sim.capture.training.channels.saved_contents import Content, contents_of_checkpoint, contents_of_object
 from refshard_sim.capture.training.journal import Journal
+from refshard_sim.capture.training.randomness import generator_states
 from refshard_sim.ranks.sites import Site, fingerprint, short_path, stack_from
 
 MOST_BYTES, MOST_BYTES_OF_A_REAL_JOB = 2**31, 2**28
@@ -32,15 +33,17 @@ MOST_BYTES, MOST_BYTES_OF_A_REAL_JOB = 2**31, 2**28
 MOST_BYTES_OF_A_LINE = 2**26
 """Once a line has saved this much, what it saves in later steps is left out."""
 _MOST_ENTRIES, _MOST_KEYS = 4096, 2**16
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS, _AFTERMATH_SECONDS = 60, 2
+_SEED_BYTES = 32
+"""Of a generator's state: its seed, and how far it has come."""
 
 
 def record_saved(journal: Journal) -> None:
     if journal.recording.jitter is None:
-        _Saves(journal).install()
+        Saves(journal).install()
 
 
-class _Saves:
+class Saves:
     """Only the script's own thread writes to the record. What another has read waits for it."""
 
     def __init__(self, journal: Journal) -> None:
@@ -50,6 +53,10 @@ class _Saves:
         self._entries = Counter[str]()
         self._begun: dict[str, deque[Save | None]] = defaultdict(deque)
         self._futures: list[concurrent.futures.Future[Any]] = []
+        self._writers: set[threading.Thread] = set()
+        self._writing: list[None] = []
+        """An entry for each file that is being written."""
+        self.sites: list[str] = []
         self._waiting: deque[tuple[Save, list[tuple[Content, Any]]]] = deque()
 
     def install(self) -> None:
@@ -80,22 +87,45 @@ class _Saves:
         stack = fingerprint(tuple((os.path.basename(file), line, "") for file, line, _ in own))
         named = self._named(path) if path else (f"{self._journal.rank}#{self._entries[SAVES]}", "a buffer in memory")
         place = Place(*own[0][:2]) if own else None
-        return Save(self._journal.last_update, place, f"{stack:x}", *named, time.time_ns())
+        self.sites.append(f"{stack:x}")
+        self._writers |= {threading.current_thread()} - {self._thread}
+        is_resumed_later = self._journal.recording.leg is not None
+        states = [state[:_SEED_BYTES].hex() for state in generator_states()] if is_resumed_later else []
+        return Save(self._journal.last_update, place, self.sites[-1], *named, time.time_ns(), generators=tuple(states))
 
     def _named(self, path: Any) -> tuple[str, str]:
         absolute = os.path.abspath(os.fsdecode(path))
         return f"{self._host}:{absolute}", short_path(absolute)
 
+    @contextlib.contextmanager
+    def _writing_a_file(self) -> Iterator[None]:
+        self._writing.append(None)
+        try:
+            yield
+        finally:
+            self._writing.pop()
+
+    def wait(self) -> None:
+        """For saves in other threads, and then briefly for what those do next, such as a rename."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (self._writing or not all(future.done() for future in self._futures)) and time.monotonic() < deadline:
+            self._journal.host.note_progress()
+            time.sleep(0.01)
+        while self._writers:
+            self._writers.pop().join(_AFTERMATH_SECONDS)
+
     def _torch_save(self, original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         save = None if _is_called_by_torch() else self._new_save(_path_of(f))
-        original(obj, f, *args, **kwargs)
+        with self._writing_a_file():
+            original(obj, f, *args, **kwargs)
         if save:
             self._take(save, lambda: contents_of_object(obj))
 
     def _safetensors_save(self, original: Callable[..., None], tensors: Any, filename: Any, **kwargs: Any) -> None:
         """Another rank may be writing to the same path, so we read a file of our own."""
         save = self._new_save(filename)
-        original(tensors, filename, **kwargs)
+        with self._writing_a_file():
+            original(tensors, filename, **kwargs)
         copy = rank_folder(self._journal.recording.folder, self._journal.rank) / "saving.safetensors"
 
         def contents() -> Iterable[Content]:
