@@ -1,5 +1,6 @@
 """The verdict on a resumed run. What must be equal is checked first, and the steps then go through the pipeline."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,7 +8,6 @@ from refshard.training.comparison import Comparison, Finding
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.matching.hints import Hints
 from refshard.training.matching.matcher import match
-from refshard.training.pieces import copies
 from refshard.training.pipeline import judge, report
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import START
@@ -74,6 +74,7 @@ def judge_resumed(seam: Seam, resumed: Record) -> Comparison:
         inconclusive=None if faults else inconclusive,
         warnings=[] if faults else [one for one in comparison.warnings if one.kind != "buffer-differs"],
         uncompared={} if faults else comparison.uncompared,
+        uncompared_buffers={} if faults else comparison.uncompared_buffers,
         agrees=[],
         measurements=[replace(one, step=seam.after + one.step) for one in comparison.measurements],
         resumed_after=seam.after,
@@ -81,17 +82,11 @@ def judge_resumed(seam: Seam, resumed: Record) -> Comparison:
 
 
 def _judge_steps(seam: Seam) -> Verdict:
-    """Buffers of which each rank has its own, or that are not saved, were checked at the seam or may differ."""
-    matching, steps = seam.matching, range(seam.resumed.steps + 1)
-    odd = tuple(
-        whole
-        for whole in matching.wholes
-        if whole.kind == "buffer"
-        and (
-            whole in seam.lost
-            or any(unlike(others, [one]) for step in steps for one, *others in copies(whole.reference.values(step)))
-        )
-    )
+    """A buffer that starts as another rank's did, or that is not saved, may go on otherwise."""
+    matching = seam.matching
+    buffers = [whole for whole in matching.wholes if whole.kind == "buffer"]
+    counts = Counter(whole.first.name for whole in buffers)
+    odd = tuple(whole for whole in buffers if whole in seam.lost or counts[whole.first.name] > 1)
     runs = Runs(matching.reference, seam.resumed, len(seam.resumed.taken_steps) or None, is_resumed=True)
     return judge(runs, Start(matching, (), (), (), odd, ()))
 

@@ -44,11 +44,12 @@ class Seam:
 
     @cached_property
     def lost(self) -> dict[Whole, list[Piece]]:
-        """The tensors that start otherwise, with their wrong pieces."""
-        found = {
-            whole: unlike(whole.candidate.values(START), whole.reference.values(START))
-            for whole in self.matching.wholes
-        }
+        """The tensors that start otherwise, with their wrong pieces. Where ranks each had their own, any will do."""
+        versions: dict[object, list[Piece]] = defaultdict(list)
+        keys = {one: (one.first.name, one.shape) if one.kind == "buffer" else one for one in self.matching.wholes}
+        for whole, key in keys.items():
+            versions[key] += whole.reference.values(START)
+        found = {whole: unlike(whole.candidate.values(START), versions[key]) for whole, key in keys.items()}
         return {whole: pieces for whole, pieces in found.items() if pieces}
 
     def lost_weights(self) -> Iterator[Finding]:
@@ -115,7 +116,7 @@ class Seam:
 
 
 def unlike(ours: Sequence[Piece], theirs: Sequence[Piece]) -> list[Piece]:
-    """Those of our pieces that no rank had in the other run. Ranks may each keep a buffer of their own."""
+    """Those of our pieces that no rank had in the other run."""
     expected = assemble(theirs) if theirs else None
 
     def is_right(piece: Piece) -> bool:
