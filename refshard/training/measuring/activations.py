@@ -144,7 +144,7 @@ def agreement(
 def unsummed_branch(
     runs: Runs, expected: Sequence[Point], actual: Sequence[Point], allowance: float
 ) -> Partition | None:
-    """The groups over which what a module adds to its input is right once summed. Each run gives its input and output."""
+    """The groups over which what a module adds to its input is right once summed. A run gives an input and output."""
     branches = []
     for points in (expected, actual):
         inputs, outputs = (point.load(backward=False) for point in points)
