@@ -54,6 +54,7 @@ training: $(READY)
 
 compare: $(READY)
 	$(BIN)/python -m tests.training.sweep
+	$(BIN)/python -m tests.training.resume_sweep
 
 outside: $(READY)
 	$(BIN)/python -m tests.outside $(OUTSIDE)

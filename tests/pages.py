@@ -26,8 +26,8 @@ ROOT = Path(__file__).parent.parent
 _FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _PROMPT = re.compile(r"^\$ ((?:[^\n]*\\\n)*[^\n]*)\n(.*?)(?=^\$ |\Z)", re.MULTILINE | re.DOTALL)
 _OUR_COMMAND = re.compile(r"(\w+=\S*\s+)*refshard\b")
-# These start no process of their own, so they can skip an interpreter's start-up.
-_IN_PROCESS = {"layout", "redistribute", "reads", "op", "ckpt"}
+# These print through `sys.stdout` alone, so they can skip an interpreter's start-up, and share one import of torch.
+_IN_PROCESS = {"layout", "redistribute", "reads", "op", "ckpt", "run", "compare", "check"}
 
 
 class Block(NamedTuple):

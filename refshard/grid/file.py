@@ -220,7 +220,10 @@ def _check_clashes(grid: Grid) -> None:
     """Arguments add up, but a run has only one number of ranks, one value of a variable and one way to resume."""
     choices = [(at, index, choice) for at, axis in enumerate(grid.axes) for index, choice in enumerate(axis.choices)]
     for (at, index, one), (other_at, other_index, other) in itertools.combinations(choices, 2):
-        values = [("nproc", one.nproc, other.nproc), ("resume", one.resume, other.resume)]
+        values: list[tuple[str, object, object]] = [
+            ("nproc", one.nproc, other.nproc),
+            ("resume", one.resume, other.resume),
+        ]
         values += [(name, value, other.env.get(name)) for name, value in one.env.items()]
         clash = next((name for name, ours, theirs in values if None not in (ours, theirs) and ours != theirs), None)
         if clash and at != other_at and simplest(grid, {at: frozenset({index}), other_at: frozenset({other_index})}):

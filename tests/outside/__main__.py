@@ -74,7 +74,7 @@ def check(python: Path, folder: Path, name: str, command: str) -> bool:
     if command == "compare" and program.plan is None:
         print(f"{name}, compare: not compared, since it has only one parallel plan", flush=True)
         return True
-    if command == "run" and program.cause:
+    if command == "run" and (program.cause or name.startswith("resume-")):
         return True
     flags, judge = (program.plan, judge_comparison) if command == "compare" else ((), judge_run)
     done = refshard(python, folder, program, [command, *flags])

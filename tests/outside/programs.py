@@ -124,6 +124,12 @@ PROGRAMS = {
         (f"--reference-args={_TITAN}",),
     ),
     "megatron-gpt": Program(
-        "megatron-core 0.16.1", "scratch", f"{DRIVERS}/megatron_gpt.py", 2, "--tp 2", _WITHOUT_TP, leaves=("megatron",)
+        "megatron-core 0.16.1",
+        "scratch",
+        f"{DRIVERS}/megatron_gpt.py",
+        2,
+        "--tp 2 --save",
+        ("--reference-set=--tp 1",),
+        leaves=("megatron",),
     ),
 }

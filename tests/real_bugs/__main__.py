@@ -14,8 +14,9 @@ HEADING = "## Results\n\n"
 
 
 def results(name: str, bug: Bug, stage: str, options: argparse.Namespace) -> list[Result]:
-    """On the faulty release and on the fixed one."""
-    trials = [Trial(options.folder.resolve(), name, bug, stage, release) for release in (bug.faulty, bug.fixed)]
+    """On the faulty release and, if there is one, on the fixed one."""
+    releases = filter(None, (bug.faulty, bug.fixed))
+    trials = [Trial(options.folder.resolve(), name, bug, stage, release) for release in releases]
     for trial in trials:
         if options.only in (None, stage) and (stage in options.redo or not trial.saved()):
             print(f"{name}: {stage} on {bug.package} {trial.release}", file=sys.stderr, flush=True)

@@ -17,7 +17,7 @@ OPTIONAL = ("deepspeed", "megatron", "transformers", "peft", "trl", "datasets", 
 Shown = Mapping[str, list[list[float]]]
 """What a driver printed in lines such as `rank 1 weights: 0.5 -2e-3`: for each label, each rank's numbers."""
 Symptom = Callable[[Shown, Shown], bool]
-"""Whether the faulty release's numbers, and then the fixed one's, are as the report says."""
+"""Whether the faulty release's numbers, and then the fixed one's if there is one, are as the report says."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Bug:
     """One line for the table."""
     package: str
     faulty: str
-    fixed: str
+    fixed: str | None
+    """None if no release has a fix. Such a bug is run, and is not part of the score."""
     driver: str
     symptom: Symptom
     causes: tuple[str, ...]
@@ -37,6 +38,7 @@ class Bug:
     nproc: int = 2
     reference_args: str | None = None
     reference_nproc: int = 1
+    resume_args: str | None = None
     companions: tuple[str, ...] = ()
     """What both releases need besides the base environment, or in place of its version, as `name==version`."""
     absent: tuple[str, ...] = ()
@@ -46,11 +48,21 @@ class Bug:
     """Why it is not found, if it is not."""
 
     def pins(self, release: str) -> tuple[str, ...]:
-        return (f"{self.package}=={release}", *self.companions)
+        """Torch is that of the base environment."""
+        return self.companions if self.package == "torch" else (f"{self.package}=={release}", *self.companions)
+
+    @property
+    def second_args(self) -> str | None:
+        """Those of a second launch, among the first one's files, where the symptom is how the two differ."""
+        if self.resume_args is not None:
+            return f"{self.args} {self.resume_args}"
+        return None if self.fixed else self.reference_args
 
     @property
     def flags(self) -> list[str]:
         """All that `compare` is told: the plan of each run."""
+        if self.resume_args is not None:
+            return [f"--nproc={self.nproc}", "--resume", f"--resume-args={self.resume_args}"]
         flags = [f"--nproc={self.nproc}", f"--reference-nproc={self.reference_nproc}"]
         return flags if self.reference_args is None else [*flags, f"--reference-args={self.reference_args}"]
 
@@ -105,6 +117,16 @@ def is_scaled(label: str, factor: float, tolerance: float = 1e-4) -> Symptom:
     return lambda faulty, fixed: (
         bool(np.any(fixed[label])) and are_close(faulty[label], factor * np.array(fixed[label]), tolerance)
     )
+
+
+def second_launch_parts(label: str) -> Symptom:
+    """Only in the faulty release are the second launch's numbers not the last of the first's."""
+
+    def parts(shown: Shown) -> bool:
+        first, second = shown[label][0], shown[f"second {label}"][0]
+        return not are_close(second, first[-len(second) :])
+
+    return lambda faulty, fixed: parts(faulty) and not (fixed and parts(fixed))
 
 
 def differs(label: str, tolerance: float = 1e-3) -> Symptom:

@@ -48,23 +48,27 @@ class Trial:
         if not python.exists():
             _install(python)
         environment = self._environment([self._package(python, pin) for pin in self.bug.pins(self.release)])
-        script = [DRIVERS / self.bug.driver, *shlex.split(self.bug.args)]
+        bug = self.bug
         if self.stage == "confirm":
-            command = ["tests.real_bugs.launch", str(self.bug.nproc)]
+            command = ["tests.real_bugs.launch", str(bug.nproc)]
+            launches = [bug.args] if bug.second_args is None else [bug.args, bug.second_args]
             environment.setdefault("PYTHONHASHSEED", "0")  # The ranks then share one import of torch.
         else:
-            command = ["refshard", "compare", "--json", "--timeout=600", *self.bug.flags]
+            command, launches = ["refshard", "compare", "--json", "--timeout=600", *bug.flags], [bug.args]
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-            done = subprocess.run(
-                [python, "-m", *command, *script], cwd=scratch, env=environment, capture_output=True, text=True
-            )
-        result = {"inputs": self._inputs(), "status": done.returncode}
+            lines = ([python, "-m", *command, DRIVERS / bug.driver, *shlex.split(args)] for args in launches)
+            runs = [
+                subprocess.run(line, cwd=scratch, env=environment, capture_output=True, text=True) for line in lines
+            ]
+        outputs = [run.stdout + run.stderr for run in runs]
+        result = {"inputs": self._inputs(), "status": next((run.returncode for run in runs if run.returncode), 0)}
         if self.stage == "confirm":
-            result["shown"] = read_shown(done.stdout + done.stderr)
+            second = read_shown("".join(outputs[1:]))
+            result["shown"] = read_shown(outputs[0]) | {f"second {label}": own for label, own in second.items()}
         else:
-            result["report"] = json.loads(done.stdout) if done.stdout.strip() else None
+            result["report"] = json.loads(runs[0].stdout) if runs[0].stdout.strip() else None
         self._path("log").parent.mkdir(parents=True, exist_ok=True)
-        self._path("log").write_text(done.stdout + done.stderr)
+        self._path("log").write_text("".join(outputs))
         self._path("json").write_text(json.dumps(result, indent=1))
 
     def _path(self, suffix: str) -> Path:

@@ -13,6 +13,7 @@ Result = Mapping[str, Any] | None
 
 class Outcome(StrEnum):
     FOUND = "found"
+    FOUND_UNFIXED = "failed with a true cause"
     NO_TRUE_CAUSE = "failed without a true cause"
     FIXED_NOT_PASSED = "the fixed release did not pass"
     WARNED = "warned"
@@ -35,27 +36,30 @@ class Row:
         """A bug is confirmed, and has a reason for its miss just if it is not found."""
         if self.outcome in (Outcome.NOT_CONFIRMED, Outcome.NOT_SCORED):
             return False
-        return (self.outcome is Outcome.FOUND) != bool(self.bug.miss)
+        return (self.outcome in (Outcome.FOUND, Outcome.FOUND_UNFIXED)) != bool(self.bug.miss)
 
 
-def is_confirmed(bug: Bug, faulty: Result, fixed: Result) -> bool:
+def is_confirmed(bug: Bug, faulty: Result, fixed: Result = None) -> bool:
     """The bug is silent, so both releases must run to the end."""
-    ran = all(result and result["status"] == 0 and result["shown"] for result in (faulty, fixed))
-    return ran and bug.symptom(faulty["shown"], fixed["shown"])
+    results = (faulty, fixed) if bug.fixed else (faulty,)
+    ran = all(result and result["status"] == 0 and result["shown"] for result in results)
+    return ran and bug.symptom(faulty["shown"], fixed["shown"] if fixed else {})
 
 
-def score(name: str, bug: Bug, faulty: Result, fixed: Result) -> Row:
-    if not (faulty and fixed):
+def score(name: str, bug: Bug, faulty: Result, fixed: Result = None) -> Row:
+    if not faulty or (bug.fixed and not fixed):
         return Row(name, bug, Outcome.NOT_SCORED)
+    is_fix_clean = not fixed or _verdict(fixed) == "PASS"
     if _verdict(faulty) == "FAIL":
-        outcome = Outcome.FOUND if _first_cause(faulty) in bug.causes else Outcome.NO_TRUE_CAUSE
-        if _verdict(fixed) != "PASS":
+        found = Outcome.FOUND if fixed else Outcome.FOUND_UNFIXED
+        outcome = found if _first_cause(faulty) in bug.causes else Outcome.NO_TRUE_CAUSE
+        if not is_fix_clean:
             outcome = Outcome.FIXED_NOT_PASSED
-    elif _warnings(faulty) - _warnings(fixed) and _verdict(fixed) == "PASS":
+    elif fixed and _warnings(faulty) - _warnings(fixed) and is_fix_clean:
         outcome = Outcome.WARNED
     else:
         outcome = Outcome.MISSED if _verdict(faulty) == "PASS" else Outcome.NO_VERDICT
-    return Row(name, bug, outcome, _describe(faulty), _describe(fixed))
+    return Row(name, bug, outcome, _describe(faulty), _describe(fixed) if fixed else "")
 
 
 def _verdict(result: Result) -> str:
@@ -80,11 +84,16 @@ def _describe(result: Result) -> str:
 
 def summary(rows: list[Row]) -> str:
     confirmed = [row for row in rows if row.outcome is not Outcome.NOT_CONFIRMED]
-    counts = Counter(row.outcome for row in confirmed)
-    libraries = len({row.bug.package for row in confirmed})
-    text = f"**Found: {counts.pop(Outcome.FOUND, 0)} of {len(confirmed)}** confirmed bugs, in {libraries} libraries."
-    others = "; ".join(f"{outcome}, {counts[outcome]}" for outcome in Outcome if counts[outcome])
-    return f"{text} The others: {others}." if others else text
+    scored, unfixed = ([row for row in confirmed if bool(row.bug.fixed) == has_fix] for has_fix in (True, False))
+    counts = Counter(row.outcome for row in scored)
+    libraries = len({row.bug.package for row in scored})
+    text = f"**Found: {counts.pop(Outcome.FOUND, 0)} of {len(scored)}** confirmed bugs, in {libraries} libraries."
+    if others := "; ".join(f"{outcome}, {counts[outcome]}" for outcome in Outcome if counts[outcome]):
+        text += f" The others: {others}."
+    if unfixed:
+        failing = sum(row.outcome is Outcome.FOUND_UNFIXED for row in unfixed)
+        text += f" Of {len(unfixed)} more that have no released fix, {failing} failed with a true cause."
+    return text
 
 
 def render(rows: list[Row], leads: Mapping[str, str]) -> str:
@@ -93,10 +102,10 @@ def render(rows: list[Row], leads: Mapping[str, str]) -> str:
     lines.append("|---" * 7 + "|")
     for row in rows:
         bug = row.bug
-        plan = f"{bug.nproc} against {bug.reference_nproc}"
+        plan = f"{bug.nproc}, resumed" if bug.resume_args else f"{bug.nproc} against {bug.reference_nproc}"
         if bug.reference_args is not None:
             plan += f", with `{bug.reference_args}`" if bug.reference_args else ", with no arguments"
-        releases = f"{bug.package} {bug.faulty}, {bug.fixed}"
+        releases = f"{bug.package} {bug.faulty}, {bug.fixed or 'none'}"
         cells = [f"[{row.name}]({bug.report})", bug.fault, releases, plan, row.on_faulty, row.on_fixed, row.outcome]
         lines.append(f"| {' | '.join(cells)} |")
     if misses := [f"- **{row.name}.** {row.bug.miss}" for row in rows if row.bug.miss]:

@@ -6,7 +6,16 @@ from dataclasses import replace
 import pytest
 
 from tests.real_bugs.__main__ import PAGE
-from tests.real_bugs.bug import DRIVERS, Bug, collect, differs, is_scaled, ranks_coincide, ranks_part
+from tests.real_bugs.bug import (
+    DRIVERS,
+    Bug,
+    collect,
+    differs,
+    is_scaled,
+    ranks_coincide,
+    ranks_part,
+    second_launch_parts,
+)
 from tests.real_bugs.running import CHECKOUT, read_shown
 from tests.real_bugs.scoring import Outcome, Row, is_confirmed, score, summary
 
@@ -19,7 +28,7 @@ def said(status, *causes, warnings=()):
 
 
 def test_entries_are_whole():
-    guide = (CHECKOUT / "notes/guides/compare.md").read_text(encoding="utf-8")
+    guide = "".join((CHECKOUT / f"notes/guides/{page}.md").read_text("utf-8") for page in ("compare", "resume"))
     for name, bug in collect("BUGS").items():
         assert bug.report.startswith("https://") and bug.faulty != bug.fixed, name
         assert (DRIVERS / bug.driver).is_file(), name
@@ -63,6 +72,14 @@ def test_a_miss_needs_a_reason_and_a_find_has_none():
     rows = [Row("name", bug, outcome) for bug in (BUG, explained) for outcome in (Outcome.FOUND, Outcome.MISSED)]
     assert [row.is_as_expected for row in rows] == [True, False, False, True]
     assert summary([*rows, Row("name", BUG, Outcome.NOT_CONFIRMED)]).startswith("**Found: 2 of 4**")
+
+
+def test_a_bug_with_no_fix_is_confirmed_by_a_second_launch_and_is_not_in_the_score():
+    unfixed = replace(BUG, fixed=None, symptom=second_launch_parts("rates"))
+    shown = [{"rates": [[3, 2, 1]], "second rates": [second]} for second in ([2, 1], [3, 2])]
+    assert [is_confirmed(unfixed, {"status": 0, "shown": own}) for own in shown] == [False, True]
+    text = summary([score("name", unfixed, said(1, "factor")), score("name", BUG, said(0), said(0))])
+    assert text.startswith("**Found: 0 of 1**") and text.endswith("1 failed with a true cause.")
 
 
 def test_confirming_needs_the_symptom_and_two_runs_that_end():

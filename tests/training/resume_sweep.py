@@ -22,11 +22,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "": Case("pass", in_ci=1),
+    "": Case("pass"),
     "norm best-first": Case("pass", "interrupted in step 4", (2,), in_ci=2),
-    "dcp": Case("pass", ranks=(1, 4)),
+    "dcp": Case("pass", ranks=(2, 1, 4), in_ci=1),
     "weights-unloaded": Case("weights", UNLOADED),
-    "dcp weights-unloaded": Case("weights", UNLOADED, (4,)),
+    "dcp weights-unloaded": Case("weights", UNLOADED, (2, 4)),
     "weights-rounded": Case("weights", "right to 16 bits"),
     "average-unloaded": Case("weights", "average.0.weight", in_ci=1),
     "moments-unsaved": Case("optimizer-state", UNSAVED),

@@ -213,7 +213,8 @@ def _not_finite(measurements: Measurements) -> Obstacle | None:
 def _per_rank_buffers(measurements: Measurements) -> Obstacle | None:
     odd = measurements.alignment.start.odd_buffers
     names = [whole.name for whole in odd if whole.first.declared.persistent]
-    if not names:
+    # After a resume each is known to start as some rank had it, which is all that one saved copy can give.
+    if not names or measurements.runs.is_resumed:
         return None
     message = (
         f"the buffer {format_names(names)} starts otherwise on the ranks, and is saved with the model. Make it equal "

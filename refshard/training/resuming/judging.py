@@ -8,6 +8,7 @@ from refshard.training.comparison import Comparison, Finding
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.matching.hints import Hints
 from refshard.training.matching.matcher import match
+from refshard.training.matching.wholes import Whole
 from refshard.training.pipeline import judge, report
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import START
@@ -31,7 +32,7 @@ def find_seam(first: Record, resumed: Record, interrupted: int, files: SavedFile
     seams = [seam_after(interrupted)]
     trained = [whole for whole in seams[0].lost if whole.first.declared.is_optimized]
     for step in range(interrupted - 1, START, -1) if trained else ():
-        if not any(unlike(one.candidate.values(START), one.reference.in_run(first).values(step)) for one in trained):
+        if _starts_as_after(trained, first, step):
             seams.append(seam_after(step))
             return min(seams, key=lambda seam: len(list(_exact_faults(seam, 1))))
     return seams[0]
@@ -43,10 +44,14 @@ def has_started_over(seam: Seam) -> bool:
     has_state = any(state.counts.get("step") for part in seam.resumed.start for state in part.states.values())
     if has_state or not any(whole in seam.lost for whole in trained):
         return False
-    is_as_at_first = (not unlike(one.candidate.values(START), one.reference.in_run(seam.first).values(START))
-                      for one in trained)  # fmt: skip
-    sources = course.source_of_samples(replace(seam, after=START), 1)
-    return sources == 1 or (sources is None and all(is_as_at_first))
+    source = course.source_of_samples(replace(seam, after=START), 1)
+    return source == 1 or (source is None and _starts_as_after(trained, seam.first, START))
+
+
+def _starts_as_after(wholes: list[Whole], first: Record, step: int) -> bool:
+    return not any(
+        unlike(whole.candidate.values(START), whole.reference.in_run(first).values(step)) for whole in wholes
+    )
 
 
 def judge_resumed(seam: Seam, resumed: Record) -> Comparison:

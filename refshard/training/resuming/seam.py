@@ -35,8 +35,16 @@ class Seam:
     def resumed(self) -> Record:
         return self.matching.candidate
 
-    def finding(self, kind: str, cause: str, what: str, *why: str, name: str | None = None, step: int = START,
-                ranks: Sequence[int] = ()) -> Finding:  # fmt: skip
+    def finding(
+        self,
+        kind: str,
+        cause: str,
+        what: str,
+        *why: str,
+        name: str | None = None,
+        step: int = START,
+        ranks: Sequence[int] = (),
+    ) -> Finding:
         """`step` counts from the seam."""
         where = f" on {format_ranks(ranks)}" if 0 < len(ranks) < self.resumed.world_size else ""
         headline, ranks = f"resumed after step {self.after}: {what}{where}", tuple(ranks or self.resumed.ranks)

@@ -82,6 +82,23 @@ def _default_device(original: Any, group: Any = None) -> Any:
     return torch.device("cuda") if is_nccl_only(group or dist.group.WORLD) else original(group)
 
 
+def _save_in_a_thread(original: Any, *args: Any, process_group: Any = None, **kwargs: Any) -> Any:
+    """On GPUs the save's collectives go over Gloo, and so cannot be mixed up with training's, which go over NCCL."""
+    group = process_group or dist.group.WORLD
+    if group is None or backends_of(group).get("cuda") != "nccl":
+        return original(*args, process_group=process_group, **kwargs)
+    if is_nccl_only(group):
+        raise AssertionError("An asynchronous save needs a CPU backend. Start the group with 'cpu:gloo,cuda:nccl'.")
+    if group not in _for_saves:
+        ranks = dist.get_process_group_ranks(group)
+        is_partial = len(ranks) < dist.get_world_size()
+        _for_saves[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_partial)
+    return original(*args, process_group=_for_saves[group], **kwargs)
+
+
+_for_saves: dict[Any, Any] = {}
+
+
 def _barrier(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
     options = kwargs.get("opts", args[0] if args else None)
     if isinstance(options, c10d.BarrierOptions):
@@ -152,6 +169,7 @@ def _end_coalescing(group: Any, device: Any) -> Any:
     return _Pending(lambda: [work.wait() for work in batch])
 
 
+_SAVING_THREAD = "torch.distributed.checkpoint._async_thread_executor._ThreadBasedAsyncCheckpointExecutor"
 _NCCL_NAMES: Table = {"is_nccl_available": constant(True), "ProcessGroupNCCL": ProcessGroupNCCL}
 
 TABLE: Table = {
@@ -170,4 +188,5 @@ TABLE_ON_FIRST_USE: Table = {
     "torch.distributed.ProcessGroup.recv": Wrap(_recv),
     "torch.distributed.ProcessGroup._start_coalescing": _start_coalescing,
     "torch.distributed.ProcessGroup._end_coalescing": _end_coalescing,
+    f"{_SAVING_THREAD}.execute_save": Wrap(_save_in_a_thread),
 }

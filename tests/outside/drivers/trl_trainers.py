@@ -11,6 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast,
 
 parser = argparse.ArgumentParser()
 parser.add_argument("method", choices=["sft", "dpo", "grpo"])
+parser.add_argument("--float32", action="store_true")
 parser.add_argument("--fault", action="store_true")
 options = parser.parse_args()
 
@@ -25,7 +26,13 @@ model = LlamaForCausalLM(
     LlamaConfig(vocab_size=len(vocabulary), pad_token_id=0, eos_token_id=1, bos_token_id=None, **sizes)
 )
 lora = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
-settings = {"output_dir": "trl", "max_steps": 3, "learning_rate": 1e-2, "bf16": True, "report_to": "none"}
+settings = {
+    "output_dir": "trl",
+    "max_steps": 3,
+    "learning_rate": 1e-2,
+    "bf16": not options.float32,
+    "report_to": "none",
+}
 settings |= {"logging_steps": 1, "per_device_train_batch_size": 4}
 
 

@@ -14,8 +14,8 @@ _PIPELINE = "--parallelism.pipeline_parallel_degree 2"
 _VIRTUAL_STAGES = f"{_PIPELINE} --parallelism.pipeline_parallel_schedule Interleaved1F1B --repair-pipeline"
 
 
-def _program(flavor: str, parallel: str, cause: str | None = None) -> Program:
-    alone = f"{_SETTINGS} --model.flavor {flavor}"
+def _program(flavor: str, parallel: str, cause: str | None = None, dtype: str = "bfloat16") -> Program:
+    alone = f"{_SETTINGS} --model.flavor {flavor} --training.mixed_precision_param {dtype}"
     launch = "torchtitan 0.2.2", "torchtitan", f"{DRIVERS}/titan_train.py", 2, f"{alone} {parallel}"
     return Program(*launch, (f"--reference-args={alone}",), verdict="FAIL" if cause else "PASS", cause=cause)
 
@@ -23,8 +23,8 @@ def _program(flavor: str, parallel: str, cause: str | None = None) -> Program:
 PROGRAMS = {
     "titan-experts": _program("tiny", _EXPERTS),
     "titan-experts-faulty": _program("tiny", f"{_EXPERTS} --fault averaged-experts", "factor"),
-    "titan-context": _program("tiny", _CONTEXT),
-    "titan-context-faulty": _program("tiny", f"{_CONTEXT} --fault positions", "data"),
+    "titan-context": _program("tiny", _CONTEXT, dtype="float32"),
+    "titan-context-faulty": _program("tiny", f"{_CONTEXT} --fault positions", "data", "float32"),
     "titan-pipeline": _program("dense", _VIRTUAL_STAGES),
     "titan-pipeline-faulty": _program("dense", f"{_VIRTUAL_STAGES} --fault stage-norm", "scaled"),
     "titan-pipeline-as-released": _program("tiny", _PIPELINE, "scaled"),

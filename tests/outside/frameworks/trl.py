@@ -2,12 +2,11 @@
 
 from tests.outside.programs import DRIVERS, Program
 
-_CAUSES = {"sft": "sample-weights", "dpo": "unreduced", "grpo": "unknown"}
+_CAUSES = {"sft": "sample-weights", "sft --float32": "sample-weights", "dpo": "unreduced", "grpo": "unknown"}
 
 PROGRAMS: dict[str, Program] = {}
-for method, cause in _CAUSES.items():
+for args, cause in _CAUSES.items():
+    name = "trl-" + args.replace(" --", "-")
     launch = "trl 1.20.0, peft 0.22.0", "scratch", f"{DRIVERS}/trl_trainers.py", 2
-    PROGRAMS[f"trl-{method}"] = Program(*launch, method, leaves=("trl",))
-    PROGRAMS[f"trl-{method}-faulty"] = Program(
-        *launch, f"{method} --fault", verdict="FAIL", cause=cause, leaves=("trl",)
-    )
+    PROGRAMS[name] = Program(*launch, args, leaves=("trl",))
+    PROGRAMS[f"{name}-faulty"] = Program(*launch, f"{args} --fault", verdict="FAIL", cause=cause, leaves=("trl",))

@@ -32,8 +32,8 @@ class Classifier(pl.LightningModule):
         self.log("val_loss", nn.functional.cross_entropy(self.layers(batch[0]), batch[1]), sync_dist=True)
 
     def on_before_optimizer_step(self, optimizer):
-        if self.global_step == 0:
-            show_norms("gradients", [weight.grad for weight in self.parameters()])
+        if label := {0: "gradients", 2: "third gradients"}.get(self.global_step):
+            show_norms(label, [weight.grad for weight in self.parameters()])
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())

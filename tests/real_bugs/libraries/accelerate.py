@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.real_bugs.bug import OPTIONAL, Bug, Shown, all_but, is_scaled, ranks_overlap
+from tests.real_bugs.bug import OPTIONAL, Bug, Shown, all_but, is_scaled, ranks_overlap, second_launch_parts
 
 _PULLS = "https://github.com/huggingface/accelerate/pull"
 _bug = partial(Bug, package="accelerate", driver="accelerate_classify.py", absent=OPTIONAL)
@@ -41,6 +41,16 @@ BUGS = {
         reference_args="--batch-size 8",
         symptom=is_scaled("steps", 2),
         causes=("factor", "stopped-late"),
+    ),
+    "accelerate-resumed-epoch": _bug(
+        f"{_PULLS}/4071",
+        "A resume in the middle of an epoch goes on in the first epoch's order",
+        faulty="1.14.0",
+        fixed="1.15.0",
+        driver="accelerate_resume.py",
+        resume_args="--resume",
+        symptom=second_launch_parts("samples"),
+        causes=("data",),
     ),
     "accelerate-saved-adapter": _bug(
         f"{_PULLS}/4206",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.real_bugs.bug import OPTIONAL, Bug, differs, ranks_overlap, ranks_part
+from tests.real_bugs.bug import OPTIONAL, Bug, differs, ranks_overlap, ranks_part, second_launch_parts
 
 _REPOSITORY = "https://github.com/Lightning-AI/pytorch-lightning"
 _PKG_RESOURCES = ("setuptools==69.5.1",)
@@ -27,6 +27,17 @@ BUGS = {
         args="--seed 0 --manual --static-graph",
         symptom=ranks_part("gradients"),
         causes=("averaged", "summed", "unreduced"),
+    ),
+    "lightning-short-window": _bug(
+        f"{_REPOSITORY}/issues/19987",
+        "An epoch's short last window of microbatches is divided by the full length",
+        faulty="2.6.6",
+        fixed=None,
+        args="--seed 0 --accumulate 3",
+        nproc=1,
+        reference_args="--seed 0 --batch-size 12",
+        symptom=second_launch_parts("third gradients"),
+        causes=("scaled", "factor"),
     ),
     "lightning-validation": _bug(
         f"{_REPOSITORY}/pull/18710",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.real_bugs.bug import Bug, Shown, are_close, differs, ranks_part
+from tests.real_bugs.bug import Bug, Shown, are_close, differs, ranks_part, second_launch_parts
 
 GITHUB = "https://github.com/NVIDIA/Megatron-LM"
 MegatronBug = partial(
@@ -51,4 +51,30 @@ BUGS = {
         symptom=only_router_differs,
         causes=("factor",),
     ),
+    "megatron-fsdp-one-rank": MegatronBug(
+        f"{GITHUB}/issues/6660",
+        "In a group of one, Megatron-FSDP doubles the gradient so far with each microbatch",
+        faulty="0.19.2",
+        fixed="0.21.0",
+        driver="megatron_fully_shard.py",
+        args="--accumulate 4",
+        nproc=1,
+        reference_args="",
+        symptom=differs("gradients"),
+        causes=("accumulation",),
+    ),
+    "megatron-group-rates": MegatronBug(
+        f"{GITHUB}/issues/7173",
+        "A resume that overrides the schedule gives every group the global learning rate",
+        faulty="0.20.1",
+        fixed=None,
+        driver="megatron_resume.py",
+        resume_args="--load checkpoints",
+        symptom=second_launch_parts("rates"),
+        causes=("settings",),
+    ),
+}
+
+LEADS = {
+    f"{GITHUB}/pull/6920": "no release has it. 0.19.2 lacks the faulty code, and the next, 0.20.1, has the fix.",
 }

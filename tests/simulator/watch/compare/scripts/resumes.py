@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 has = set(sys.argv[1:]).__contains__
-dist.init_process_group("nccl")
+dist.init_process_group("cpu:gloo,cuda:nccl")
 rank, world = dist.get_rank(), dist.get_world_size()
 torch.cuda.set_device(rank)
 torch.manual_seed(0)
