@@ -12,7 +12,14 @@ from megatron.training.arguments import parse_and_validate_args
 from megatron.training.initialize import initialize_megatron
 from showing import show
 
-sys.argv += ["--num-layers", "1", "--hidden-size", "16", "--num-attention-heads", "4", "--seq-length", "8", "--max-position-embeddings", "8", "--hidden-dropout", "0", "--attention-dropout", "0", "--micro-batch-size", "2", "--train-iters", "4", "--tokenizer-type", "NullTokenizer", "--vocab-size", "64", "--transformer-impl", "local", "--no-masked-softmax-fusion", "--no-gradient-accumulation-fusion", "--no-persist-layer-norm", "--no-rope-fusion", "--lr", "1e-3", "--decoupled-lr", "5e-3", "--lr-decay-style", "constant", "--override-opt-param-scheduler", "--save", "checkpoints", "--save-interval", "2", "--ckpt-format", "torch"]  # fmt: skip
+SETTINGS = """
+    --num-layers 1 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --max-position-embeddings 8
+    --hidden-dropout 0 --attention-dropout 0 --micro-batch-size 2 --train-iters 4 --tokenizer-type NullTokenizer
+    --vocab-size 64 --transformer-impl local --no-masked-softmax-fusion --no-gradient-accumulation-fusion
+    --no-persist-layer-norm --no-rope-fusion --lr 1e-3 --decoupled-lr 5e-3 --lr-decay-style constant
+    --override-opt-param-scheduler --save checkpoints --save-interval 2 --ckpt-format torch
+"""
+sys.argv += SETTINGS.split()
 args = parse_and_validate_args()
 global_vars.set_run_config(argument_utils.pretrain_cfg_container_from_args(args))
 global_vars.initialize_runtime_services(args, training=True)
