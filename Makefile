@@ -9,14 +9,19 @@ ROUNDS ?= 1
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs fuzz setup
+.PHONY: run test test-long lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
 
 # A file's tests share warm ranks, so each file stays on one worker. The workers fill the cores, so none needs threads.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+
 test: $(READY)
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not long'
+
+test-long: $(READY)
+	$(PYTEST) -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

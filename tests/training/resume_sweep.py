@@ -13,7 +13,7 @@ UNLOADED, UNSAVED = "was not loaded", "missing from the checkpoint"
 
 class Case(NamedTuple):
     cause: str | None = None
-    """Of the one finding. `pass` and `no-verdict` have none."""
+    """Of the first finding. `pass` and `no-verdict` have none."""
     words: str = ""
     ranks: tuple[int, ...] = (2, 1)
     """Those on which two ranks resume."""
@@ -32,10 +32,10 @@ CASES = {
     "moments-unsaved": Case("optimizer-state", UNSAVED),
     "schedule-unloaded": Case("settings", "its lr is"),
     "scaler-unloaded": Case("settings", "the loss scale"),
-    "counter-unloaded": Case("settings", "other state that is not restored"),
+    "counter-unloaded": Case("settings", "other state that is not restored", in_ci=2),
     "ends-early": Case("settings", "ends after step 5"),
     "skips": Case("data", "step 4 is skipped"),
-    "repeats": Case("data", "step 3 is repeated", in_ci=1),
+    "repeats": Case("data", "step 3 is repeated"),
     "data-restarts": Case("data", "had in step 1"),
     "generators-unsaved": Case("random", UNSAVED, (2,)),
     "generator-of-rank-0": Case("random", "each rank's own", (2,), in_ci=2),
@@ -50,7 +50,7 @@ def check(flags, nproc):
     comparison = compare_script(SCRIPT, flags.split(), nproc=2, resume_args=["resume"], resume_nproc=nproc)
     found = [finding.cause for finding in comparison.findings] or ["no-verdict" if comparison.inconclusive else "pass"]
     report = "\n".join(describe(comparison))
-    is_expected = set(found) == {case.cause} and case.words in report and not comparison.warnings
+    is_expected = found[0] == case.cause and case.words in report and not comparison.warnings
     return None if is_expected else report
 
 

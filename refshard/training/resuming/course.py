@@ -1,6 +1,6 @@
 """Whether a resumed run goes on as the first did: with its settings, its samples and its random numbers, to its end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from refshard.text import counted
 from refshard.training.comparison import Finding
@@ -9,7 +9,7 @@ from refshard.training.measuring.exact import other_settings
 from refshard.training.measuring.samples import Data, data_of
 from refshard.training.records.reader import Ending, Record
 from refshard.training.records.saves import SAVES, Save
-from refshard.training.records.schema import START, Stored
+from refshard.training.records.schema import START, Input, Stored
 from refshard.training.resuming.files import MISSING
 from refshard.training.resuming.seam import Seam
 from refshard.training.resuming.window import Window
@@ -80,13 +80,20 @@ def _digests(record: Record, tensors: Iterator[tuple[int, Stored]]) -> set[bytes
     return {digest(record.load(rank, stored)) for rank, stored in tensors}
 
 
-def _inputs(record: Record, step: int, are_drawn: bool) -> set[bytes]:
-    """The floats that it drew, or else what it cut from its data."""
-    inputs = ((rank, one) for rank, part in enumerate(record.step(step)) for one in part.inputs)
-    if are_drawn:
-        found = ((rank, one.value) for rank, one in inputs if one.occasion.is_drawn and "float" in one.value.dtype)
-        return _digests(record, found)
-    return _digests(record, ((rank, one.value) for rank, one in inputs if not one.occasion.is_drawn))
+def _inputs(record: Record, step: int, is_wanted: Callable[[Input], bool]) -> set[bytes]:
+    parts = enumerate(record.step(step))
+    return _digests(record, ((rank, one.value) for rank, part in parts for one in part.inputs if is_wanted(one)))
+
+
+def _is_noise(one: Input) -> bool:
+    return one.occasion.is_drawn and "float" in one.value.dtype
+
+
+def _has_other_noise(seam: Seam, step: int) -> bool:
+    """Before its first step, the resumed run also draws again what the first drew at its start."""
+    theirs, ours = (_inputs(record, step, _is_noise) for record in (seam.matching.reference, seam.resumed))
+    later = _inputs(seam.resumed, step, lambda one: _is_noise(one) and not one.occasion.is_early)
+    return not later <= theirs <= ours
 
 
 def _batches(record: Record, steps: range) -> set[bytes]:
@@ -98,20 +105,18 @@ def _batches(record: Record, steps: range) -> set[bytes]:
 
 def _is_noise_on_the_same_data(seam: Seam, step: int) -> bool:
     runs, right = (seam.matching.reference, seam.resumed), seam.after + step
-    if _inputs(runs[0], step, are_drawn=True) == _inputs(runs[1], step, are_drawn=True):
+    if not _has_other_noise(seam, step):
         return False
     if batches := _batches(seam.resumed, range(step, step + 1)):
         return batches <= _batches(seam.first, range(right - 1, right + 2))
-    theirs, ours = (_inputs(record, step, are_drawn=False) for record in runs)
+    theirs, ours = (_inputs(record, step, lambda one: not one.occasion.is_drawn) for record in runs)
     return not ours or not ours.isdisjoint(theirs)
 
 
 def draws_otherwise(seam: Seam, step: int) -> bool:
     runs = seam.matching.reference, seam.resumed
     theirs, ours = ([part.drawn_to for part in record.step(step)] for record in runs)
-    if any(theirs) and theirs != ours:
-        return True
-    return _inputs(runs[0], step, are_drawn=True) != _inputs(runs[1], step, are_drawn=True)
+    return (any(theirs) and theirs != ours) or _has_other_noise(seam, step)
 
 
 def lost_randomness(seam: Seam, step: int) -> Finding:

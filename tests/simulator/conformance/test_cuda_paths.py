@@ -80,6 +80,7 @@ def test_the_report_gives_each_cases_backend_and_those_that_could_not_run(cli, m
     assert "NCCL could not run on 2 ranks" in result.json["notes"][0]
 
 
+@pytest.mark.long
 def test_an_area_without_cuda_cases_runs_on_cpus_and_says_so(cli, monkeypatch):
     report = conform_on_one_gpu(cli, monkeypatch, 0, "--area", "fsdp", "--json").json
     assert report["areas"]["fsdp"]["worlds"] == [{"ranks": 2, "backend": "gloo", "gpus": 0, "hosts": 1, "cases": 20}]

@@ -17,6 +17,7 @@ def test_an_area_agrees_with_torch_on_every_class(area):
     assert all(report.classes.values())
 
 
+@pytest.mark.long
 def test_a_reproducer_runs_by_itself():
     status, output = run_reproducer(get_defect("dcp-int-keys"))
     assert status != 0 and "expected {'m': {3: 1}}, got {'m': {3: 0, '3': 1}}" in output

@@ -106,6 +106,7 @@ def test_two_agents_pass(tmp_path):
     assert sum(area["known"] for area in report["areas"].values()) > 0
 
 
+@pytest.mark.long
 def test_a_fault_on_the_second_node_fails_every_rank(tmp_path):
     (tmp_path / "planted").mkdir()
     (tmp_path / "planted/sitecustomize.py").write_text(textwrap.dedent(BACKWARDS_GATHER))

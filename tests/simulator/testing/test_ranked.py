@@ -72,6 +72,7 @@ def test_equal_failures_are_shown_once(results):
     assert results["test_all_fail_alike"][1].count("assert [0, 1, 7] == [0, 1, 2]") == 1
 
 
+@pytest.mark.long
 def test_it_works_under_xdist(tmp_path):
     pytest.importorskip("xdist")
     results = run_suite(tmp_path, "-n", "2", "-k", "test_arguments or test_one_rank_fails")

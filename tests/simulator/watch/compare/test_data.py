@@ -111,6 +111,7 @@ def test_a_count_that_the_feed_cannot_reach_is_no_finding(compared):
     assert "may be a count of its own batch" in comparison.inconclusive
 
 
+@pytest.mark.long
 def test_a_loss_over_the_scripts_own_batch_size_passes_and_other_factors_do_not(passes, first_finding):
     script = SETUP + "for x, y in loader:\n    step((model(x) - y).square().{})"
     assert "divides by its own batch size" in passes(script.format("sum() / 4")).notes[-1]

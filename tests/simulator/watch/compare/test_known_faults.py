@@ -60,6 +60,7 @@ def test_a_thousandth_shows_in_a_narrow_script_and_the_sweep_can_fail(precision)
     assert program.mistakes_in(replace(comparison, findings=[]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("program", [each for each in RIGHT if str(each) in SAMPLED_RIGHT], ids=str)
 def test_right_programs(program):
     comparison = program.compare(SAMPLED_RIGHT[str(program)], steps=2)

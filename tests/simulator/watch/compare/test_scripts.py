@@ -201,6 +201,7 @@ def test_bad_options_are_refused(options):
         compare_script(EXAMPLE, **{"nproc": 2} | options)
 
 
+@pytest.mark.long
 def test_another_plan_as_the_reference(cli):
     arguments = ["--nproc", "4", "--steps", "2", "--reference-nproc", "2", "--reference-args=--fixed", "--json"]
     assert cli("compare", *arguments, EXAMPLE, "--fixed").status == 0

@@ -60,7 +60,7 @@ start = 0
 if has("resume"):
     state = state_after(0)
     if has("dcp"):
-        part = {key: state[key] for key in ("weights", "moments", "schedule", "step")}
+        part = {key: state[key] for key in ("weights", "moments", "schedule", "step") if not has(f"{key}-unloaded")}
         dcp.load(part, checkpoint_id="c")
         state |= part
     else:
@@ -76,6 +76,8 @@ if has("resume"):
     calls = 0 if has("counter-unloaded") else state["calls"]
 for step in range(start, 6 - (has("resume") and has("ends-early"))):
     calls += not has("dcp")
+    if has("dcp"):  # Its checkpoint has no generator's state.
+        torch.manual_seed(10 * step + rank)
     x, y = (data[step - start * has("data-restarts")].chunk(world)[rank] for data in (xs, ys))
     if has("unseeded"):
         x = x + int.from_bytes(os.urandom(2)) / 2**16
