@@ -9,7 +9,7 @@ from refshard.training.comparison import Caution, Finding, Outcome
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.pieces import copies, ranks_of
-from refshard.training.records.masks import MASKS, MODES, RECOMPUTATIONS, Mask, Mode, Recomputation
+from refshard.training.records.masks import MASKS, RECOMPUTATIONS, Mask, Recomputation, evaluating
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import Place
 from refshard.training.wording import format_module, format_place
@@ -40,19 +40,15 @@ def _has_dropout(record: Record, step: int) -> bool:
     return any(rate != "0" for part in record.step(step) for rate in part.dropout.values())
 
 
-def _evaluating(record: Record, rank: int, step: int) -> set[str]:
-    return {module for mode in record.channel(MODES, Mode)[rank] if mode.step == step for module in mode.evaluating}
-
-
 def _other_rates(measurements: Measurements, step: int) -> Iterator[Finding]:
     """A module in evaluation mode asks for a rate of 0, or does not ask at all."""
     runs, names = measurements.runs, measurements.alignment.matching.modules
     expected: dict[str, str] = {}
     for rank, part in enumerate(runs.reference.step(step)):
-        expected |= dict.fromkeys(_evaluating(runs.reference, rank, step), "0") | part.dropout
+        expected |= dict.fromkeys(evaluating(runs.reference, rank, step), "0") | part.dropout
     found: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, part in enumerate(runs.candidate.step(step)):
-        for own, rate in (dict.fromkeys(sorted(_evaluating(runs.candidate, rank, step)), "0") | part.dropout).items():
+        for own, rate in (dict.fromkeys(sorted(evaluating(runs.candidate, rank, step)), "0") | part.dropout).items():
             if (module := names.translate(rank, own)) is not None and rate != expected.get(module, rate):
                 found[module, rate].append(rank)
     for (module, rate), ranks in found.items():

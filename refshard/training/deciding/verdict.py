@@ -86,9 +86,12 @@ def _by_steps(measurements: Measurements, evidence: Evidence) -> Verdict:
     alignment = measurements.alignment
     marginal: Gap | None = None
     for step, gaps in measurements.by_step.items():
-        if not all(gap.is_finite for gap in gaps if gap.kind != "buffer"):
-            break
         differing = tuple(gap for gap in gaps if gap.differs)
+        if not all(gap.is_finite for gap in gaps if gap.kind != "buffer"):
+            # The reference steps on the candidate's gradients, so a huge one there overflows its state too.
+            differing = tuple(gap for gap in differing if gap.kind == "gradient")
+            if not (differing and all(gap.is_finite for gap in gaps if gap.kind == "gradient")):
+                break
         outputs = tuple(output for output in measurements.outputs if output.agreement and not output.agreement.holds)
         if fault := skipped_step(measurements, step, differing):
             return Verdict(measurements, evidence, step, (fault,))

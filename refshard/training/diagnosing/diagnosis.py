@@ -9,10 +9,12 @@ from refshard.training.deciding.doubts import BLUNT
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.diagnosing.tensors import in_backward_order, tensor_findings
 from refshard.training.groups import format_ranks
+from refshard.training.matching.names import lineage
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import STATE, Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.outputs import Output
+from refshard.training.records.masks import evaluating
 from refshard.training.records.schema import START, Place
 from refshard.training.wording import format_module, format_names, format_place, format_share
 
@@ -74,6 +76,8 @@ def _parting(measurements: Measurements, first: Finding, gap: Gap | None) -> Par
     if found and data.is_seen and (mispairing := data.mispairing()):
         shows = found.lines[0].replace("The runs first part", "That first shows")
         return replace(mispairing, place=found.place, lines=(*mispairing.lines, shows))
+    if found and found.phase == "forward" and (line := _other_mode(measurements, first.step, found)):
+        return replace(found, lines=(*found.lines, line), is_explained=True, cause="settings")
     if found and found.phase == "forward" and (odd := measurements.alignment.start.odd_buffers):
         line = f"The buffer {format_names([whole.name for whole in odd])} differs from the start, which may be why."
         return replace(found, lines=(*found.lines, line))
@@ -81,6 +85,23 @@ def _parting(measurements: Measurements, first: Finding, gap: Gap | None) -> Par
         line = f"On the ranks {name} starts with the reference's values in another order, as if it were transposed."
         return replace(found, lines=(*found.lines, line), cause="permutation")
     return found or _after_backward(measurements, first, gap, module)
+
+
+def _other_mode(measurements: Measurements, step: int, parting: Parting) -> str | None:
+    """Whether the runs part in a module that has buffers, as a batch norm does, and trains in only one of them."""
+    runs, matching = measurements.runs, measurements.alignment.matching
+    theirs = {module for rank in runs.reference.ranks for module in evaluating(runs.reference, rank, step)}
+    ours = {
+        matching.modules.translate(rank, module)
+        for rank in runs.candidate.ranks
+        for module in evaluating(runs.candidate, rank, step)
+    }
+    with_buffers = {whole.module for whole in matching.wholes if whole.kind == "buffer"}
+    for module in (*lineage(parting.module or ""), *parting.after):
+        if module in with_buffers and (module in ours) != (module in theirs):
+            here, there = ("evaluation", "training") if module in ours else ("training", "evaluation")
+            return f"On the ranks {format_module(module)} is in {here} mode, and in the reference in {there} mode."
+    return None
 
 
 def _reordered(measurements: Measurements, parting: Parting) -> str | None:

@@ -68,7 +68,8 @@ def _counts(parts: Parts, step: int) -> dict[int, list[int]]:
     for held in (part.held for part in parts):
         for rank, update in held.updates(step).items():
             state = held.record.step(step)[rank].states.get(held.name)
-            if update.gradients and state and "step" in state.counts:
+            # After a step, 0 is no count: some optimizers keep one for a whole group, in any one tensor's state.
+            if update.gradients and state and state.counts.get("step"):
                 found[state.counts["step"]].append(rank)
     return found
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from refshard.training.records.reader import Record
 from refshard.training.records.schema import Place
 
 MASKS, MODES, RECOMPUTATIONS = "masks", "modes", "recomputations"
@@ -24,6 +25,10 @@ class Mode:
 
     step: int
     evaluating: tuple[str, ...]
+
+
+def evaluating(record: Record, rank: int, step: int) -> set[str]:
+    return {module for mode in record.channel(MODES, Mode)[rank] if mode.step == step for module in mode.evaluating}
 
 
 @dataclass(frozen=True)

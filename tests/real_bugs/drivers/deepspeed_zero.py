@@ -37,6 +37,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--stage", type=int, default=2)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--optimizer", choices=["AdamW", "Muon"], default="AdamW")
+parser.add_argument("--torch-adam", action="store_true", help="in place of the fused one")
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--fp32-gradients", action="store_true")
 parser.add_argument("--offload", action="store_true")
@@ -57,6 +58,8 @@ config = {
 if args.optimizer == "Muon":
     config["optimizer"]["params"]["ns_method"] = "standard"  # Later releases have another default.
     config["zero_optimization"]["reduce_scatter"] = args.stage < 3  # ZeRO-3 refuses it with Muon.
+if args.torch_adam:
+    config["optimizer"]["params"]["torch_adam"] = True
 if args.fp32_gradients:
     config["data_types"] = {"grad_accum_dtype": "fp32"}
 if args.offload:

@@ -26,7 +26,7 @@ class Autoencoder(nn.Module):
 parser = argparse.ArgumentParser()
 parser.add_argument("--codebook-lr", type=float)
 args = parser.parse_args()
-options = {}
+options = {"threshold_ema_dead_code": 2}
 if args.codebook_lr:
     in_place = functools.partial(torch.optim.SGD, lr=args.codebook_lr)
     options = {"learnable_codebook": True, "ema_update": False, "in_place_codebook_optimizer": in_place}

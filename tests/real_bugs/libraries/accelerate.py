@@ -60,7 +60,7 @@ BUGS = {
         driver="accelerate_lora.py",
         symptom=is_scaled("saved elements", 1 / 2),
         causes=("misplaced", "missing"),
-        companions=("peft==0.22.0",),
+        companions=("peft==0.19.1",),  # Later releases gather the shards themselves.
         absent=all_but("transformers", "peft"),
     ),
 }

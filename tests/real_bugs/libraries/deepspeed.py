@@ -73,7 +73,7 @@ BUGS = {
         "A module's second use, outside the engine's call, is not divided by the count of microbatches",
         args="--bf16 --encode-twice --accumulate 2",
         reference_args="--bf16 --encode-twice",
-        symptom=lambda faulty, fixed: bool((ratio("first norm", faulty, fixed) > 1.1).all()),
+        symptom=lambda faulty, fixed: bool((ratio("first norm", faulty, fixed) > 1.02).all()),  # Past bfloat16.
         causes=("factor",),
     ),
     "deepspeed-offload-microbatches": DeepSpeedBug(
@@ -105,8 +105,8 @@ BUGS = {
         f"{GITHUB}/pull/7839",
         "In bfloat16 without ZeRO, gradients are never cleared",
         faulty="0.18.5",
-        args="--bf16 --stage 0",
-        reference_args="--bf16 --stage 1",
+        args="--bf16 --torch-adam --stage 0",
+        reference_args="--bf16 --torch-adam --stage 1",
         symptom=lambda faulty, fixed: bool((np.diff(ratio("later norms", faulty, fixed)) > 0.1).all()),
         causes=("scaled",),
     ),

@@ -28,6 +28,7 @@ BUGS = {
         symptom=differs("gradient norm"),
         causes=("sample-weights",),
         companions=("accelerate==1.7.0", "tokenizers==0.21.4", "huggingface-hub==0.34.4"),
+        absent=(*all_but("transformers"), "kernels"),
     ),
     "transformers-query-norm": _bug(
         f"{_REPOSITORY}/pull/43722",

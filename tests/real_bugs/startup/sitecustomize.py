@@ -1,6 +1,7 @@
 """Makes the modules that ABSENT_MODULES lists look as if they were not installed, in every process of a run."""
 
 import os
+import typing
 from importlib.machinery import ModuleSpec, PathFinder
 
 _ABSENT = os.environ["ABSENT_MODULES"].split()
@@ -20,3 +21,5 @@ def find_distributions(*context):
 
 
 PathFinder.find_spec, PathFinder.find_distributions = staticmethod(find_spec), staticmethod(find_distributions)
+# Late releases of Megatron-Core declare Python 3.12, for the sake of this decorator.
+vars(typing).setdefault("override", lambda method: method)

@@ -49,6 +49,11 @@ class Optimizers:
         keys = {(id(optimizer), id(tensor)) for _, tensor in tensors_of(optimizer)}
         return bool(keys) and keys.isdisjoint(self._stepped)
 
+    def shares_tensors(self, optimizer: Optimizer) -> bool:
+        """Whether another optimizer has stepped any of its tensors in the open step."""
+        others = {id(tensor) for other, tensor in self._stepped.values() if other is not optimizer}
+        return any(id(tensor) in others for _, tensor in tensors_of(optimizer))
+
     def watch(self) -> None:
         """Sample what autograd gives each parameter, before anything reduces it."""
         for slot in self._weights.slots.values():
@@ -176,7 +181,16 @@ def is_custom(optimizer: Optimizer) -> bool:
 def is_wrapper(optimizer: Optimizer) -> bool:
     """One that steps other optimizers may still reduce, unscale or clip the gradients first."""
     values = [item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value])]
-    return any(isinstance(value, Optimizer) and value is not optimizer for value in values)
+    inner = [value for value in values if isinstance(value, Optimizer) and value is not optimizer]
+    return bool(inner) and not _keeps_some_groups(optimizer, inner)
+
+
+def _keeps_some_groups(optimizer: Optimizer, inner: Sequence[Optimizer]) -> bool:
+    """Whether it hands on only some of its groups and steps the rest itself, as Muon may with an Adam inside."""
+    handed_on = {id(group) for one in inner for group in getattr(one, "param_groups", ())}
+    own = set(map(id, getattr(optimizer, "param_groups", ())))
+    shares_state = "state" in vars(optimizer) and any(vars(one).get("state") is optimizer.state for one in inner)
+    return not own <= handed_on and (shares_state or not own.isdisjoint(handed_on))
 
 
 def _base_rate(optimizer: Optimizer) -> str:

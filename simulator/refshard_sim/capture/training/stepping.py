@@ -54,9 +54,10 @@ class Stepping:
         self._journal.is_start_final &= self._journal.number > START + 1 or bool(self._journal.stepped)
 
     def _has_stepped(self, optimizer: Optimizer) -> bool:
-        """ZeRO steps one optimizer several times in a row, each time on other tensors."""
+        """A tensor is stepped once in a step. ZeRO calls one optimizer several times, each time on other tensors."""
+        optimizers = self._journal.optimizers
         has_been_called = any(other is optimizer for other in self._journal.stepped)
-        return has_been_called and not self._journal.optimizers.has_new_tensors(optimizer)
+        return optimizers.shares_tensors(optimizer) or (has_been_called and not optimizers.has_new_tensors(optimizer))
 
     def decide_skip(self, scaled: Optimizer, has_overflowed: bool, scale: float) -> bool:
         """A skipped step stays in the record, so that both runs number their steps and their batches alike."""
