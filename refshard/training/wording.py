@@ -24,6 +24,8 @@ def format_module(name: str) -> str:
 
 def format_share(share: float) -> str:
     """A relative error, to two digits."""
+    if share >= 1e4:
+        return f"{share * 100:.2g}%"
     return f"{float(f'{share * 100:.2g}'):.10f}".rstrip("0").rstrip(".") + "%"
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.outside.programs import PACKAGES, REPOSITORIES, Repository
+from tests.outside.programs import PACKAGES, REPOSITORIES, WITHOUT_THEIR_PINS, Repository
 
 # The pipelining tutorial has no settings, so its sizes are changed where they are written.
 _TINY_PIPELINE = {"dim: int = 512": "dim: int = 16", "int = 10000": "int = 64", "32, 500": "8, 6"}
@@ -45,6 +45,7 @@ def _install(python: Path) -> None:
     inherited = [path for path in sys.path if path in site.getsitepackages() or path.endswith("site-packages")]
     (next(home.glob("lib/*/site-packages")) / "refshard.pth").write_text("\n".join(inherited))
     subprocess.run([python, "-m", "pip", "install", "--quiet", f"torch=={version('torch')}", *PACKAGES], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *WITHOUT_THEIR_PINS], check=True)
 
 
 def _write_pipeline_script(folder: Path) -> None:

@@ -37,7 +37,10 @@ PACKAGES = (
     *("deepspeed==0.20.4", "peft==0.22.0", "trl==1.20.0"),
     *("datasets", "einops", "pillow", "psutil", "tensorboard", "tomli", "torchdata", "tyro"),  # They need these.
     "triton==3.6.0",  # Torchtitan imports it, though its debug model launches no kernel.
+    *("bettermap", "boto3", "dataclass-extensions", "importlib_resources", "jsonargparse[signatures]<=4.41"),
 )
+WITHOUT_THEIR_PINS = ("litgpt==0.5.13", "ai2-olmo-core==3.0.0", "cached-path==1.8.10")
+"""These ask for older releases of shared packages, and run on the newer ones. The last line above is what they need."""
 
 
 @dataclass(frozen=True)

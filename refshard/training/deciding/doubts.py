@@ -7,6 +7,7 @@ from refshard.numerics.rounding import unit_roundoff
 from refshard.training.alignment import Alignment
 from refshard.training.comparison import Obstacle
 from refshard.training.deciding.fed_doubts import (
+    drawn_buffers,
     mixed_samples,
     other_draws,
     schedule_by_samples,
@@ -66,7 +67,7 @@ def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> O
         other_samples(measurements, step)
         or own_randomness(measurements)
         or _redrawn(measurements, step)
-        or (None if has_parted else other_draws(measurements, step))
+        or (None if has_parted else other_draws(measurements, step) or drawn_buffers(measurements, step, gaps))
         or unfed_data(measurements, step, gaps)
         or mixed_samples(measurements, step, gaps)
         or stale_count(measurements, gaps)

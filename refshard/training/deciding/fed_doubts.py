@@ -9,6 +9,7 @@ from refshard.dtypes import DTYPES, Array, is_floating
 from refshard.training.checks.rollouts import policies
 from refshard.training.comparison import Obstacle
 from refshard.training.feeding import Source
+from refshard.training.matching.names import is_inside
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.reader import Record
@@ -49,6 +50,21 @@ def other_draws(measurements: Measurements, step: int) -> Obstacle | None:
         "that noise off in both runs."
     )
     return Obstacle("draws", message)
+
+
+def drawn_buffers(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """A module may fill its buffer at random, as a quantizer replaces its unused codes with some of its inputs."""
+    runs = measurements.runs
+    parts = (part for record in (runs.reference, runs.candidate) for part in record.step(step))
+    drawing = [module for part in parts for module in part.random_modules]
+    is_drawn = (gap.kind == "buffer" and any(is_inside(gap.whole.module, own) for own in drawing) for gap in gaps)
+    if not (gaps and all(is_drawn)) or any(gap.drift for gap in gaps):
+        return None
+    message = (
+        f"{format_module(drawing[0])} draws random numbers, and at step {step} the runs part at the buffer "
+        f"{gaps[0].whole.name} alone, which may be filled by chance. Turn that off in both runs."
+    )
+    return Obstacle("randomness", message, gaps[0].whole.name)
 
 
 def _inputs(record: Record, step: int) -> list[tuple[int, Input]]:

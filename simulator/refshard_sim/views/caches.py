@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import site
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -89,6 +90,7 @@ def share_new_entries(changes: Iterable[Change], caches: Sequence[str]) -> None:
     except OSError:  # The run has locked a folder, or another of its ranks is still at work. That only costs time.
         return
     libraries = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
+    libraries += [folder for folder in sys.path if folder.endswith("site-packages")]  # Those of a base environment.
     in_library = tuple(os.path.realpath(folder) + os.sep for folder in libraries)
     in_cache = tuple(folder + os.sep for folder in caches)
     for path, source in written.items():

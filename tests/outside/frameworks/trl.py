@@ -2,7 +2,7 @@
 
 from tests.outside.programs import DRIVERS, Program
 
-_CAUSES = {"sft": "sample-weights", "sft --float32": "sample-weights", "dpo": "unreduced", "grpo": "unknown"}
+_CAUSES = {"sft": "sample-weights", "sft --float32": "sample-weights", "dpo": "averaged", "grpo": "unknown"}
 
 PROGRAMS: dict[str, Program] = {}
 for args, cause in _CAUSES.items():

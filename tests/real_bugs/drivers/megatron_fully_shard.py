@@ -5,7 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed.fsdp.src.megatron_fsdp import fully_shard
+from megatron.core.distributed.fsdp.src.megatron_fsdp import MixedPrecisionPolicy, fully_shard
 from showing import show_norms
 from torch import nn
 
@@ -17,7 +17,9 @@ torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4)).cuda()
-model, optimizer = fully_shard(model, torch.optim.AdamW(model.parameters()), fsdp_unit_modules=[nn.Linear])
+policy = MixedPrecisionPolicy(main_grads_dtype=torch.float32, grad_comm_dtype=torch.bfloat16)
+optimizer = torch.optim.AdamW(model.parameters())
+model, optimizer = fully_shard(model, optimizer, fsdp_unit_modules=[nn.Linear], mixed_precision_policy=policy)
 for step, batch in enumerate(zip(torch.randn(3, 8, 8).cuda(), torch.randint(4, (3, 8)).cuda())):
     own = (part.chunk(dist.get_world_size())[dist.get_rank()].chunk(args.accumulate) for part in batch)
     for inputs, labels in zip(*own):

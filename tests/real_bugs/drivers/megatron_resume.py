@@ -31,7 +31,7 @@ model = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt)
 settings, overrides = training.get_megatron_optimizer_config(args)
 optimizer = get_megatron_optimizer(settings, [model], overrides)
 schedule = training.get_optimizer_param_scheduler(optimizer)
-start = checkpointing.load_checkpoint([model], optimizer, schedule)[0] if args.load else 0
+start = checkpointing.load_checkpoint([model], optimizer, schedule, restore_training_state=True)[0] if args.load else 0
 
 shape = args.train_iters, args.world_size, args.micro_batch_size, args.seq_length + 1
 data = torch.randint(args.vocab_size, shape, generator=torch.Generator().manual_seed(1)).cuda()

@@ -31,4 +31,4 @@ arguments = TrainingArguments(
 )
 trainer = Trainer(LlamaForCausalLM(config), arguments, train_dataset=samples)
 trainer.train()
-show("gradient norm", [trainer.state.log_history[0]["grad_norm"]])
+show("first moments", trainer.optimizer.state[trainer.model.lm_head.weight]["exp_avg"][:, 0])

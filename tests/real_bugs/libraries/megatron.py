@@ -54,13 +54,13 @@ BUGS = {
     "megatron-fsdp-one-rank": MegatronBug(
         f"{GITHUB}/issues/6660",
         "In a group of one, Megatron-FSDP doubles the gradient so far with each microbatch",
-        faulty="0.19.2",
-        fixed="0.21.0",
+        faulty="0.21.0",
+        fixed=None,  # The report is closed, but with a narrower type for communication 0.21.0 still has it.
         driver="megatron_fully_shard.py",
         args="--accumulate 4",
         nproc=1,
         reference_args="",
-        symptom=differs("gradients"),
+        symptom=second_launch_parts("gradients"),
         causes=("accumulation",),
     ),
     "megatron-group-rates": MegatronBug(

@@ -78,3 +78,16 @@ def test_numpys_noise_may_be_alike_on_all_ranks(passes):
 
 def test_noise_that_all_ranks_draw_alike_is_a_warning(passes):
     passes(SETUP.format(LOSSES["between modules"][0]).replace("10 + rank", "10"), warnings=["same-random-numbers"])
+
+
+def test_a_buffer_that_is_filled_at_random_is_no_finding_and_no_pass(compared):
+    body = """
+    class Memory(nn.Linear):
+        def forward(self, x):
+            self.kept.copy_(torch.arange(8.0 * world)[torch.randperm(8 * world)[:4]])
+            return super().forward(x)
+    net = Memory(6, 4)
+    net.register_buffer("kept", torch.zeros(4))
+    fit(DDP(net))
+    """
+    assert "the runs part at the buffer kept" in compared(body, steps=1).inconclusive
