@@ -4,6 +4,8 @@ One token that goes to another expert moves that expert's gradient far more than
 only for the choice, and only where they are the reference's own but for rounding.
 """
 
+import itertools
+
 import numpy as np
 
 from refshard.dtypes import Array
@@ -21,26 +23,42 @@ class Routes:
     def __init__(self, matching: Matching) -> None:
         self._record = matching.candidate
         self._tolerance = MARGIN * assumed_noise(max(map(roundoff_of, (matching.reference, matching.candidate))))
-        self._known: dict[tuple[int, int], Array] = {}
+        self._known: dict[tuple[int, int], list[Array]] = {}
 
     def scores_for(self, step: int, own: Array) -> Array:
         """`own` has a row of features and scores for each token. One that no rank has met keeps its scores."""
-        known = self._rows(step, own.shape[1])
-        if not 0 < len(known) * len(own) <= _MOST_PAIRS:
+        calls = self._calls(step, own.shape[1])
+        if not 0 < sum(map(len, calls)) * len(own) <= _MOST_PAIRS:
             return own[:, FEATURES:]
-        ours, theirs = (np.nan_to_num(rows, posinf=0, neginf=0).astype(np.float64) for rows in (known, own))
+        known = np.concatenate(calls, dtype=np.float64)
+        ours, theirs = _finite(known), _finite(own)
         nearest = (np.square(ours).sum(axis=1) - 2 * theirs @ ours.T).argmin(axis=1)
-        is_same = (np.isfinite(known[nearest]) == np.isfinite(own)).all(axis=1)
-        for apart, size in zip(*(np.split(rows, [FEATURES], axis=1) for rows in (ours[nearest] - theirs, theirs))):
-            is_same &= np.linalg.norm(apart, axis=1) <= self._tolerance * np.linalg.norm(size, axis=1)
-        return np.where(is_same[:, None], known[nearest], own)[:, FEATURES:]
+        # Two uses of one token can be as near as rounding, so rows that keep the order of a rank's call go by that.
+        for start, stop in itertools.pairwise(np.cumsum([0, *map(len, calls)])):
+            if len(voters := np.flatnonzero((start <= nearest) & (nearest < stop))):
+                offsets, votes = np.unique(nearest[voters] - voters, return_counts=True)
+                offset = offsets[votes.argmax()]
+                rows = np.arange(max(start - offset, 0), min(stop - offset, len(own)))
+                is_whole = len(rows) == min(stop - start, len(own))
+                if is_whole and self._are_same(known[rows + offset], own[rows]).all():
+                    nearest[rows] = rows + offset
+        return np.where(self._are_same(known[nearest], own)[:, None], known[nearest], own)[:, FEATURES:]
 
-    def _rows(self, step: int, width: int) -> Array:
+    def _are_same(self, known: Array, own: Array) -> Array:
+        is_same = (np.isfinite(known) == np.isfinite(own)).all(axis=1)
+        halves = (np.split(rows, [FEATURES], axis=1) for rows in (_finite(known) - _finite(own), _finite(own)))
+        for apart, size in zip(*halves):
+            is_same &= np.linalg.norm(apart, axis=1) <= self._tolerance * np.linalg.norm(size, axis=1)
+        return np.asarray(is_same)
+
+    def _calls(self, step: int, width: int) -> list[Array]:
         if (step, width) not in self._known:
             parts = enumerate(self._record.step(step) if step <= self._record.steps else ())
             found = [self._record.load(rank, one) for rank, part in parts for one in part.choices]
             self._known = {key: rows for key, rows in self._known.items() if key[0] == step}
-            self._known[step, width] = np.concatenate(
-                [np.zeros((0, width)), *(one for one in found if one.shape[1] == width)]
-            )
+            self._known[step, width] = [one for one in found if one.shape[1] == width]
         return self._known[step, width]
+
+
+def _finite(rows: Array) -> Array:
+    return np.nan_to_num(rows, posinf=0, neginf=0).astype(np.float64)

@@ -1,4 +1,4 @@
-"""`python -m tests.outside FOLDER [NAME ...]`: `refshard run` and `refshard compare` on outside programs."""
+"""`python -m tests.outside FOLDER [NAME ...]`: `refshard run`, `compare` and `check` on outside programs."""
 
 import argparse
 import fnmatch
@@ -88,19 +88,28 @@ def check(python: Path, folder: Path, name: str, command: str) -> bool:
     return is_expected
 
 
+def check_grid(python: Path, folder: Path) -> bool:
+    """The manual's settings for torchtitan. Its own data set is too large to fetch."""
+    shutil.copy(CHECKOUT / "examples/torchtitan.toml", folder / "torchtitan/refshard.toml")
+    command = [python, "-P", "-m", "refshard", "check", "--strict", "--args=--training.dataset_path tiny"]
+    return subprocess.run(command, cwd=folder / "torchtitan", env=os.environ | _ENVIRONMENT).returncode == 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the programs are, or are to be put")
     parser.add_argument("names", nargs="*", help=f"patterns such as zero-*, of: {', '.join(PROGRAMS)}")
-    parser.add_argument("--only", choices=["run", "compare"], help="use just one of the two commands")
+    parser.add_argument("--only", choices=["run", "compare", "check"], help="use just one of the commands")
     options = parser.parse_args()
     names = [name for pattern in options.names or ["*"] for name in fnmatch.filter(PROGRAMS, pattern) or [pattern]]
     if unknown := [name for name in names if name not in PROGRAMS]:
         parser.error(f"no program is called {', '.join(unknown)}")
     folder = options.folder.resolve()
     python = prepare(folder)
-    commands = [options.only] if options.only else ["run", "compare"]
+    commands = [command for command in ("run", "compare") if options.only in (None, command)]
     results = [check(python, folder, name, command) for name in names for command in commands]
+    if "torchtitan" in names and options.only in (None, "check"):
+        results.append(check_grid(python, folder))
     return 0 if all(results) else 1
 
 

@@ -30,5 +30,7 @@ loader = data.NumpyDataLoaderConfig(global_batch_size=8 * LENGTH, seed=0).build(
     dataset, dp_process_group=module.dp_process_group
 )
 trainer = train.TrainerConfig(save_folder="olmo/run", max_duration=train.Duration.steps(4), metrics_collect_interval=1)
-trainer.with_callback("checkpointer", callbacks.CheckpointerCallback(save_interval=2)).build(module, loader).fit()
+# An asynchronous save can leave one rank a last metric to reduce and the other none, which hangs the job at its end.
+checkpointer = callbacks.CheckpointerCallback(save_interval=2, save_async=False)
+trainer.with_callback("checkpointer", checkpointer).build(module, loader).fit()
 train.teardown_training_environment()

@@ -5,16 +5,15 @@ import os
 import sys
 from dataclasses import replace
 
-sys.path.insert(0, os.getcwd())
-
-from torchtitan import train
-from torchtitan.models import deepseek_v3
-from torchtitan.models.llama4.infra import parallelize
-
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--fault", choices=["stage-norm", "positions", "averaged-experts"])
 parser.add_argument("--repair-pipeline", action="store_true")
-options, sys.argv[1:] = parser.parse_known_args()
+options, sys.argv[1:] = parser.parse_known_args()  # Torchtitan reads the rest as it is imported.
+sys.path.insert(0, os.getcwd())
+
+from torchtitan import train  # noqa: E402
+from torchtitan.models import deepseek_v3  # noqa: E402
+from torchtitan.models.llama4.infra import parallelize  # noqa: E402
 
 flavors = deepseek_v3.deepseekv3_args
 sizes = {"dim": 32, "moe_inter_dim": 16, "n_layers": 2, "n_dense_layers": 0, "n_heads": 2, "kv_lora_rank": 16}

@@ -12,6 +12,7 @@ _EXPERTS = "--parallelism.expert_parallel_degree 2"
 _CONTEXT = "--parallelism.context_parallel_degree 2"
 _PIPELINE = "--parallelism.pipeline_parallel_degree 2"
 _VIRTUAL_STAGES = f"{_PIPELINE} --parallelism.pipeline_parallel_schedule Interleaved1F1B --repair-pipeline"
+_CLIPPED = "dense --training.max_norm 0.1"  # Its norm is under the usual 1.
 
 
 def _program(flavor: str, parallel: str, cause: str | None = None, dtype: str = "bfloat16") -> Program:
@@ -24,8 +25,8 @@ PROGRAMS = {
     "titan-experts": _program("tiny", _EXPERTS),
     "titan-experts-faulty": _program("tiny", f"{_EXPERTS} --fault averaged-experts", "factor"),
     "titan-context": _program("tiny", _CONTEXT, dtype="float32"),
-    "titan-context-faulty": _program("tiny", f"{_CONTEXT} --fault positions", "data", "float32"),
-    "titan-pipeline": _program("dense", _VIRTUAL_STAGES),
-    "titan-pipeline-faulty": _program("dense", f"{_VIRTUAL_STAGES} --fault stage-norm", "scaled"),
+    "titan-context-faulty": _program("tiny", f"{_CONTEXT} --fault positions", "unknown", "float32"),
+    "titan-pipeline": _program(_CLIPPED, _VIRTUAL_STAGES),
+    "titan-pipeline-faulty": _program(_CLIPPED, f"{_VIRTUAL_STAGES} --fault stage-norm", "scaled"),
     "titan-pipeline-as-released": _program("tiny", _PIPELINE, "scaled"),
 }

@@ -122,6 +122,8 @@ def check_streams_and_events():
 def check_memory_figures():
     kept = torch.ones(8, device=GPU)
     torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_peak_host_memory_stats()
+    torch.cuda.set_sync_debug_mode(torch.cuda.get_sync_debug_mode())
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     assert kept.nbytes <= torch.cuda.memory_allocated() <= torch.cuda.max_memory_reserved() and 0 < free < total
