@@ -278,3 +278,13 @@ def test_what_was_not_checked_is_said(judged, of_ranks, why):
     assert comparison.exit_status == 0
     assert [note for note in comparison.notes if note.startswith("Saved") and why in note] == comparison.notes
     assert comparison.notes
+
+
+def test_flat_buckets_are_not_asked_for_a_tensor_that_fills_one_of_the_references(passes):
+    body = """
+    fit(DDP(net := mlp()), steps=2)
+    weights = [weight.detach().flatten() for weight in net.parameters()]
+    buckets = [torch.cat(weights[:3]), weights[3]] if world == 1 else [own(torch.cat(weights))]
+    torch.save({"buckets": buckets}, f"{rank}.pt")
+    """
+    passes(body)
