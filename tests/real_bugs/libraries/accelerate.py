@@ -31,6 +31,7 @@ BUGS = {
         args="--shuffle by-epoch --epochs 2",
         symptom=lambda faulty, fixed: _epochs_are_alike(faulty) and not _epochs_are_alike(fixed),
         causes=("same-order",),
+        miss="The same order in every epoch is only a warning, since it may be meant.",
     ),
     "accelerate-sync-each-batch": _bug(
         f"{_PULLS}/2790",

@@ -67,6 +67,8 @@ BUGS = {
         args="--optimizer Muon",
         symptom=only_split_matrix_differs,
         causes=("averaged", "unreduced"),
+        miss="It names the one wrong matrix. What reaches the optimizer is already orthogonalised, so the partial sum "
+        "leaves no pattern.",
     ),
     "deepspeed-reused-module": DeepSpeedBug(
         f"{GITHUB}/issues/8224",
@@ -75,6 +77,8 @@ BUGS = {
         reference_args="--bf16 --encode-twice",
         symptom=lambda faulty, fixed: bool((ratio("first norm", faulty, fixed) > 1.02).all()),  # Past bfloat16.
         causes=("factor",),
+        miss="Only one of the gradient's two terms has the wrong factor. The finding says where that term joins, and "
+        "has no cause.",
     ),
     "deepspeed-offload-microbatches": DeepSpeedBug(
         f"{GITHUB}/pull/7967",
@@ -109,6 +113,8 @@ BUGS = {
         reference_args="--bf16 --torch-adam --stage 1",
         symptom=lambda faulty, fixed: bool((np.diff(ratio("later norms", faulty, fixed)) > 0.1).all()),
         causes=("scaled",),
+        miss="The fixed release really differs from ZeRO-1 too: it takes a step on zeros as it starts, so Adam's count"
+        " is one ahead.",
     ),
     "deepspeed-muon-microbatches": DeepSpeedBug(
         f"{GITHUB}/issues/8443",
@@ -117,6 +123,8 @@ BUGS = {
         reference_args="--optimizer Muon --stage 3",
         symptom=matrices_move(1.5, 4),
         causes=("optimizer-state",),
+        miss="It names just Muon's three matrices. ZeRO hands the optimizer the update in the gradient's place, so "
+        "there is no pattern.",
     ),
     "deepspeed-muon-without-zero": DeepSpeedBug(
         f"{GITHUB}/issues/8441",
@@ -125,5 +133,7 @@ BUGS = {
         reference_args="--optimizer Muon --stage 1",
         symptom=matrices_move(0, 0.2),
         causes=("optimizer-state",),
+        miss="A false FAIL of ours on the fixed release: under ZeRO the optimizer receives Muon's update, and without "
+        "it the gradient.",
     ),
 }

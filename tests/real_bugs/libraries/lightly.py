@@ -24,6 +24,8 @@ BUGS = {
         args="--loss NTXentLoss",
         symptom=differs("gradients"),
         causes=("unreduced", "summed"),
+        miss="It says to look at the loss. The terms that the gather drops are never computed, so no sum of the ranks'"
+        " gradients is right.",
     ),
     "lightly-sigreg": _bug(
         "https://github.com/lightly-ai/lightly/pull/1923",
@@ -38,5 +40,7 @@ BUGS = {
         faulty="1.5.25",
         fixed="1.5.26",
         args="--loss BarlowTwinsLoss",
+        miss="In both releases each rank normalises by its own batch's statistics, so the fixed one really differs "
+        "from one rank too.",
     ),
 }

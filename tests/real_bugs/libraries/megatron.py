@@ -42,6 +42,7 @@ BUGS = {
         reference_args="--balance aux_loss",
         symptom=only_router_differs,
         causes=("factor",),
+        miss="It names the router's gradient, of which only the balancing loss's term has the wrong factor.",
     ),
     "megatron-sequence-balance": MegatronBug(
         f"{GITHUB}/pull/5798",
@@ -50,6 +51,7 @@ BUGS = {
         reference_args="--balance seq_aux_loss --micro-batch 1",
         symptom=only_router_differs,
         causes=("factor",),
+        miss="It names the router's gradient, of which only the balancing loss's term has the wrong factor.",
     ),
     "megatron-fsdp-one-rank": MegatronBug(
         f"{GITHUB}/issues/6660",
@@ -62,6 +64,7 @@ BUGS = {
         reference_args="",
         symptom=second_launch_parts("gradients"),
         causes=("accumulation",),
+        miss="Each microbatch's own gradient is not recorded under Megatron-FSDP, so their weights cannot be fitted.",
     ),
     "megatron-group-rates": MegatronBug(
         f"{GITHUB}/issues/7173",

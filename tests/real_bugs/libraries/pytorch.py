@@ -16,5 +16,7 @@ BUGS = {
         nproc=1,
         reference_args="",
         absent=OPTIONAL,
+        miss="It names RReLU's backward pass. The slopes are no module's output, so the check of recomputation does "
+        "not see them.",
     ),
 }

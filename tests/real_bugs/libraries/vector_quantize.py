@@ -20,6 +20,8 @@ BUGS = {
         faulty="0.7.3",
         fixed="0.8.0",
         causes=("replicas-differ",),
+        miss="The fixed release gets no verdict, since it picks the new codes by draws that the reference cannot "
+        "share.",
     ),
     "quantize-own-optimizer": _bug(
         f"{_REPOSITORY}/issues/222",
