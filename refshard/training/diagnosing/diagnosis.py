@@ -76,8 +76,8 @@ def _parting(measurements: Measurements, first: Finding, gap: Gap | None) -> Par
     if found and data.is_seen and (mispairing := data.mispairing()):
         shows = found.lines[0].replace("The runs first part", "That first shows")
         return replace(mispairing, place=found.place, lines=(*mispairing.lines, shows))
-    if found and found.phase == "forward" and (line := _other_mode(measurements, first.step, found)):
-        return replace(found, lines=(*found.lines, line), is_explained=True, cause="settings")
+    if found and found.phase == "forward" and (mode := _other_mode(measurements, first.step, found)):
+        return replace(found, lines=(*found.lines, mode), is_explained=True, cause="settings")
     if found and found.phase == "forward" and (odd := measurements.alignment.start.odd_buffers):
         line = f"The buffer {format_names([whole.name for whole in odd])} differs from the start, which may be why."
         return replace(found, lines=(*found.lines, line))

@@ -9,7 +9,7 @@ from refshard.training.measuring.exact import other_settings
 from refshard.training.measuring.samples import Data, data_of
 from refshard.training.records.reader import Ending, Record
 from refshard.training.records.saves import SAVES, Save
-from refshard.training.records.schema import START, Input, Stored
+from refshard.training.records.schema import START, Input, Kind, Stored
 from refshard.training.resuming.files import MISSING
 from refshard.training.resuming.seam import Seam
 from refshard.training.resuming.window import Window
@@ -67,7 +67,7 @@ def lost_data(seam: Seam, step: int) -> Iterator[Finding]:
     if source is None:
         data = data_of(seam.matching, seam.matching.reference, step).describe_samples()
         data = data.replace("the ranks", "it").replace("the reference", "the first run")
-        how = f"Step {right} has other samples: {data}. Restore the sampler's epoch, its place and its generator."
+        how = f"Step {right} has other samples: {data}. Restore the sampler, and all that loading draws from."
     elif source == right:
         how = f"Step {right} has the first run's samples, with other labels, positions or masks."
     elif abs(source - right) == 1:
@@ -105,10 +105,14 @@ def _batches(record: Record, steps: range) -> set[bytes]:
 
 def _is_noise_on_the_same_data(seam: Seam, step: int) -> bool:
     runs, right = (seam.matching.reference, seam.resumed), seam.after + step
-    if not _has_other_noise(seam, step):
-        return False
+    has_other_noise = _has_other_noise(seam, step)
     if batches := _batches(seam.resumed, range(step, step + 1)):
-        return batches <= _batches(seam.first, range(right - 1, right + 2))
+        # Numpy's noise is seen only as it enters torch, so it takes a loader to tell it from data.
+        theirs, ours = (_inputs(record, step, lambda one: one.occasion.kind == Kind.IMPORTED) for record in runs)
+        is_same_data = batches <= _batches(seam.first, range(right - 1, right + 2))
+        return is_same_data and (has_other_noise or not theirs <= ours)
+    if not has_other_noise:
+        return False
     theirs, ours = (_inputs(record, step, lambda one: not one.occasion.is_drawn) for record in runs)
     return not ours or not ours.isdisjoint(theirs)
 

@@ -41,3 +41,21 @@ def test_a_forgotten_flag_is_no_finding():
 def test_there_is_no_reference_to_set(cli):
     result = cli("compare", "--resume", "--reference-args=--fixed", DATA / "adam_moments_dropped.py")
     assert result.status == 2 and "no --reference- option" in result.stderr
+
+
+def test_numpys_noise_on_a_loaders_batches_is_not_taken_for_other_data(compared):
+    body = """
+    import numpy as np
+    np.random.seed(0)
+    model, rows = mlp(), torch.randn(3, 4, 6)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if start := os.path.exists("saved.pt"):
+        model.load_state_dict(torch.load("saved.pt"))
+    for batch in torch.utils.data.DataLoader(rows[int(start) :].flatten(0, 1), 4):
+        model(batch + torch.from_numpy(np.random.randn(4, 6)).float()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if not os.path.exists("saved.pt"):
+            torch.save(model.state_dict(), "saved.pt")
+    """
+    assert [finding.cause for finding in compared(body, nproc=1, resume=True).findings] == ["random"]
