@@ -74,7 +74,7 @@ def check_route(src, dst, planner, topology):
         ((), Mesh((2, 2)).flatten()),
         ((0, 2), Mesh(3)),
         ((5, 3), Mesh(4)),
-        ((1,), Mesh((2, 2))),
+        pytest.param((1,), Mesh((2, 2)), marks=pytest.mark.long),
         pytest.param((6,), Mesh((2, 2)).flatten(), marks=pytest.mark.long),
         pytest.param((7,), Mesh((3, 2)), marks=pytest.mark.long),
         ((5,), Mesh(ranks=[[3], [0]], world_size=5).flatten()),
@@ -93,6 +93,7 @@ def test_every_unstrided_pair_of_matrix_layouts():
             check_route(src, dst, planner, topology)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "mesh", [Mesh((2, 2, 2)).flatten(0, 1).flatten(1, 2).flatten(), Mesh((2, 1, 3)).flatten(0, 2)], ids=repr
 )

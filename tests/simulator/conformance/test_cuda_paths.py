@@ -65,6 +65,7 @@ def conform_on_one_gpu(cli, monkeypatch, gap, *options):
     return cli("conform", "--device", "cuda", "--area", "cost", "--cases", 20, "--world", 2, *options)
 
 
+@pytest.mark.long
 def test_the_report_gives_each_cases_backend_and_those_that_could_not_run(cli, monkeypatch):
     result = conform_on_one_gpu(cli, monkeypatch, 3, "--json")
     area = result.json["areas"]["cost"]

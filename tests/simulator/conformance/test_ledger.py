@@ -98,6 +98,7 @@ def test_the_reproducer_imports_only_torch_and_the_standard_library(defect, cli)
     assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"torch"}
 
 
+@pytest.mark.long
 def test_a_reproducer_runs_by_itself_and_shows_the_wrong_shard():
     status, output = run_reproducer(get_defect("unsorted-mesh-collective"))
     assert status != 0 and "expected ((2,), [1.0, 2.0]), got ((2,), [2.0, 1.0])" in output

@@ -4,8 +4,11 @@ import pytest
 
 from tests.simulator.conformance.mutants import MUTANTS, SHIFTED_OFFSETS, case_that_reports, label
 
+SLOW_AREAS = ("gradients", "fsdp", "state-dict")
+CASES = [pytest.param(one, marks=[pytest.mark.long] if label(one).startswith(SLOW_AREAS) else []) for one in MUTANTS]
 
-@pytest.mark.parametrize("mutant", MUTANTS, ids=label)
+
+@pytest.mark.parametrize("mutant", CASES, ids=label)
 def test_a_default_run_reports_the_fault(mutant):
     assert case_that_reports(mutant)
 

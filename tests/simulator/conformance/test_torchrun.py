@@ -96,6 +96,7 @@ def rank_statuses(folder):
     return [int(path.read_text()) for path in sorted(folder.glob("status.*"))]
 
 
+@pytest.mark.long
 def test_two_agents_pass(tmp_path):
     command = ["-m", "refshard_sim", "conform", "--area=layout,redistribute,reads", "--cases=20", "--json"]
     statuses, report = run_agents(tmp_path, 2, command)

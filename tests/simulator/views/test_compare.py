@@ -127,6 +127,7 @@ def test_a_function_has_views_too(disk):
     assert (disk.work / "precious").read_text() == "real"
 
 
+@pytest.mark.long
 def test_a_jittered_record_under_torchrun_writes_only_its_record(project, monkeypatch, tmp_path):
     """Rank 1 must see what rank 0 wrote. The record goes in the script's own output folder."""
     script = (project.work / "train.py").read_text() + "    assert os.path.exists('last.pt')\n"

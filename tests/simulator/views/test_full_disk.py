@@ -9,6 +9,7 @@ import pytest
 from refshard.errors import CheckerError, FullDiskError, own_faults
 
 
+@pytest.mark.long
 def test_a_full_disk_says_so_wherever_it_strikes(disk):
     """In a user namespace, where anyone may mount a small disk."""
     unshare = ["unshare", "--map-root-user", "--mount"]

@@ -40,7 +40,11 @@ def default_ctrl_c():
 
 
 @pytest.mark.parametrize(
-    ("command", "seed"), [(["job/surroundings.py", "SIGTERM"], None), (["-m", "job.surroundings", "SIGINT"], "0")]
+    ("command", "seed"),
+    [
+        pytest.param(["job/surroundings.py", "SIGTERM"], None, marks=pytest.mark.long),
+        (["-m", "job.surroundings", "SIGINT"], "0"),
+    ],
 )
 def test_the_same_surroundings(command, seed, cli, tmp_path, monkeypatch, standard_input, default_ctrl_c):
     (tmp_path / "job").mkdir()

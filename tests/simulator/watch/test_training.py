@@ -19,7 +19,7 @@ needs_transformers = pytest.mark.skipif(not importlib.util.find_spec("transforme
         ("transformer", "ddp", "float32"),
         pytest.param("transformer", "hsdp", "float32", marks=needs_average),
         pytest.param("transformer", "tp", "float32", marks=pytest.mark.long),
-        pytest.param("transformer", "fsdp+sp", "bfloat16", marks=needs_average),
+        pytest.param("transformer", "fsdp+sp", "bfloat16", marks=[needs_average, pytest.mark.long]),
         pytest.param("llama", "fsdp+tp", "bfloat16", marks=[needs_transformers, needs_average, pytest.mark.long]),
     ],
 )

@@ -129,6 +129,7 @@ for x, y in loader:
 """
 
 
+@pytest.mark.long
 def test_a_learning_rate_may_follow_the_whole_batch(passes, first_finding, compared):
     script = SETUP + SCHEDULED.format(rate="1e-2 * world", length="len(loader)")
     assert "scales its learning rate by 2" in passes(script).notes[-1]
@@ -160,6 +161,7 @@ def test_a_carried_state_and_batches_whose_time_comes_first(passes, args):
     passes(SETUP + RECURRENT, *args)
 
 
+@pytest.mark.long
 def test_batches_that_cannot_be_joined_are_no_finding_and_a_wrong_forward_pass_still_is(compared, first_finding):
     script = """
 class Graph(nn.Linear):
@@ -268,6 +270,7 @@ def test_a_last_batch_that_only_one_run_drops(passes, count, sampler, loader):
     passes(script, "shared-out", steps=None, warnings=["fewer-steps"])
 
 
+@pytest.mark.long
 def test_feeding_does_not_hide_ranks_that_stop_early(passes, first_finding):
     script = "data.manual_seed(rank)\nfit(DDP(mlp()), steps=({} if is_wrong else 24 // world))"
     assert passes(script.format(0), steps=None, warnings=["fewer-steps"]).steps == 12

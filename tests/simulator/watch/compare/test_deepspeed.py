@@ -22,6 +22,7 @@ def test_stage_3_with_offload_trains_as_stage_1_does_on_one_rank():
     assert comparison.resolution.typical < 1e-4
 
 
+@pytest.mark.long
 def test_a_fault_under_stage_2_is_named_against_stage_3():
     finding = compared("--stage 2 --fault", "--stage 3").findings[0]
     assert (finding.kind, finding.step, finding.cause) == ("gradient", 1, "sample-weights")

@@ -20,6 +20,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_each_gets_what_it_expects(script):
     expected, *warnings = re.search(r"# expect: (.*)", script.read_text())[1].split()

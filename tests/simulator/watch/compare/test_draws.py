@@ -56,6 +56,7 @@ def test_replaying_hides_no_fault_in_the_loss(first_finding, where):
     assert first_finding(SETUP.format(loss), *args).cause == "sample-weights"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "hidden",
     ["first(x) * torch.rand(())", "F.rrelu(first(x), training=True)", "first(x) + torch.normal(0, world, x.shape)"],

@@ -6,6 +6,7 @@ from refshard.errors import UnavailableError
 from refshard_sim.watch.compare import one_precision
 
 
+@pytest.mark.long
 def test_twenty_steps_by_default_and_fewer_for_a_large_model(passes, monkeypatch):
     comparison = passes("fit(DDP(mlp()))", steps=None)
     assert comparison.steps == 20 and "goes on after step 20" in comparison.notes[0]

@@ -44,6 +44,7 @@ def test_reported_faults_are_found_and_their_fixes_pass(name):
     assert fixed.exit_status == 0, describe(fixed)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("program", SAMPLED_FAULTS.values(), ids=str)
 def test_planted_faults(program):
     comparison = program.compare(steps=max(1, program.step))
