@@ -9,7 +9,7 @@ from refshard.training.comparison import Caution, Finding, Outcome
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.pieces import copies, ranks_of
-from refshard.training.records.masks import MASKS, RECOMPUTATIONS, Mask, Recomputation, evaluating
+from refshard.training.records.masks import MASKS, RECOMPUTATIONS, Mask, Recomputation, evaluating, has_dropout
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import Place
 from refshard.training.wording import format_module, format_place
@@ -22,7 +22,7 @@ def check_masks(measurements: Measurements) -> Outcome:
         *recomputation_faults(measurements),
         *(fault for step in steps for fault in _other_masks(measurements, step)),
     )
-    first = min((step for step in steps if _has_dropout(runs.candidate, step)), default=None)
+    first = min((step for step in steps if has_dropout(runs.candidate, step)), default=None)
     if faults or first is None:
         return Outcome(faults[:1])
     record = runs.with_dropout
@@ -34,10 +34,6 @@ def check_masks(measurements: Measurements) -> Outcome:
         message = "The ranks train with dropout off, but fail with it on, as the script has it."
         return Outcome(warnings=(Caution("fails-with-dropout", message),))
     return Outcome(warnings=tuple(_same_masks(measurements, record))[:1])
-
-
-def _has_dropout(record: Record, step: int) -> bool:
-    return any(rate != "0" for part in record.step(step) for rate in part.dropout.values())
 
 
 def _other_rates(measurements: Measurements, step: int) -> Iterator[Finding]:

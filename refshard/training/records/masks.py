@@ -27,6 +27,10 @@ class Mode:
     evaluating: tuple[str, ...]
 
 
+def has_dropout(record: Record, step: int) -> bool:
+    return any(rate != "0" for part in record.step(step) for rate in part.dropout.values())
+
+
 def evaluating(record: Record, rank: int, step: int) -> set[str]:
     return {module for mode in record.channel(MODES, Mode)[rank] if mode.step == step for module in mode.evaluating}
 

@@ -24,6 +24,7 @@ from refshard.training.matching.matcher import Matching, match
 from refshard.training.measuring.samples import data_of
 from refshard.training.pieces import copies
 from refshard.training.pipeline import judge, judge_repeated
+from refshard.training.records.masks import has_dropout
 from refshard.training.records.reader import Ending, Record
 from refshard.training.records.schema import START, Given
 from refshard.training.runs import MAX_STEPS, Runs, roundoff_of
@@ -205,8 +206,7 @@ class Planner:
             self._launcher.workspace.discard(self._views.pop(record))
 
     def _dropout_record(self, matching: Matching) -> Record | None:
-        has_dropout = any(rate != "0" for part in self._candidate.step(1) for rate in part.dropout.values())
-        if self._with_dropout is None and has_dropout:
+        if self._with_dropout is None and has_dropout(self._candidate, 1):
             steps = 1 if self._is_large else min(_DROPOUT_STEPS, self._steps)
             only = _replicated(matching)
             spec = RunSpec("candidate-with-dropout", self._request.candidate, steps, keeps_dropout=True, only=only)

@@ -13,6 +13,7 @@ from refshard.errors import RefshardError, own_faults
 from refshard.text import counted
 from refshard.training.comparison import Comparison, Finding, Parting
 from refshard.training.matching.held import digest
+from refshard.training.records.masks import has_dropout
 from refshard.training.records.reader import Ending, Record
 from refshard.training.resuming.files import SavedFiles
 from refshard.training.resuming.judging import find_seam, has_started_over, judge_resumed
@@ -58,7 +59,7 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     if comparison.findings and not resumed.failure and not _is_lost_for_certain(comparison.findings[0]):
         comparison = _unless_unrepeatable(comparison, first.record, launcher.launch(replace(spec, name="repeated")))
     notes = [f"The script was interrupted in step {after + 1}, and had written {files.listing()}."]
-    if is_resharded and any(rate != "0" for part in first.record.step(1) for rate in part.dropout.values()):
+    if is_resharded and has_dropout(first.record, 1):
         notes.append("Dropout was off, since other ranks draw other masks. Without --resume-nproc it is checked too.")
     comparison = replace(comparison, notes=[*notes, *comparison.notes, *first.notes_on_stand_ins()])
     return Result(comparison, resumed.failure, steps, request.hints)
