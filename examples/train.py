@@ -4,10 +4,11 @@
     refshard run --nproc 4 examples/train.py --parallel fsdp+tp --dtype bfloat16
     refshard compare --nproc 4 examples/train.py --parallel fsdp+tp --dtype bfloat16
 
-`--model llama` trains a small Llama from `transformers` instead.
+`--model llama` trains a small Llama from `transformers` instead, and `--device cuda` trains on GPUs.
 """
 
 import argparse
+import os
 import time
 
 import torch
@@ -115,15 +116,18 @@ def build(options):
     kinds, world, dtype = options.parallel.split("+"), dist.get_world_size(), getattr(torch, options.dtype)
     is_llama = options.model == "llama"
     model = build_llama(options.width) if is_llama else Transformer(options.width)
+    model.to(options.device)
     if kinds == ["ddp"]:
         return DistributedDataParallel(model.to(dtype)), dist.get_rank(), world
     if kinds == ["hsdp"]:
         copies = min(2, world)
-        data_mesh = dist.init_device_mesh("cpu", (copies, world // copies), mesh_dim_names=("replicate", "shard"))
+        data_mesh = dist.init_device_mesh(
+            options.device, (copies, world // copies), mesh_dim_names=("replicate", "shard")
+        )
         data_rank = dist.get_rank()
     else:
         tp = 1 if kinds == ["fsdp"] else max(1, world // len(kinds))
-        mesh = dist.init_device_mesh("cpu", (world // tp, tp), mesh_dim_names=("dp", "tp"))
+        mesh = dist.init_device_mesh(options.device, (world // tp, tp), mesh_dim_names=("dp", "tp"))
         data_mesh, data_rank = mesh["dp"], mesh["dp"].get_local_rank()
         if tp > 1 and is_llama:
             split_llama(model, mesh["tp"])
@@ -160,6 +164,7 @@ def main():
         "--parallel", default="fsdp+tp", choices=["ddp", "fsdp", "hsdp", "tp", "sp", "fsdp+tp", "fsdp+sp"]
     )
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--model", default="transformer", choices=["transformer", "llama"])
     parser.add_argument("--width", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=8, help="the length of each sequence")
@@ -168,7 +173,9 @@ def main():
     parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
 
-    dist.init_process_group("gloo")
+    if options.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     torch.manual_seed(options.seed)
     model, data_rank, data_ranks = build(options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
@@ -177,7 +184,7 @@ def main():
     for step in range(options.steps):
         start = time.perf_counter()
         tokens = torch.randint(VOCABULARY, (options.batch, options.tokens + 1), generator=data)
-        tokens = tokens.chunk(data_ranks)[data_rank]
+        tokens = tokens.chunk(data_ranks)[data_rank].to(options.device)
         output = model(tokens[:, :-1])
         loss = F.cross_entropy(getattr(output, "logits", output).float().flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()

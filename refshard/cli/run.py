@@ -83,19 +83,23 @@ def command(
 
 
 def _print_report(report: "Report", as_json: bool, asked_device: str | None, stopped_by: str | None) -> None:
-    from refshard_sim.standin import NOTICE, describe_replaced
+    from refshard_sim.standin import NOTICE, ON_REAL_GPUS, describe_lacking, describe_replaced
 
-    too_few = f"There is no GPU for each of the {report.nproc} ranks. " if asked_device == "cuda" else ""
-    stand_in = f"{too_few}{NOTICE}\n{describe_replaced(report.replaced)}".rstrip()
+    too_few = f"This host's GPUs cannot take {counted(report.nproc, 'rank')}. " if asked_device == "cuda" else ""
+    notes = {
+        "stand-in": [too_few + NOTICE, describe_replaced(report.replaced), describe_lacking(report.lacking)],
+        "cuda": [ON_REAL_GPUS],
+    }
+    note = "\n".join(filter(None, notes.get(report.device, ())))
     if as_json:
         print_json(report.to_json() | {"interrupted": stopped_by})
-        if report.device == "stand-in":
-            print(f"refshard: {stand_in}", file=sys.stderr)
+        if note:
+            print(f"refshard: {note}", file=sys.stderr)
         return
     for finding in report.findings:
         print("\n" + "\n".join(map(printable, _describe(finding))))
     _print_counts(report)
-    print(f"\n{stand_in}" if report.device == "stand-in" else "")
+    print(note and f"\n{note}")
     print(_verdict(report, stopped_by))
 
 

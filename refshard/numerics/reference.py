@@ -47,6 +47,8 @@ class Computation:
     via: str | None = None
     """A dtype that values pass through, besides those of the inputs and outputs."""
     tests_equality: bool = False
+    least_roundoff: float = 0.0
+    """That of a kernel which rounds its operands further than their dtype does, as to TF32."""
 
 
 class Reference:
@@ -111,7 +113,8 @@ class Reference:
 
     def _wrong_floats(self, position: int, output: Operand) -> Array:
         dtypes = [output.dtype.name, self._computation.via or "bool", *(each.dtype.name for each in self._inputs)]
-        roundoff, step = max(map(unit_roundoff, dtypes)), max(map(smallest_step, dtypes))
+        roundoff = max(self._computation.least_roundoff, *map(unit_roundoff, dtypes))
+        step = max(map(smallest_step, dtypes))
         working = accumulator(output.dtype)
         fine_roundoff = min(roundoff, max(unit_roundoff(working.name), unit_roundoff("float32")))
         actual = output.value.astype(working, copy=False)

@@ -38,6 +38,33 @@ def take_gpu(local_rank: int, backend: str) -> str:
     return backend
 
 
+def is_on_real_gpu(tensor: torch.Tensor) -> bool:
+    """Whatever the stand-in says."""
+    return bool(torch._C._dispatch_keys(getattr(tensor, "_local_tensor", tensor)).has(torch._C.DispatchKey.CUDA))
+
+
+def allows_tf32(for_convolutions: bool = False) -> bool:
+    """Once a script has set `fp32_precision`, the older getters raise."""
+    backends = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return bool((backends.cudnn if for_convolutions else backends.cuda.matmul).allow_tf32)
+    return bool((backends.cudnn.conv if for_convolutions else backends.cuda.matmul).fp32_precision == "tf32")
+
+
+def kernels_of(tensor: torch.Tensor, family: str) -> str:
+    """Which kernels an op on this tensor runs with: `cpu`, `cuda`, or `tf32` if CUDA's may round its operands."""
+    if not is_on_real_gpu(tensor):
+        return "cpu"
+    is_convolution = "convolution" in family
+    is_product = is_convolution or family.strip("_").endswith(("mm", "matmul", "linear", "mv"))
+    return "tf32" if is_product and allows_tf32(is_convolution) else "cuda"
+
+
+def keep_backward_on_this_thread() -> None:
+    """Autograd gives each GPU a thread, whose stack has none of the script's lines."""
+    torch.autograd.set_multithreading_enabled(False)
+
+
 def gather_through_host(tensor: torch.Tensor, group_size: int, group: Any) -> torch.Tensor:
     """The functional all-gather, on a copy in host memory."""
     operators = torch.ops._c10d_functional

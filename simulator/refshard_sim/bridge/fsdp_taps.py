@@ -8,6 +8,7 @@ import torch
 import torch.distributed.fsdp
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from refshard_sim.bridge import cuda
 from refshard_sim.bridge.patching import guarded, wrap
 from refshard_sim.bridge.private import private
 from refshard_sim.bridge.snapshots import Snapshot, spec_like, wrap_local
@@ -47,8 +48,12 @@ def tap_fsdp(observer: FsdpObserver) -> None:
     def foreach_reduce(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs).arguments
         parameters = list(call["fsdp_params"])
+        if is_real := any(map(cuda.is_on_real_gpu, call["unsharded_grads"])):
+            torch.cuda.synchronize()  # An earlier microbatch's gradient may still be on its way.
         before = [_before(observer, call, *each) for each in zip(parameters, call["unsharded_grads"])]
         result = original(*args, **kwargs)
+        if is_real:  # The reduction, and any copy to the host, are still running on FSDP's own streams.
+            torch.cuda.synchronize()
         for parameter, reduction in zip(parameters, before):
             observer.fsdp_reduce(_name(parameter), reduction, None if reduction.gap else parameter.sharded_param.grad)
         return result

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
 from refshard_sim.bridge.collective_calls import NAMESPACES, CollectiveCall, describe_call
+from refshard_sim.bridge.cuda import keep_backward_on_this_thread
 from refshard_sim.bridge.op_facts import OpFacts, facts_of
 from refshard_sim.bridge.patching import call_torch, guarded, replace, wrap
 from refshard_sim.bridge.private import private
@@ -93,7 +94,8 @@ class _Mode(TorchDispatchMode):
         result = call_torch(op, *args, **kwargs)
         # Zeros are as good a value as any for uninitialised memory, and keep replicas equal.
         if facts.is_uninitialised and _has_memory(result) and result.numel() <= self._max_elements:
-            result.zero_()
+            with torch._C._DisableTorchDispatch():
+                result.zero_()
         if not self.state.nested:
             self.observer.plain_op(facts, args, kwargs, result)
         return result
@@ -139,6 +141,7 @@ class Interception:
         draw = guarded(self._truncated_normal, observer.fault)
         replace(torch.nn.init, "_no_grad_trunc_normal_", torch.nn.init._no_grad_trunc_normal_, draw)
         torch.compiler.set_stance("force_eager")
+        keep_backward_on_this_thread()
         os.register_at_fork(after_in_child=self.stop)
         self._mode.__enter__()
 

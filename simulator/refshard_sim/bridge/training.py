@@ -99,6 +99,8 @@ class EagerMode(TorchDispatchMode):
     """For a run in which nothing is compiled, and so no op need pay for being hidden from Dynamo."""
 
     supports_higher_order_operators = True
+    is_lowest = False
+    """Whether it is to see ops as they finally run, and so stays under all others."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -115,7 +117,7 @@ def keep_mode(mode: TorchDispatchMode, is_on: bool, on_top: bool = False) -> Non
     if (mode in users) != is_on:
         for _ in users:
             _pop_mode()
-        at = sum(isinstance(active, EagerMode) for active in users) if on_top else 0
+        at = sum(isinstance(active, EagerMode) and (on_top or active.is_lowest) for active in users)
         for active in [*users[:at], mode, *users[at:]] if is_on else [active for active in users if active is not mode]:
             _push_mode(active)
 

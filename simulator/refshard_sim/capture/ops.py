@@ -1,4 +1,4 @@
-"""Recording a rank's DTensor ops, collectives, saves and loads."""
+"""Recording a rank's DTensor ops, collectives, saves and loads, and the order of its work."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from refshard_sim.bridge.checkpoint_taps import tap_checkpoints
 from refshard_sim.bridge.fsdp_taps import tap_fsdp
 from refshard_sim.bridge.interception import Interception
+from refshard_sim.capture.races.watching import watch_order
 from refshard_sim.capture.recorder import Recorder
 from refshard_sim.capture.sink import RecordBuffer, Sink
 
@@ -17,6 +18,7 @@ def capture_ops(sink: Sink, max_elements: int) -> Iterator[None]:
     Torch stays patched afterwards, so a process captures once.
     """
     recorder = Recorder(RecordBuffer(sink), max_elements)
+    tracker = watch_order(recorder)
     interception = Interception(recorder, max_elements)
     tap_fsdp(recorder)
     tap_checkpoints(recorder, interception.muted)
@@ -28,4 +30,5 @@ def capture_ops(sink: Sink, max_elements: int) -> Iterator[None]:
         raise
     finally:
         interception.stop()
+        tracker.stop()
         recorder.finish(failure)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from refshard_sim.bridge.checkpoint_taps import CheckpointCall
 from refshard_sim.bridge.collective_calls import CollectiveCall
+from refshard_sim.bridge.cuda import kernels_of
 from refshard_sim.bridge.fsdp_taps import Reduction
 from refshard_sim.bridge.interception import Run, newest_autograd_node, running_autograd_node
 from refshard_sim.bridge.op_facts import OpFacts, leaves
@@ -21,6 +22,7 @@ from refshard_sim.bridge.snapshots import Route, Snapshot, is_pending, storage_o
 from refshard_sim.capture.aliasing import Aliases
 from refshard_sim.capture.checkpoints import compare_with_files, own_rank
 from refshard_sim.capture.partial_reads import PartialTerms
+from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.records import (
     RANDOM,
     UNREAD,
@@ -78,6 +80,7 @@ class Recorder:
         sendable = template.fill(args), {name: template.fill(value) for name, value in kwargs.items()}
         gap = template.gap or _gap_of(facts, arguments, replaced)
         record = self._begin("op", facts.name, sendable, [tensor for _, tensor in tensors], gap, inputs)
+        record = record._replace(kernels=kernels_of(tensors[0][1], facts.family)) if tensors else record
         result = self._run(record, run)
         outputs = facts.outputs(arguments, result)
         self._note_origins(outputs)
@@ -180,6 +183,16 @@ class Recorder:
         node = newest_autograd_node()
         if self._forward_stacks[node % _REMEMBERED_NODES][0] != node and running_autograd_node() is None:
             self._forward_stacks[node % _REMEMBERED_NODES] = node, self._last_stack
+
+    def next_serial(self) -> int:
+        return self._buffer.next_serial()
+
+    def post(self, record: Hazard | Exchange) -> None:
+        self._buffer.post(record)
+
+    def is_our_own_work(self) -> bool:
+        """Never: snapshots dispatch no op."""
+        return False
 
     def fault(self, error: Exception) -> None:
         """Our own code has raised. Some exceptions only pass through it: the script's signal handlers run anywhere."""

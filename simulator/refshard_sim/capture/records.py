@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from refshard_sim.bridge.collective_calls import CollectiveCall
 from refshard_sim.bridge.snapshots import Form, Route, Snapshot
+from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.ranks.sites import Site
 
 RANDOM = "random values"
@@ -49,6 +50,8 @@ class Operation(NamedTuple):
     """One for each input that is a DTensor."""
     gap: str | None = None
     """Why its values cannot be checked, where the rank knows."""
+    kernels: str = "cpu"
+    """Whose it ran with: `cpu`, `cuda`, or `tf32` for CUDA's with that allowed."""
 
     @property
     def size(self) -> int:
@@ -123,4 +126,4 @@ class End(NamedTuple):
     """How many were sent before this one, which shows whether any was lost."""
 
 
-Record = Operation | Collective | Alert | CheckpointUse | End
+Record = Operation | Collective | Alert | CheckpointUse | Hazard | Exchange | End

@@ -18,6 +18,7 @@ from refshard.errors import CheckerError, InputError
 from refshard.text import quoted
 from refshard_sim.bridge import collective_calls, snapshots
 from refshard_sim.capture import records
+from refshard_sim.capture.races import records as race_records
 from refshard_sim.capture.records import End, Record
 from refshard_sim.ranks import sites
 
@@ -128,7 +129,7 @@ class FileSink:
 class _RecordUnpickler(pickle.Unpickler):
     """Builds records and torch's dtypes, devices and the like, and calls nothing else."""
 
-    _MODULES = (records, snapshots, collective_calls, sites)
+    _MODULES = (records, race_records, snapshots, collective_calls, sites)
     _OTHERS = frozenset(
         {
             ("builtins", "complex"),

@@ -9,6 +9,7 @@ from refshard.errors import InputError
 from refshard.releases import Release, nearest_release
 from refshard.text import counted
 from refshard_sim.conformance.areas import OP_DB, default_areas, get_area
+from refshard_sim.conformance.areas.stand_in import StandInArea
 from refshard_sim.conformance.op_db.sample import Sample
 from refshard_sim.conformance.report import AreaReport, Report
 from refshard_sim.conformance.state.area import StateArea
@@ -55,8 +56,11 @@ def conform(
             if ranks.lost:
                 report.areas[area.name] = AreaReport(dict.fromkeys(area.classes, 0), skipped="the run had ended")
                 continue
-            used = ranks.on_cpus if isinstance(area, StateArea) or area.name == OP_DB else ranks
             advance = functools.partial(on_case, area.name)
+            if isinstance(area, StandInArea):
+                report.areas[area.name] = area.run(ranks, release, advance)
+                continue
+            used = ranks.on_cpus if isinstance(area, StateArea) or area.name == OP_DB else ranks
             if area.name == OP_DB:
                 tallies = Sample(ops, cases, used, release, advance).run(world_sizes, seed)
             else:
@@ -86,6 +90,8 @@ def _notes(report: Report, ranks: Worlds, sizes: Sequence[int]) -> Iterator[str]
             f"NCCL could not run on {', '.join(shared)} ranks with {counted(ranks.gpu_count, 'GPU')}, since it needs "
             "a GPU for each. Those ranks shared GPUs over Gloo."
         )
+    elif max(sizes) > ranks.gpu_count:
+        yield "Ranks that shared a GPU were joined by NCCL over loopback sockets, each as a host of its own."
     cpu_worlds = set(map(ranks.on_cpus.world, sizes))
     if on_cpus := [name for name, area in report.areas.items() if cpu_worlds & area.cases_by_world.keys()]:
         yield f"These areas have no CUDA cases, and ran on CPUs: {', '.join(on_cpus)}."

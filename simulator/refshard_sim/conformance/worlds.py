@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from refshard.errors import InputError, UnavailableError
 from refshard.redistribute import Topology
 from refshard.text import counted, quoted
-from refshard_sim.ranks import Outcome, Pool
+from refshard_sim.ranks import Outcome, Pool, sharing
 from refshard_sim.ranks.processes import MAX_RANKS, check_world_size
 from refshard_sim.ranks.torchrun import Job, JobPool, current_job
 
@@ -122,13 +122,13 @@ class Worlds:
         sizes = list(asked or DEFAULT_WORLDS)
         for size in sizes:
             check_world_size(size)
-        if 0 < self.gpu_count < max(sizes):
+        if self.gpu_count and self.backend(max(sizes)) != "nccl":
             sizes.append(self.gpu_count)
         return tuple(dict.fromkeys(sizes))
 
     def backend(self, world_size: int) -> str:
-        """The backend that joins a world of this size. NCCL needs a GPU for each rank."""
-        return "nccl" if world_size <= self.gpu_count else "gloo"
+        """The backend that joins a world of this size. NCCL needs a GPU for each rank, unless they can share."""
+        return "nccl" if world_size <= self.gpu_count or self._can_share_gpus() else "gloo"
 
     def world(self, world_size: int) -> World:
         """What a world of this size runs on."""
@@ -152,6 +152,9 @@ class Worlds:
     def shared_folder(self) -> contextlib.AbstractContextManager[str]:
         """A fresh folder that every rank sees, until the context ends."""
         return tempfile.TemporaryDirectory(prefix="refshard-", dir=self._scratch)
+
+    def _can_share_gpus(self) -> bool:
+        return self.gpu_count > 0 and sharing.can_share_gpus(self.gpu_count)
 
     def _hosts(self, world_size: int) -> int:
         return 1
@@ -218,6 +221,9 @@ class JobWorlds(Worlds):
             f"checkpoints need a folder that every node sees, and {' and '.join(map(str, candidates))} "
             "cannot serve. Name one on a shared file system with --scratch."
         )
+
+    def _can_share_gpus(self) -> bool:
+        return False  # Loopback sockets do not reach the other nodes.
 
     def _hosts(self, world_size: int) -> int:
         return len({self.job.nodes[rank] for rank in self.members(world_size)})

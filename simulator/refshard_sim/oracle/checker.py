@@ -9,11 +9,13 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from refshard.errors import UnavailableError, as_own_fault, own_faults
+from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.records import Alert, CheckpointUse, Collective, End, Operation, Record
 from refshard_sim.capture.sink import read_records
 from refshard_sim.oracle.checkpoints import check_checkpoint
 from refshard_sim.oracle.collectives import Collectives
 from refshard_sim.oracle.judge import Judge
+from refshard_sim.oracle.order import Order
 from refshard_sim.oracle.pairing import Pairing
 from refshard_sim.oracle.report import Finding, Report
 from refshard_sim.ranks.outcome import name_ranks
@@ -28,6 +30,7 @@ class Checker:
         self.judge = Judge(report)
         self.pairing = Pairing(self.judge.check, self.judge.note_unpaired)
         self.collectives = Collectives(report)
+        self.order = Order()
         self.serials = [0] * report.nproc
         """The highest serial that has come from each rank."""
         self.ends: dict[int, End] = {}
@@ -47,11 +50,13 @@ class Checker:
             subject = record.operation if isinstance(record, Alert) else record
             raise as_own_fault(error, f"while checking {subject.name} at {subject.site}") from None
 
-    def _take(self, rank: int, record: Operation | Collective | Alert | CheckpointUse) -> bool:
+    def _take(self, rank: int, record: Operation | Collective | Alert | CheckpointUse | Hazard | Exchange) -> bool:
         if isinstance(record, Collective):
             return self.collectives.admit(rank, record)
         if isinstance(record, Operation):
             self.pairing.add(rank, record)
+        elif isinstance(record, Hazard | Exchange):
+            self.order.add(rank, record)
         elif isinstance(record, Alert):
             self.judge.note_alert(rank, record)
         elif found := check_checkpoint(record, self.report):
@@ -61,7 +66,8 @@ class Checker:
     @property
     def findings(self) -> list[Finding]:
         """What has been found so far, but for collectives that are still open."""
-        return [*self.judge.findings.values(), *self._checkpoint_findings.values(), *self.collectives.reordered]
+        found = self.judge.findings, self._checkpoint_findings, self.order.findings
+        return [*(finding for each in found for finding in each.values()), *self.collectives.reordered]
 
     def finish(self, finished: Collection[int], was_cut_short: bool = False) -> list[Finding]:
         """All findings, once no more records will come. `finished` are the ranks that ran to their end."""

@@ -7,6 +7,7 @@ import torch
 
 from refshard.dtypes import Array
 from refshard_sim.bridge.op_facts import facts_of, find_op, leaves
+from refshard_sim.bridge.snapshots import Snapshot
 from refshard_sim.capture.records import MemoryFormat, Operation, Slot
 from refshard_sim.oracle.reference import Computation, torch_may_refuse
 
@@ -20,6 +21,10 @@ _LINEAR = frozenset(
 )
 # These choose among equal elements, and may choose differently from shards.
 _CHOICES = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue", "median", "mode"})
+_NORMS = ("layer_norm", "batch_norm", "rms_norm")
+_NARROW = (torch.float16, torch.bfloat16)
+_TF32_ROUNDOFF = 2.0**-10
+"""Tensor cores may cut an operand's last 13 bits off, and not round them."""
 
 
 def only_copies(record: Operation) -> bool:
@@ -40,17 +45,35 @@ def computation_of(record: Operation) -> Computation | None:
     arguments = facts.bind(slots, named_slots)
     # A slot is a tuple of its position, so flattening leaves just that.
     changed = set(leaves([arguments.get(name) for name in facts.written]))
+    # CUDA keeps the statistics of a narrow tensor in float32, and the host's kernels neither give nor take that.
+    is_cuda_norm = record.kernels != "cpu" and any(norm in facts.family for norm in _NORMS)
 
     def run(tensors: list[torch.Tensor]) -> list[Any]:
+        is_widened = is_cuda_norm and any(tensor.dtype in _NARROW for tensor in tensors)
+        tensors = [tensor.float() if is_widened and tensor.dtype in _NARROW else tensor for tensor in tensors]
         tensors = [tensor.clone() if position in changed else tensor for position, tensor in enumerate(tensors)]
         args, kwargs = _fill(slots, tensors), {name: _fill(value, tensors) for name, value in named_slots.items()}
         with torch_may_refuse():
             result = op(*args, **kwargs)
-        return facts.outputs(facts.bind(args, kwargs), result)
+        outputs = facts.outputs(facts.bind(args, kwargs), result)
+        return list(map(_as_recorded, outputs, record.outputs)) if is_widened else outputs
 
     moves_data = facts.is_view or facts.family in _MOVES
     is_linear = moves_data or facts.family in _LINEAR
-    return Computation(run, moves_data, is_linear, facts.is_pointwise, tests_equality=facts.family in ("eq", "ne"))
+    is_tf32 = record.kernels == "tf32" and any(each.dtype == "float32" for each in record.inputs)
+    return Computation(
+        run,
+        moves_data,
+        is_linear,
+        facts.is_pointwise,
+        tests_equality=facts.family in ("eq", "ne"),
+        least_roundoff=_TF32_ROUNDOFF if is_tf32 else 0.0,
+    )
+
+
+def _as_recorded(value: Any, recorded: Any) -> Any:
+    is_both = isinstance(value, torch.Tensor) and isinstance(recorded, Snapshot)
+    return value.to(getattr(torch, recorded.dtype)) if is_both else value
 
 
 def _transfer(record: Operation) -> Computation:

@@ -27,6 +27,8 @@ class Finding:
     """The ledger's entries for this failure."""
     detail: str = ""
     """Tracebacks or stacks."""
+    other: Site = field(default_factory=Site)
+    """Of a race: the earlier work, which may still be running."""
 
     @property
     def file(self) -> str | None:
@@ -38,7 +40,7 @@ class Finding:
 
     def to_json(self) -> dict[str, Any]:
         """The finding as plain data. Its `message` stands alone: it gives the place, and the ledger's ids."""
-        forward = Site(self.site.forward).own_frame
+        forward, other = Site(self.site.forward).own_frame, self.other.own_frame
         known = "".join(f" Known torch defect: {defect.id}." for defect in self.known)
         return {
             "kind": self.kind,
@@ -46,6 +48,7 @@ class Finding:
             "file": self.file,
             "line": self.line,
             "forward": forward and {"file": forward[0], "line": forward[1]},
+            "other": other and {"file": other[0], "line": other[1]},
             "op": self.op,
             "layouts": list(self.layouts),
             "ranks": list(self.ranks),
@@ -73,6 +76,8 @@ class Report:
     """What the ranks ran on: "stand-in" (the CPU, standing in for CUDA), "cpu" or "cuda"."""
     replaced: list[str] = field(default_factory=list)
     """The libraries' kernels that the stand-in replaced."""
+    lacking: list[str] = field(default_factory=list)
+    """The names in the stand-in's tables that this torch does not have."""
 
     def note_unchecked(self, category: str, reason: str, site: Site) -> None:
         """Count something that could not be checked."""
@@ -108,4 +113,5 @@ class Report:
             "values_checked": self.values_checked,
             "device": self.device,
             "replaced": self.replaced,
+            "lacking": self.lacking,
         }

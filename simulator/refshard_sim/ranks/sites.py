@@ -32,7 +32,7 @@ class Site(NamedTuple):
     @property
     def own_frame(self) -> Frame | None:
         """The innermost frame outside installed packages, or else the innermost."""
-        return next((frame for frame in self.frames if not _is_installed(frame[0])), next(iter(self.frames), None))
+        return next((frame for frame in self.frames if not is_installed(frame[0])), next(iter(self.frames), None))
 
     def __str__(self) -> str:
         if self.own_frame is None:
@@ -91,6 +91,6 @@ def _hidden_prefixes() -> tuple[str, ...]:
 
 
 @cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     roots = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return any(Path(file).is_relative_to(root) for root in roots)

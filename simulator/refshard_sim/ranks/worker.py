@@ -13,10 +13,11 @@ from multiprocess.connection import Connection
 
 from refshard_sim import standin
 from refshard_sim.bridge import groups
-from refshard_sim.bridge.cuda import take_gpu
+from refshard_sim.bridge.cuda import take_gpu, visible_gpus
 from refshard_sim.ranks.outcome import FailureKind, RankFailure
 from refshard_sim.ranks.progress import Progress, is_lost_connection
 from refshard_sim.ranks.reply import Reply
+from refshard_sim.ranks.sharing import sharing_variables
 from refshard_sim.ranks.shipping import pack_value, unpack_call
 
 # Each group keeps threads and sockets until the process ends, so a rank that has gathered this many is replaced.
@@ -105,6 +106,8 @@ def join_group(store_file: str, device: str, backend: str) -> None:
     if device == "stand-in":
         standin.install_in_pool()
     if device == "cuda" or backend == "nccl":
+        if backend == "nccl" and device == "cuda" and world_size > len(visible_gpus()):
+            os.environ.update(sharing_variables(rank))
         backend = take_gpu(rank, backend)
     dist.init_process_group(backend, store=dist.FileStore(store_file, world_size), rank=rank, world_size=world_size)
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from refshard_sim.standin.locations import HOST, run_at
+
 aten = torch.ops.aten
 
 
@@ -44,7 +46,8 @@ class _Attention:
         if not dropout:
             return 1.0
         generator = torch.Generator().manual_seed(int(seed.flatten()[0]))
-        return torch.empty_like(self._scores).bernoulli_(1 - dropout, generator=generator) / (1 - dropout)
+        kept = run_at(HOST, torch.empty_like(self._scores).bernoulli_, (1 - dropout,), {"generator": generator})
+        return kept / (1 - dropout)
 
     def forward(self, dropout: float, seed: Any) -> tuple[Any, Any]:
         """The output, and the log of each row's sum of exponentials."""

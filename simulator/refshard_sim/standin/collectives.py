@@ -13,17 +13,19 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import distributed_c10d as c10d
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from refshard_sim.standin.locations import is_on_host
+from refshard_sim.standin.memory_order import is_dense, is_in_order, raw_memory
 from refshard_sim.standin.patching import register_kernel
-from refshard_sim.standin.process_groups import backends_of
+from refshard_sim.standin.process_groups import backends_of, is_nccl_only
 from refshard_sim.standin.reductions import Reduction, take_reduction
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _GLOO_DTYPES = (*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _GLOO_REDUCTIONS = ("SUM", "PRODUCT", "MIN", "MAX")
+_TAKE_COMPLEX = ("allreduce_", "broadcast_", "reduce_")
 _CPU = torch.device("cpu")
 
 
@@ -37,8 +39,17 @@ class _Call:
     proceed: Callable[..., Any]
 
     def pass_on(self, **changes: Any) -> Any:
-        """Leave the call to Gloo, and return what that returns."""
-        return self.proceed(**{**self.arguments, **changes})
+        """Leave the call to Gloo. Returns its work, or None if that is done."""
+        arguments = {**self.arguments, **changes}
+        if arguments.get("async_op", True):
+            return tree_leaves(self.proceed(**arguments))[-1]
+        # Gloo's thread lets go of its tensors in its own time, and when memory is freed must not depend on that.
+        copies = tree_map_only(torch.Tensor, torch.clone, arguments)
+        dist.Work.unbox(tree_leaves(self.proceed(**copies))[-1]).wait()
+        written = next(iter(arguments))
+        for output, copy in zip(tree_leaves(arguments[written]), tree_leaves(copies[written])):
+            output.copy_(copy)
+        return None
 
     def reduced(self, tensor: torch.Tensor) -> torch.Tensor:
         """The reduction of every rank's `tensor`, in a new one."""
@@ -70,11 +81,14 @@ class _Call:
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's elements in the order of its memory, which is all that NCCL knows of."""
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    if not tensor.permute(order).is_contiguous():
+    """For the tensors that torch checks. Of the others, NCCL takes the raw memory, whatever their strides."""
+    if not is_in_order(tensor):
         raise ValueError("Tensors must be contiguous")
-    return tensor.as_strided((tensor.numel(),), (1,))
+    return raw_memory(tensor)
+
+
+def _as_sent(tensor: torch.Tensor) -> torch.Tensor:
+    return raw_memory(tensor).view(tensor.shape)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -93,13 +107,21 @@ def _check_reduction(reduction: str, dtype: torch.dtype) -> None:
 
 
 def _all_reduce(call: _Call, tensors: list[torch.Tensor], **_: Any) -> Any:
-    if call.reduction.name in _GLOO_REDUCTIONS and len(tensors) == 1 and tensors[0].dtype in _GLOO_DTYPES:
-        if not tensors[0].is_sparse:
-            _flat(tensors[0])
-        return call.pass_on()
-    for tensor in map(_flat, tensors):
-        tensor.copy_(call.reduced(tensor))
+    (tensor,) = tensors
+    if tensor.is_sparse and is_nccl_only(call.group):
+        raise RuntimeError("NCCL does not support all_reduce with sparse tensors.")
+    flat = tensor if tensor.is_sparse else _flat(tensor)
+    if call.reduction.name in _GLOO_REDUCTIONS and tensor.dtype in _GLOO_DTYPES:
+        return call.pass_on(tensors=[tensor if tensor.is_sparse or tensor.is_contiguous() else flat])
+    flat.copy_(call.reduced(flat))
     return None
+
+
+def _all_reduce_each(call: _Call, tensors: list[torch.Tensor], **_: Any) -> None:
+    if not all(map(is_dense, tensors)):
+        raise ValueError("Tensors must be non-overlapping and dense")
+    for flat in map(raw_memory, tensors):
+        flat.copy_(call.reduced(flat))
 
 
 def _reduce(call: _Call, tensors: list[torch.Tensor], root_rank: int, **_: Any) -> None:
@@ -111,8 +133,14 @@ def _reduce(call: _Call, tensors: list[torch.Tensor], root_rank: int, **_: Any) 
 
 def _reduce_scatter_list(call: _Call, output_tensors: Any, input_tensors: Any, **_: Any) -> None:
     pieces, output = input_tensors[0], output_tensors[0]
-    total = call.reduced(torch.cat([piece.reshape(-1) for piece in pieces]))
-    output.copy_(total.split([piece.numel() for piece in pieces])[call.group.rank()].view(output.shape))
+    flat, is_even = _flat(output), _are_even(pieces)
+    total = call.reduced(torch.cat([piece.reshape(-1) if is_even else raw_memory(piece) for piece in pieces]))
+    flat.copy_(total.split([piece.numel() for piece in pieces])[call.group.rank()])
+
+
+def _are_even(pieces: list[torch.Tensor]) -> bool:
+    """Torch then copies them through a buffer of its own, so that their strides don't matter."""
+    return all(piece.shape == pieces[0].shape for piece in pieces)
 
 
 def _reduce_scatter(call: _Call, output_tensor: Any, input_tensor: Any, **_: Any) -> None:
@@ -120,8 +148,8 @@ def _reduce_scatter(call: _Call, output_tensor: Any, input_tensor: Any, **_: Any
         raise TypeError("input tensor must be the same type as the output tensor.")
     if input_tensor.numel() != output_tensor.numel() * call.group.size():
         raise ValueError("input tensor must be the same size as output size times world size")
-    total = call.reduced(_flat(input_tensor))
-    _flat(output_tensor).copy_(total.view(call.group.size(), output_tensor.numel())[call.group.rank()])
+    total = call.reduced(raw_memory(input_tensor))
+    raw_memory(output_tensor).copy_(total.view(call.group.size(), output_tensor.numel())[call.group.rank()])
 
 
 def _check_gathered(call: _Call, output: torch.Tensor, piece: torch.Tensor) -> None:
@@ -134,19 +162,16 @@ def _check_gathered(call: _Call, output: torch.Tensor, piece: torch.Tensor) -> N
 def _all_gather(call: _Call, output_tensor: Any, input_tensor: Any, **_: Any) -> Any:
     """NCCL counts elements, where Gloo wants the output's shape to be that of the inputs joined along dim 0."""
     _check_gathered(call, output_tensor, input_tensor)
-    if not input_tensor.numel():
-        return None
     as_carried = _flat if input_tensor.dtype in _GLOO_DTYPES else _bytes
-    return output_tensor, call.pass_on(output_tensor=as_carried(output_tensor), input_tensor=as_carried(input_tensor))[
-        1
-    ]
+    whole, piece = as_carried(output_tensor), as_carried(input_tensor)
+    return call.pass_on(output_tensor=whole, input_tensor=piece) if piece.numel() else None
 
 
 def _all_gather_each(call: _Call, outputs: Any, inputs: Any, **_: Any) -> None:
     for output, piece in zip(outputs, inputs):
         _check_gathered(call, output, piece)
-        rows = _flat(output).view(call.group.size(), piece.numel())
-        call.exchange(dict.fromkeys(range(call.group.size()), _flat(piece)), dict(enumerate(rows)))
+        rows = raw_memory(output).view(call.group.size(), piece.numel())
+        call.exchange(dict.fromkeys(range(call.group.size()), raw_memory(piece)), dict(enumerate(rows)))
 
 
 def _reduce_scatter_each(call: _Call, outputs: Any, inputs: Any, **_: Any) -> None:
@@ -158,34 +183,42 @@ def _all_gather_list(call: _Call, output_tensors: Any, input_tensors: Any, **_: 
     pieces, mine = output_tensors[0], input_tensors[0]
     if mine.numel() != pieces[call.group.rank()].numel():
         raise ValueError("The input tensor must have the same number of elements as this rank's output tensor")
-    if mine.dtype in _GLOO_DTYPES and all(piece.shape == pieces[0].shape for piece in pieces):
-        return call.pass_on(input_tensors=[mine.reshape(pieces[0].shape)])
-    call.exchange(dict.fromkeys(range(call.group.size()), mine), dict(enumerate(pieces)))
+    flat, is_even = _flat(mine), _are_even(pieces)
+    if mine.dtype in _GLOO_DTYPES and is_even:
+        return call.pass_on(input_tensors=[flat.view(pieces[0].shape) if mine.is_contiguous() else mine.contiguous()])
+    sent, received = (mine, pieces) if is_even else (flat, map(raw_memory, pieces))
+    call.exchange(dict.fromkeys(range(call.group.size()), sent), dict(enumerate(received)))
     return None
 
 
 def _broadcast(call: _Call, tensors: list[torch.Tensor], **_: Any) -> Any:
-    carried = [_bytes(tensor) for tensor in tensors]
-    return call.pass_on() if tensors[0].dtype in _GLOO_DTYPES else (tensors, call.pass_on(tensors=carried)[1])
+    (tensor,) = tensors
+    return call.pass_on(tensors=[tensor if tensor.is_contiguous() and tensor.dtype in _GLOO_DTYPES else _bytes(tensor)])
 
 
 def _gather(call: _Call, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
-    pieces = output_tensors[0] if call.group.rank() == root_rank else []
-    call.exchange({root_rank: input_tensors[0]}, dict(enumerate(pieces)))
+    """The root copies its own piece by its strides."""
+    mine, is_root = input_tensors[0], call.group.rank() == root_rank
+    flat, pieces = _flat(mine), output_tensors[0] if is_root else []
+    received = {rank: piece if rank == root_rank else _as_sent(piece) for rank, piece in enumerate(pieces)}
+    call.exchange({root_rank: mine if is_root else flat}, received)
 
 
 def _scatter(call: _Call, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
-    pieces = input_tensors[0] if call.group.rank() == root_rank else []
-    call.exchange(dict(enumerate(pieces)), {root_rank: output_tensors[0]})
+    mine, is_root = output_tensors[0], call.group.rank() == root_rank
+    pieces = input_tensors[0] if is_root else []
+    sent = {rank: piece if rank == root_rank else _as_sent(piece) for rank, piece in enumerate(pieces)}
+    call.exchange(sent, {root_rank: mine if is_root else _as_sent(mine)})
 
 
 def _all_to_all_list(call: _Call, output_tensors: Any, input_tensors: Any, **_: Any) -> None:
-    call.exchange(dict(enumerate(input_tensors)), dict(enumerate(output_tensors)))
+    call.exchange(dict(enumerate(map(_flat, input_tensors))), dict(enumerate(map(_flat, output_tensors))))
 
 
 def _all_to_all(call: _Call, output: Any, input: Any, output_split_sizes: Any, input_split_sizes: Any, **_: Any) -> Any:
+    output, input = (_flat(tensor).view(tensor.shape) for tensor in (output, input))
     if input.dtype in _GLOO_DTYPES:
-        return call.pass_on()
+        return call.pass_on(output=output, input=input)
 
     def pieces(tensor: torch.Tensor, sizes: Sequence[int]) -> dict[int, torch.Tensor]:
         return dict(enumerate(tensor.split(list(sizes)) if sizes else tensor.tensor_split(call.group.size())))
@@ -198,14 +231,17 @@ def _pass_on(call: _Call, **_: Any) -> Any:
     return call.pass_on()
 
 
-def _receive_from_anyone(call: _Call, **_: Any) -> None:
-    raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+def _unsupported(name: str) -> Callable[..., Any]:
+    def refuse(call: _Call, **_: Any) -> None:
+        raise RuntimeError(f"ProcessGroupNCCL does not support {name}")
+
+    return refuse
 
 
-# Each takes the op's arguments by name, and returns what Gloo returned, or None if it has done the work itself.
+# Each takes the op's arguments by name, and returns Gloo's work, or None if it is done.
 _COLLECTIVES: dict[str, Callable[..., Any]] = {
     "allreduce_": _all_reduce,
-    "allreduce_coalesced_": _all_reduce,
+    "allreduce_coalesced_": _all_reduce_each,
     "reduce_": _reduce,
     "reduce_scatter_": _reduce_scatter_list,
     "_reduce_scatter_base_": _reduce_scatter,
@@ -220,7 +256,8 @@ _COLLECTIVES: dict[str, Callable[..., Any]] = {
     "alltoall_base_": _all_to_all,
     "send": _pass_on,
     "recv_": _pass_on,
-    "recv_any_source_": _receive_from_anyone,
+    "recv_any_source_": _unsupported("recvAnysource"),
+    "allgather_coalesced_": _unsupported("allgather_coalesced"),
 }
 
 
@@ -236,16 +273,17 @@ def _run_collective(op: Any, proceed: Any, *args: Any) -> Any:
             return proceed(*args)
         raise RuntimeError("No backend type associated with device type cpu. NCCL takes only tensors on a GPU.")
     for tensor in tensors:
-        if tensor.dtype not in _GLOO_DTYPES + _FLOAT8:
+        if tensor.is_complex() and op._opname in _TAKE_COMPLEX:
+            arguments["tensors"] = [torch.view_as_real(tensor)]
+        elif tensor.dtype not in _GLOO_DTYPES + _FLOAT8:
             name = tensor.type().rpartition(".")[2].removesuffix("Tensor")
             raise TypeError(f"Input tensor data type is not supported for NCCL process group: {name}")
     with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
-        result = _COLLECTIVES[op._opname](_Call(group, arguments, reduction, proceed), **arguments)
-    if result is not None:
-        return result
-    done = torch.futures.Future()
-    done.set_result(tree_leaves(args[0]))
-    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+        work = _COLLECTIVES[op._opname](_Call(group, arguments, reduction, proceed), **arguments)
+    if work is None:
+        done = torch.futures.Future()
+        done.set_result(tree_leaves(args[0]))
+        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
     return (args[0], work) if len(op._schema.returns) == 2 else work
 
 

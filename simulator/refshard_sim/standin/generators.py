@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from refshard_sim.standin.gpus import GPUS
-from refshard_sim.standin.locations import HOST, RUNNING, gpu_named, location_named, location_of_op
+from refshard_sim.standin.locations import HOST, RUNNING, gpu_named, known_location, location_named, location_of_op
 from refshard_sim.standin.patching import Constructor, Table, Wrap, register_kernel, under
 
 # The ops with a CPU kernel that draws. All other random ops are built from these.
@@ -121,9 +121,17 @@ def _draw(op: Any, proceed: Any, *args: Any, generator: Any = None, **kwargs: An
     if generator is None:
         location = location_of_op(tensors) if RUNNING.location is None else RUNNING.location
         generator = None if location is None or location == HOST else _generator_of(location)
+    else:
+        _check_device(generator, known_location(tensors[0]) if RUNNING.location is None else RUNNING.location)
     if isinstance(generator, GpuGenerator):
         generator.for_draw(args[0] if op is torch.ops.aten.randperm.generator_out else tensors[0].numel())
     return proceed(*args, generator=generator, **kwargs)
+
+
+def _check_device(generator: Any, location: int | None) -> None:
+    wanted, found = "cpu" if location == HOST else "cuda", "cuda" if isinstance(generator, GpuGenerator) else "cpu"
+    if location is not None and wanted != found:
+        raise RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'")
 
 
 def draw_from_gpu_generators() -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 from refshard_sim.standin import attention, batch_norm
+from refshard_sim.standin.locations import HOST, set_location, storage_of
 from refshard_sim.standin.patching import Table, Wrap, register_kernel
 
 
@@ -21,11 +22,18 @@ def _only_floats(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return function(*args, **kwargs)
 
 
+def _with_lengths_on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    sequences, lengths = function(*args, **kwargs)
+    set_location(storage_of(lengths), HOST)
+    return sequences, lengths
+
+
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "dot", "matmul", "mm", "mv")
 
 ON_GPU: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): _only_floats for name in _PRODUCTS for owner in (torch, torch.Tensor)},
     F.linear: _only_floats,
+    **dict.fromkeys((torch._pack_padded_sequence, torch._pad_packed_sequence), _with_lengths_on_host),
 }
 """What the function mode calls in the place of a function whose tensors are on a GPU. It gets the function first."""
 

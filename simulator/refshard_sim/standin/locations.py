@@ -2,7 +2,7 @@
 
 The location is kept on the storage, which views share. Functions that take a device set it, and a function mode hands
 it from an op's inputs to its results. What neither sees, such as a gradient made by autograd, is taken to be on the
-rank's usual GPU. So "on the host" is always known, and nothing is refused on a guess.
+rank's usual GPU. That is a guess, as is the location of what is computed from it alone, and nothing is refused on one.
 """
 
 import gc
@@ -82,9 +82,24 @@ def location_of(tensor: torch.Tensor) -> int | None:
     return HOST if GPUS.usual is None or _is_shared(storage) else GPUS.usual
 
 
+def known_location(tensor: torch.Tensor) -> int | None:
+    """Where a tensor is, if that is no guess."""
+    return getattr(storage_of(tensor), "_refshard_location", None)
+
+
+def known_locations(arguments: Iterable[object]) -> set[int | None]:
+    found: set[int | None] = set()
+    for each in arguments:
+        if isinstance(each, torch.Tensor):
+            found.add(known_location(each))
+        elif isinstance(each, _SEQUENCES) and each and not isinstance(each[0], int):
+            found |= known_locations(each)
+    return found
+
+
 def is_on_host(tensor: torch.Tensor) -> bool:
     """Whether a tensor is known to be a CPU tensor."""
-    return getattr(storage_of(tensor), "_refshard_location", None) == HOST
+    return known_location(tensor) == HOST
 
 
 def set_location(storage: Any, location: int) -> None:

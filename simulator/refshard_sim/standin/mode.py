@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.kernels import ON_GPU
-from refshard_sim.standin.locations import RUNNING, locate_results, location_of_op, run_at
+from refshard_sim.standin.locations import HOST, RUNNING, known_locations, locate_results, location_of_op, run_at
+from refshard_sim.standin.mixing import keeps_to_one_device, refuse_mixing, refuse_numpy
 from refshard_sim.standin.tensors import create
 
 # Calls that make no new storage. They are most of what a mode sees, so they take the shortest way through.
@@ -33,15 +34,24 @@ class _LocationMode(TorchFunctionMode):
             # A dispatch mode also brings here the calls of C++, in which "cpu" may be the real device of a GPU tensor.
             names_a_gpu = "cuda" in str(kwargs.get("device"))
             return create(function, *args, **kwargs) if names_a_gpu else function(*args, **kwargs)
-        location = location_of_op((*args, *kwargs.values()) if kwargs else args)
+        arguments = (*args, *kwargs.values()) if kwargs else args
+        location = location_of_op(arguments)
         if location is None:
             return function(*args, **kwargs)
+        known = known_locations(arguments) - {None} if keeps_to_one_device(function) else set()
+        if len(known) > 1:
+            refuse_mixing(function.__name__, arguments)
+        if location != HOST and getattr(function, "__name__", None) in ("numpy", "__array__"):
+            refuse_numpy(args[0], kwargs)
+        is_certain = location in known
         if location >= 0 and function in ON_GPU:
-            return ON_GPU[function](function, *args, **kwargs)
-        if location == GPUS.usual:
-            return function(*args, **kwargs)
-        result = run_at(location, function, args, kwargs)
-        locate_results(result, location)
+            args, function = (function, *args), ON_GPU[function]
+        if location == GPUS.usual and not (is_certain and "generator" in kwargs):
+            result = function(*args, **kwargs)
+        else:
+            result = run_at(location, function, args, kwargs)
+        if is_certain or location != GPUS.usual:
+            locate_results(result, location)
         return result
 
 

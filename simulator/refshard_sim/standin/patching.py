@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from refshard_sim.standin.replacements import note_lacking
+
 Table: TypeAlias = Mapping[str, object]
 """From a dotted name to what stands in for it: a value that takes its place, or a `Wrap`, `Getter` or `Constructor`."""
 
@@ -112,17 +114,20 @@ class _WrappedAttribute:
         return self._original if instance is None else self._read(instance, self._original.__get__(instance))
 
 
-def apply(table: Table) -> None:
-    """Install a table. A wrapper of a name that this release of torch lacks is left out."""
+def apply(table: Table) -> list[str]:
+    """Install a table. Returns the names that were left out, since this release has nothing there to wrap."""
+    lacking = []
     for dotted, entry in table.items():
         path, _, name = dotted.rpartition(".")
         try:
             owner = pkgutil.resolve_name(path)
         except (ImportError, AttributeError):
+            lacking.append(dotted)
             continue
         original = inspect.getattr_static(owner, name, None)
         if isinstance(entry, Wrap | Getter | Constructor):
             if original is None:
+                lacking.append(dotted)
                 continue
             entry = entry.around(original)
             _keep_scriptable(original, entry)
@@ -132,6 +137,7 @@ def apply(table: Table) -> None:
             home = sys.modules.get(original.__module__)
             if home not in (None, torch._C) and vars(home).get(name) is original:
                 setattr(home, name, entry)
+    return lacking
 
 
 def _keep_scriptable(original: object, replacement: object) -> None:
@@ -152,6 +158,7 @@ def register_kernel(op_name: str, kernel: Callable[..., Any], dispatch_key: str)
     packet, _, overload = overload_name.partition(".")
     op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
     if op is None:
+        note_lacking([op_name])
         return
     key = getattr(torch._C.DispatchKey, dispatch_key)
     later_keys = torch._C._dispatch_keyset_full_after(key)

@@ -1,9 +1,6 @@
 """NCCL process groups. Each is a Gloo group that answers to NCCL's name, and `collectives` gives it NCCL's ways."""
 
 import inspect
-import threading
-from collections import defaultdict, deque
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,12 +39,21 @@ def is_nccl_only(group: Any) -> bool:
     return backends_of(group) == {"cuda": "nccl"}
 
 
+_connected_eagerly: set[Any] = set()
+
+
+def is_connected_eagerly(group: Any) -> bool:
+    """With `device_id=`, a group has one communicator. Without, each pair that sends ungrouped gets its own too."""
+    return group in _connected_eagerly
+
+
 def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     asked = str(call.arguments["backend"])
     device = call.arguments.get("device_id")
-    if device is not None and device.type == "cuda":
-        GPUS.checked(device.index)
+    is_bound = device is not None and device.type == "cuda"
+    if is_bound:
+        GPUS.checked(call.arguments["device_id"].index)
         call.arguments["device_id"] = None  # Bound to a GPU, torch would split communicators that aren't there.
     if "nccl" not in asked and asked != dist.Backend.UNDEFINED:
         return original(*call.args, **call.kwargs)
@@ -60,6 +66,8 @@ def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
         config = "cpu:gloo,cuda:nccl" if asked == dist.Backend.UNDEFINED else "cuda:nccl" if ":" not in asked else asked
         c10d._world.pg_map[group] = asked, store
         c10d._world.pg_backend_config[group] = config
+        if is_bound or is_connected_eagerly(dist.group.WORLD):
+            _connected_eagerly.add(group)
     return group, store
 
 
@@ -108,67 +116,6 @@ def _barrier(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
     return original(group, *args, **kwargs)
 
 
-class _Pending(dist.Work):
-    """Work as NCCL gives it for a send or a receive. Gloo's can be waited for only once, and cannot be polled."""
-
-    def __init__(self, finish: Callable[[], object]) -> None:
-        super().__init__()
-        self._finish = finish
-        self._lock, self._is_polled = threading.Lock(), False
-        _unfinished[self] = None
-
-    def wait(self, timeout: object = None) -> bool:
-        with self._lock:
-            if self in _unfinished:
-                self._finish()
-                del _unfinished[self]
-        return True
-
-    def is_completed(self) -> bool:
-        if not self._is_polled:
-            self._is_polled = True
-            threading.Thread(target=self.wait, daemon=True).start()
-        return self not in _unfinished
-
-
-# Gloo drops a message whose work is freed, and NCCL does not.
-_unfinished: dict[_Pending, None] = {}
-_sent_to_self: defaultdict[Any, deque[torch.Tensor]] = defaultdict(deque)
-_before_coalescing: list[_Pending] = []
-
-
-def _is_over_nccl(group: Any, tensors: list[torch.Tensor]) -> bool:
-    return backends_of(group).get("cuda") == "nccl" and tensors[0].is_cuda
-
-
-def _send(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
-    if not _is_over_nccl(group, tensors):
-        return original(group, tensors, peer, tag)
-    # The copy is because a later write on the same stream would wait for the send.
-    message = tensors[0].detach().clone(memory_format=torch.contiguous_format)
-    if peer == group.rank():
-        _sent_to_self[group].append(message)
-        return _Pending(constant(None))
-    return _Pending(original(group, [message], peer, 0).wait)  # NCCL ignores tags.
-
-
-def _recv(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
-    if not _is_over_nccl(group, tensors):
-        return original(group, tensors, peer, tag)
-    if peer == group.rank():
-        return _Pending(lambda: tensors[0].detach().copy_(_sent_to_self[group].popleft()))
-    return _Pending(original(group, tensors, peer, 0).wait)
-
-
-def _start_coalescing(group: Any, device: Any) -> None:
-    _before_coalescing[:] = _unfinished
-
-
-def _end_coalescing(group: Any, device: Any) -> Any:
-    batch = [work for work in list(_unfinished) if work not in _before_coalescing]
-    return _Pending(lambda: [work.wait() for work in batch])
-
-
 _SAVING_THREAD = "torch.distributed.checkpoint._async_thread_executor._ThreadBasedAsyncCheckpointExecutor"
 _NCCL_NAMES: Table = {"is_nccl_available": constant(True), "ProcessGroupNCCL": ProcessGroupNCCL}
 
@@ -184,9 +131,5 @@ TABLE_ON_FIRST_USE: Table = {
     "torch.distributed.split_group": _split_group,
     "torch.distributed.distributed_c10d._get_object_coll_device": Wrap(_device_for_objects),
     "torch.distributed.distributed_c10d._get_pg_default_device": Wrap(_default_device),
-    "torch.distributed.ProcessGroup.send": Wrap(_send),
-    "torch.distributed.ProcessGroup.recv": Wrap(_recv),
-    "torch.distributed.ProcessGroup._start_coalescing": _start_coalescing,
-    "torch.distributed.ProcessGroup._end_coalescing": _end_coalescing,
     f"{_SAVING_THREAD}.execute_save": Wrap(_save_in_a_thread),
 }

@@ -16,7 +16,7 @@ from refshard_sim.standin.locations import (
     set_location,
     storage_of,
 )
-from refshard_sim.standin.patching import Constructor, Getter, Table, Wrap, do_nothing, is_called_from, under
+from refshard_sim.standin.patching import Constructor, Getter, Table, Wrap, is_called_from, under
 
 TRACERS = ("torch._dynamo", "torch._inductor", "torch._subclasses", "torch._export", "torch.export", "torch.fx")
 """Torch's tracers are told the truth, since they would build CUDA graphs from what they are told."""
@@ -100,23 +100,26 @@ def _to(original: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_both_flags = len(args) > 2 and type(args[-1]) is type(args[-2]) is bool
     copy = args[-1] if has_both_flags else kwargs.get("copy", False)
     options = {name: value for name, value in kwargs.items() if name != "copy"}
-    device, dtype, _, memory_format = _parse_to(_torch_parse_to, *args[: -1 if has_both_flags else None], **options)
+    device, dtype, non_blocking, memory_format = _parse_to(
+        _torch_parse_to, *args[: -1 if has_both_flags else None], **options
+    )
     target = None if device is None else location_named(device)
     if target is None or (target == HOST and not GPUS.is_started):
         return original(tensor, *args, **kwargs)
     if target != HOST:
         GPUS.use(target)
     source = location_of(tensor)
-    moved_args = {"dtype": dtype, "copy": copy or source not in (None, target), "memory_format": memory_format}
+    copy = copy or source not in (None, target)
+    moved_args = {"dtype": dtype, "non_blocking": non_blocking, "copy": copy, "memory_format": memory_format}
     # A subclass would take "cpu" for a move to the host, so it is given only where the tensor is somewhere else.
     moved = run_at(target, original, (tensor,), moved_args if source is not None else {"device": "cpu", **moved_args})
     if moved is not tensor:
         set_location(storage_of(moved), target)
-    return moved
+    return _pin(moved) if non_blocking and target == HOST and source not in (None, HOST) else moved
 
 
 def _cuda(_: Any, tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    return _to(_torch_to, tensor, "cuda" if device is None else device, **options)
+    return _to(_torch_to, tensor, "cuda" if device is None else device, non_blocking=non_blocking, **options)
 
 
 def _cpu(_: Any, tensor: Any, **options: Any) -> Any:
@@ -169,7 +172,11 @@ def _pin_memory(_: Any, tensor: Any, device: Any = None) -> Any:
 
 def _is_pinned(_: Any, tensor: Any, device: Any = None) -> bool:
     storage = storage_of(tensor)
-    return storage is not None and (hasattr(storage, "_refshard_pinned") or storage.data_ptr() in _registered_memory)
+    return storage is not None and is_pinned(storage)
+
+
+def is_pinned(storage: Any) -> bool:
+    return hasattr(storage, "_refshard_pinned") or storage.data_ptr() in _registered_memory
 
 
 class _CudaRuntime:
@@ -257,6 +264,18 @@ def _get_device(original: Any, tensor: Any) -> int:
     return original(tensor) if location is None else location
 
 
+def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> Any:
+    """C++ would say that they are all on the host, and optimizers would move their scalars there."""
+    groups: dict[tuple[Any, torch.dtype], tuple[list[list[Any]], list[int]]] = {}
+    for (_, dtype), (columns, indices) in original(lists, True).items():
+        for row, index in enumerate(indices):
+            parts, places = groups.setdefault((columns[0][row].device, dtype), ([[] for _ in columns], []))
+            for part, column in zip(parts, columns):
+                part += column[row : row + 1]
+            places += [index] if with_indices else []
+    return groups
+
+
 TABLE: Table = {
     **under("torch", dict.fromkeys(_FACTORIES, Wrap(create))),
     **under("torch", dict.fromkeys(("rand", "randint", "randn", "randperm"), Wrap(_create_random))),
@@ -284,8 +303,8 @@ TABLE_ON_FIRST_USE: Table = {
     "torch.Tensor.is_cuda": Getter(lambda tensor, real: _gpu_of(tensor) is not None or real),
     "torch.Tensor.is_cpu": Getter(lambda tensor, real: _gpu_of(tensor) is None and real),
     "torch.Tensor.get_device": Wrap(_get_device),
+    "torch._C._group_tensors_by_device_and_dtype": Wrap(_group_by_device),
     "torch.Tensor.cpu": Wrap(_cpu),
     "torch.Tensor.type_as": Wrap(_type_as),
-    "torch.Tensor.record_stream": do_nothing,
     "torch.Tensor._make_wrapper_subclass": Wrap(create),
 }

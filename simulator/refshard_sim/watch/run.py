@@ -47,7 +47,7 @@ def run_script(
     With `module`, `script` is a module's name, as for `python -m`. The run is called hung when no rank has run a
     tensor op for `timeout` seconds. Values are not checked in tensors of more than `max_elements`. With `keep_going`
     the script runs on past findings while it can. What it prints goes to `output`, or else to standard output and
-    error. The CPU stands in for CUDA unless `device` is "cpu", or is "cuda" and each rank can have a GPU. `env` has
+    error. The CPU stands in for CUDA unless `device` is "cpu", or is "cuda" and GPUs can take the ranks. `env` has
     further environment variables.
     """
     checked_timeout(timeout)
@@ -79,6 +79,7 @@ def watch_job(job: Job, timeout: float, keep_going: bool, output: TextIO | None)
             report = Report(str(torch.__version__), job.nproc, device=ranks.device)
             Supervisor(ranks, report, timeout, keep_going).watch()
             report.replaced = sorted({name for ending in ranks.endings.values() for name in ending.replaced})
+            report.lacking = sorted({name for ending in ranks.endings.values() for name in ending.lacking})
     finally:
         torch.set_num_threads(threads)
     if ranks.interrupted:

@@ -85,7 +85,7 @@ class Supervisor:
         running = self._ranks.running
         if not self._is_doomed():
             # Ranks raise their own alerts, so each gets the time to raise the same one.
-            reached = max(self._checker.judge.noticed_at.values(), default=0)
+            reached = max([*self._checker.judge.noticed_at.values(), self._checker.order.noticed_at])
             if all(self._checker.serials[rank] >= reached for rank in running):
                 return True
         stuck = set(self._ranks.endings) | self._collectives.held

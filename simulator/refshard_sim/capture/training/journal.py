@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from refshard.training.following import Leader
 from refshard.training.records.schema import FORMAT, START, TAIL, VERSION, Header, Origin, Step
 from refshard.training.records.writer import RankWriter
+from refshard_sim.bridge.cuda import allows_tf32
 from refshard_sim.bridge.snapshots import DTYPE_NAMES
 from refshard_sim.bridge.training import process_groups
 from refshard_sim.capture.training.activations import Activations
@@ -33,6 +34,7 @@ from refshard_sim.capture.training.weights import Weights
 
 MAX_SKIPPED_STEPS = 48
 """A gradient scaler halves its scale at each, so one that still skips then never will stop."""
+_USE_CUDNN = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 
 class Host(Protocol):
@@ -233,7 +235,8 @@ class Journal:
 
     def _write_header(self, final_step: int | None = None) -> None:
         tensors = {name: slot.declared for name, slot in self.weights.slots.items()}
-        tf32 = self.host.has_real_gpu and torch.get_float32_matmul_precision() != "highest"
+        uses_cudnn = any(isinstance(module, _USE_CUDNN) for _, module in self.weights.models.modules)
+        tf32 = self.host.has_real_gpu and (allows_tf32() or (uses_cudnn and allows_tf32(for_convolutions=True)))
         run = FORMAT, VERSION, self.rank, self.world_size, str(torch.__version__), tf32
         loaders = tuple(map(tuple, self.data.epoch_ends)), tuple(self.data.loader_lengths)
         self.writer.write_header(Header(*run, tensors, self.steps_asked, final_step, *loaders))

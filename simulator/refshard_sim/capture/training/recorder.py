@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
 from refshard.training.records.schema import START, Call, Stored
+from refshard_sim.bridge.cuda import keep_backward_on_this_thread
 from refshard_sim.bridge.training import (
     initialise_lazily,
     intercept,
@@ -66,6 +67,7 @@ class Recorder:
         if not journal.recording.keeps_dropout:
             randomness.turn_dropout_off(self._note_dropout)
         torch.compiler.set_stance("force_eager")
+        keep_backward_on_this_thread()
         on_module_call(self._call)
         on_batch(self._batch)
         intercept(DataLoader, "__len__", lambda length, loader: journal.data.length(loader.dataset, length(loader)))
@@ -86,6 +88,9 @@ class Recorder:
             nn.modules.module.register_module_parameter_registration_hook(self._new_parameter)
         if journal.jitter:
             keep_mode(journal.jitter, True)
+
+    def is_our_own_work(self) -> bool:
+        return self._journal.is_guarded
 
     def interrupt_after_a_save(self, keep_files: KeepFiles) -> None:
         Interruption(self._journal, keep_files).install()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
+from typing import NamedTuple
 
 from refshard.training.following import Following
 
@@ -17,6 +18,12 @@ class Fact(Enum):
     USED_STAND_IN = auto()
     WIDENED = auto()
     """The script asked for a narrow float, and got float32."""
+
+
+class Lacking(NamedTuple):
+    """A rank's word that this torch lacks a name in the stand-in's tables."""
+
+    name: str
 
 
 class Leg(Enum):
@@ -52,5 +59,6 @@ class Recording:
     only: frozenset[str] | None = None
     """The tensors whose values are wanted, if not all are."""
     leg: Leg | None = None
+    watches_order: bool = False
     may_be_killed: bool = False
     """Whether to write a step as soon as it looks whole, and not only once the next begins."""

@@ -22,13 +22,13 @@ AREA_NAMES = (
     "ops",
     "gradients",
 )
-_GPU_AREA_NAMES = ("offload",)
+_GPU_AREA_NAMES = ("offload", "stand-in")
 OP_DB = "op-db"
 _ALL_NAMES = (*AREA_NAMES, OP_DB, *_GPU_AREA_NAMES)
 
 
 def default_areas(device: str) -> list[str]:
-    """Every area. Offloading needs a GPU, and `op-db` a release whose sweep the ledger has caught up with."""
+    """Every area. `offload` and `stand-in` are about GPUs, and `op-db` needs a release that has been swept."""
     is_swept = bool(published_verdicts(nearest_release(version("torch")).name))
     return [*AREA_NAMES, *([OP_DB] if is_swept else []), *(_GPU_AREA_NAMES if device == "cuda" else [])]
 

@@ -48,6 +48,7 @@ class Ending(NamedTuple):
     traceback: str = ""
     replaced: tuple[str, ...] = ()
     """The libraries' kernels that the stand-in has replaced."""
+    lacking: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:

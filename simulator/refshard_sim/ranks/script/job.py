@@ -8,6 +8,7 @@ from typing import Literal
 from refshard.errors import InputError, UnavailableError
 from refshard.text import counted, quoted, suggestion
 from refshard_sim.ranks.processes import check_world_size
+from refshard_sim.ranks.sharing import sharing_variables
 from refshard_sim.views import View
 
 Device = Literal["stand-in", "cpu", "cuda"]
@@ -28,7 +29,7 @@ class Job:
     module: bool = False
     """Whether `script` is a module's name, as for `python -m`."""
     device: str | None = None
-    """None stands in for CUDA, "cpu" does not, and "cuda" takes real GPUs if each rank can have one."""
+    """None stands in for CUDA, "cpu" does not, and "cuda" takes real GPUs if NCCL can join the ranks on them."""
     wrapper: str | None = None
     """`module:function`. Each rank runs the script inside the context manager `function(link, options)`."""
     options: object = None
@@ -48,6 +49,8 @@ class Job:
     """For another launcher than torchrun: the variables that give a rank its place, each with torchrun's name."""
     spawns: bool = False
     """Whether the ranks are the children of the script's `torch.multiprocessing.spawn`."""
+    shares_gpus: bool = False
+    """Whether all of its hosts have the same real GPUs."""
 
     def __post_init__(self) -> None:
         check_world_size(self.nproc)
@@ -91,7 +94,9 @@ class Job:
         }
         if self.place_variables is not None:
             variables = {name: variables[meaning] for name, meaning in self.place_variables.items()}
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[node * per_node :][:per_node]) if device == "cuda" else ""
+        first = 0 if self.shares_gpus else node * per_node
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first:][:per_node]) if device == "cuda" else ""
+        variables |= sharing_variables(rank) if self.shares_gpus else {}
         return {**self.env} | {name: str(value) for name, value in variables.items()}
 
 

@@ -119,7 +119,9 @@ class _Rank:
                 ending = ending if ending.kind == "fault" else ending_by_fault(fault, Site())
         elif ending.kind != "fault":  # Only a fault while the wrapper exits may overrule the first ending.
             return
-        Path(self._setup.ending_file).write_bytes(pickle.dumps(ending._replace(replaced=tuple(standin.replaced()))))
+        lacking = tuple(standin.lacking()) if standin.is_used() else ()
+        ending = ending._replace(replaced=tuple(standin.replaced()), lacking=lacking)
+        Path(self._setup.ending_file).write_bytes(pickle.dumps(ending))
         self._link.close()
 
     def answer_requests(self, side: Connection, main_thread: int) -> None:

@@ -30,6 +30,7 @@ from refshard_sim.ranks.processes import (
 )
 from refshard_sim.ranks.script.echo import Echo
 from refshard_sim.ranks.script.ending import Ending
+from refshard_sim.ranks.script.gpus import placed_on_gpus
 from refshard_sim.ranks.script.job import Device, Job, SpawnsError
 from refshard_sim.ranks.script.link import receive
 from refshard_sim.ranks.script.protocol import RELEASE, STACK, RankSetup, SnapshotRequest
@@ -85,8 +86,8 @@ class RunningJob:
         modules = [_RANK_MAIN, *self.job.preload]
         with ThreadPoolExecutor(_MOST_HASH_SEEDS) as threads:
             list(threads.map(lambda server: server.preload(modules), set(servers)))
-        if self.job.device == "cuda" and servers[0].count_gpus() >= self.job.nproc:
-            self.device = "cuda"
+        if self.job.device == "cuda" and (on_gpus := placed_on_gpus(self.job)):
+            self.device, self.job = "cuda", on_gpus
         with self._cleanup:
             self._catch_signals()
             self._cleanup.callback(self._discard)
@@ -212,6 +213,11 @@ class RunningJob:
             raise SpawnsError(f"{place}{ending.message}", self.job)
         if ending.kind in ("unavailable", "spawns"):
             raise UnavailableError(f"{place}{ending.message}")
+        if self.job.shares_gpus and "invalid device ordinal" in ending.message:
+            raise UnavailableError(
+                f"{place}the script asks for a GPU that this host lacks. Ranks that share a GPU are each told that "
+                "they have a host to themselves, so choose the GPU by LOCAL_RANK. Or leave out --device cuda."
+            )
         if ending.kind == "fault":
             raise CheckerError(f"on rank {rank}{f', at {ending.site}' if place else ''}", ending.traceback)
         return ending

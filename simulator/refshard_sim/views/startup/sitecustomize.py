@@ -21,5 +21,5 @@ def _load(name: str, folders: "list[str]") -> object:
 if __name__ == "sitecustomize":
     _here = os.path.dirname(__file__)
     vars(_load("outgoing", [os.path.dirname(_here)]))["refuse_uploads"]()
-    # The installation's own, which this file hides.
-    _load("sitecustomize", [folder for folder in sys.path if folder != _here])
+    # The next one on the path, which this file hides.
+    _load("sitecustomize", sys.path[sys.path.index(_here) + 1 :])

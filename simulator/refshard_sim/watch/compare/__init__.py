@@ -8,9 +8,11 @@ from typing import TextIO
 from refshard.errors import InputError
 from refshard.training.comparison import Comparison
 from refshard.training.matching.hints import HintsLike, read_hints
+from refshard_sim import standin
 from refshard_sim.ranks.launchers import job_from_line, on_ranks
 from refshard_sim.ranks.processes import check_world_size
 from refshard_sim.ranks.script import SpawnsError
+from refshard_sim.ranks.script.gpus import placed_on_gpus
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.views import Workspace
 from refshard_sim.watch.compare.arguments import edited
@@ -101,7 +103,7 @@ def compare_script(
 def _following_spawns(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
     """Start again once a script is seen to start its own ranks. Some do so only where they find several GPUs."""
     try:
-        comparison = compare_jobs(launcher, request, output)
+        comparison = _on_one_kind_of_device(launcher, request, output)
     except SpawnsError as error:
         seen = error.job
         candidate, reference = (
@@ -112,3 +114,17 @@ def _following_spawns(launcher: Launcher, request: Request, output: TextIO | Non
     if request.candidate.spawns:
         return replace(comparison, notes=[*comparison.notes, SpawnsError.NOTE])
     return comparison
+
+
+def _on_one_kind_of_device(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
+    """Real GPUs take every run or none, since their kernels and the host's round differently."""
+    if request.candidate.device != "cuda":
+        return compare_jobs(launcher, request, output)
+    candidate, reference = request.candidate, request.reference
+    resumed = on_ranks(candidate, (request.resume and request.resume.nproc) or candidate.nproc)
+    note = standin.ON_REAL_GPUS
+    if not all(map(placed_on_gpus, (candidate, reference, resumed))):
+        request = replace(request, candidate=replace(candidate, device=None), reference=replace(reference, device=None))
+        note = "This host's GPUs cannot take all the ranks, so no run used one."
+    comparison = compare_jobs(launcher, request, output)
+    return replace(comparison, notes=[*comparison.notes, note])

@@ -9,13 +9,17 @@ from typing import TextIO
 
 from refshard.errors import StoppedError, UnavailableError
 from refshard.text import counted
+from refshard.training.comparison import Finding, Parting
 from refshard.training.following import Following
 from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record, has_every_rank, whole_steps
-from refshard.training.records.schema import Place, rank_folder
+from refshard.training.records.schema import START, Place, rank_folder
 from refshard.training.runs import Failure
+from refshard.training.wording import format_place
 from refshard_sim import standin
-from refshard_sim.capture.training.settings import Fact, Jitter, Leg, Recording
+from refshard_sim.capture.races.records import Exchange, Hazard
+from refshard_sim.capture.training.settings import Fact, Jitter, Lacking, Leg, Recording
+from refshard_sim.oracle.order import Order
 from refshard_sim.ranks.script import Job, JobResult, run_job
 from refshard_sim.views import Snapshot, View, Workspace
 from refshard_sim.watch.compare.progress import Progress
@@ -37,6 +41,7 @@ class RunSpec:
     only: frozenset[str] | None = None
     leg: Leg | None = None
     start_from: Snapshot | None = None
+    watches_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,15 @@ class Run:
     view: View
     record: Record | None
     failure: Failure | None
-    facts: frozenset[Fact | str]
+    facts: frozenset[Fact | Lacking | str]
     """With the names of the kernels that were replaced."""
+    hazards: tuple[Finding, ...] = ()
+    """Its races and deadlocks, earliest first."""
 
     def notes_on_stand_ins(self) -> list[str]:
         replaced = standin.describe_replaced(sorted(fact for fact in self.facts if isinstance(fact, str)))
-        return [note for note in (replaced, standin.NOTICE) if note and Fact.USED_STAND_IN in self.facts]
+        lacking = standin.describe_lacking(fact.name for fact in self.facts if isinstance(fact, Lacking))
+        return [note for note in (replaced, lacking, standin.NOTICE) if note and Fact.USED_STAND_IN in self.facts]
 
 
 class _AllRecordedError(Exception):
@@ -123,16 +131,20 @@ class Launcher:
             is_wide=self.is_wide,
             only=spec.only,
             leg=spec.leg,
+            watches_order=spec.watches_order,
         )
         preload = (WRAPPERS, *spec.job.preload)
         job = replace(
             spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=(recording, view), preload=preload
         )
-        facts: set[Fact | str] = set()
-        unfinished = set(range(job.nproc))
+        facts: set[Fact | Lacking | str] = set()
+        unfinished, order = set(range(job.nproc)), Order()
         printed, failure = io.StringIO(), None
 
-        def note(rank: int, fact: Fact | str) -> None:
+        def note(rank: int, fact: Fact | Lacking | str | Hazard | Exchange) -> None:
+            if isinstance(fact, Hazard | Exchange):
+                order.add(rank, fact)
+                return
             facts.add(fact)
             if fact is Fact.COMPLETE:
                 unfinished.discard(rank)
@@ -151,8 +163,18 @@ class Launcher:
         if record and not failure and not any(part.calls or part.updates for part in record.step(1)):
             text = _with_last_lines("It ran no module and no optimizer.", printed.getvalue())
             record, failure = None, Failure("nothing", tuple(range(job.nproc)), text, None)
-        self.runs.append(run := Run(view, record, failure, frozenset(facts)))
+        self.runs.append(run := Run(view, record, failure, frozenset(facts), _hazards_of(order)))
         return run
+
+
+def _hazards_of(order: Order) -> tuple[Finding, ...]:
+    findings = []
+    for found in sorted(order.findings.values(), key=lambda found: found.order):
+        place = Place(found.file, found.line) if found.file and found.line else None
+        headline = f"{found.kind} on {format_ranks(found.ranks)}{format_place(place)}"
+        parting = Parting("script", None, place, tuple(found.detail.splitlines()))
+        findings.append(Finding(found.kind, None, START, found.ranks, headline, found.kind, found.message, parting))
+    return tuple(findings)
 
 
 def _describe_progress(view: View, spec: RunSpec) -> str:

@@ -37,7 +37,12 @@ class Result(NamedTuple):
 def compare_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
     reference, first_step = _first_step(launcher, request)
     steps, notes = (request.steps, []) if request.steps else default_steps(first_step)
-    run = launcher.launch(RunSpec("candidate", request.candidate, steps), output)
+    run = launcher.launch(RunSpec("candidate", request.candidate, steps, watches_order=request.watches_order), output)
+    if run.hazards:  # Its numbers are then a matter of timing.
+        found = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch)
+        return Result(
+            replace(found, findings=list(run.hazards), notes=run.notes_on_stand_ins()), None, steps, request.hints
+        )
     if run.record is None or not run.record.steps:
         assert run.failure is not None
         if run.failure.kind == "nothing":

@@ -1,6 +1,7 @@
 """A rank of `refshard compare`: the script, with a recorder around it."""
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from refshard_sim import standin
 from refshard_sim.capture.ops import capture_ops
+from refshard_sim.capture.races.watching import watch_order
 from refshard_sim.capture.training import randomness, widening
 from refshard_sim.capture.training.recorder import Recorder
-from refshard_sim.capture.training.settings import Fact, Leg, Recording
+from refshard_sim.capture.training.settings import Fact, Lacking, Leg, Recording
 from refshard_sim.ranks.script import Link
 from refshard_sim.views import View
 
@@ -38,7 +40,8 @@ class _Launcher:
         if has_met_choices:
             self._link.send(Fact.MET_CHOICES)
         if standin.is_used():
-            self._link.send(Fact.USED_STAND_IN)
+            for fact in (Fact.USED_STAND_IN, *map(Lacking, standin.lacking())):
+                self._link.send(fact)
         for name in standin.replaced():
             self._link.send(name)
         self._link.send(Fact.COMPLETE)
@@ -54,14 +57,22 @@ class _Launcher:
         self._link.fail(error)
 
 
+class _OrderListener:
+    def __init__(self, link: Link, recorder: Recorder) -> None:
+        self.next_serial, self.post, self.fault = itertools.count(1).__next__, link.send, link.fail
+        self.is_our_own_work = recorder.is_our_own_work
+
+
 @contextlib.contextmanager
 def record_rank(link: Link, options: tuple[Recording, View]) -> Iterator[None]:
-    """Its messages are `Fact`s, and the names of the kernels that were replaced."""
+    """Its messages are `Fact`s, what it sees of the order of its work, and the names of replaced kernels."""
     recording, view = options
     if recording.is_wide:
         widening.widen()
     launcher = _Launcher(link, view)
     recorder = Recorder(recording, launcher)
+    if recording.watches_order:
+        watch_order(_OrderListener(link, recorder))
     recorder.install()
     if recording.leg is Leg.UNINTERRUPTED:
         recorder.interrupt_after_a_save(launcher.keep_files)

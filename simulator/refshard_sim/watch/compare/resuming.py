@@ -37,7 +37,10 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     is_resharded = again.nproc != job.nproc
     steps = request.steps or (_STEPS_ON_OTHER_RANKS if is_resharded else DEFAULT_STEPS)
     spec = RunSpec("uninterrupted", job, steps, keeps_dropout=not is_resharded, leg=Leg.UNINTERRUPTED)
-    first = launcher.launch(spec, output)
+    first = launcher.launch(replace(spec, watches_order=request.watches_order), output)
+    if first.hazards:
+        found = Comparison(job.nproc, job.nproc, first.record.headers[0].torch if first.record else "")
+        return Result(replace(found, findings=list(first.hazards)), None, steps, request.hints)
     if first.record is None or first.failure:
         assert first.failure is not None
         raise ReferenceFailsError(

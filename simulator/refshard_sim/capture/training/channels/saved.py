@@ -18,6 +18,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from refshard.errors import UnavailableError
 from refshard.text import format_bytes
 from refshard.training.records.saves import RENAMES, SAVES, Rename, Save, SavedTensor
 from refshard.training.records.schema import START, Place, rank_folder
@@ -108,7 +109,12 @@ class Saves:
     def wait(self) -> None:
         """For saves in other threads, and then briefly for what those do next, such as a rename."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (self._writing or not all(future.done() for future in self._futures)) and time.monotonic() < deadline:
+        while self._writing or not all(future.done() for future in self._futures):
+            if time.monotonic() > deadline:
+                raise UnavailableError(
+                    f"a save in another thread is not done after {_PATIENCE_SECONDS} s, so there is nothing whole to "
+                    "resume from. Make the model smaller, or the save synchronous."
+                )
             self._journal.host.note_progress()
             time.sleep(0.01)
         while self._writers:

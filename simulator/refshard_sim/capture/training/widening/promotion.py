@@ -9,7 +9,7 @@ import torch
 from refshard_sim.bridge.nominal_dtypes import NARROW, label, nominal_of, storage_of, without_modes
 from refshard_sim.capture.training.widening.calls import TorchCall
 from refshard_sim.capture.training.widening.defaults import DEFAULT, autocast_dtype
-from refshard_sim.standin.autocast import FLOAT32_OPS
+from refshard_sim.standin.autocast import cuda_policies
 
 _PRODUCTS = {
     "linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm", "einsum",
@@ -17,8 +17,13 @@ _PRODUCTS = {
     "gru_cell", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)),
 }  # fmt: skip
 _LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
-_FLOAT32_ON_CUDA = {"softmin", "normalize", "rpow", *(op.partition(".")[0] for op in FLOAT32_OPS)}
 _AS_THE_FIRST = ("_norm", "_as", "masked_fill")
+
+
+@functools.cache
+def _float32_on_cuda() -> set[str]:
+    ops = (op.partition(".")[0] for op, policy in cuda_policies().items() if policy == "float32")
+    return {"softmin", "normalize", "rpow", "interpolate", *ops}
 
 
 def with_labels(call: TorchCall) -> Any:
@@ -48,7 +53,7 @@ def result_dtype(name: str, inputs: Sequence[torch.Tensor]) -> torch.dtype:
     if on_cuda or torch.is_autocast_enabled("cpu"):
         if name in _PRODUCTS:
             return autocast_dtype("cuda" if on_cuda else "cpu")
-        if name.endswith(_LOSSES) or (on_cuda and name in _FLOAT32_ON_CUDA):
+        if name.endswith(_LOSSES) or (on_cuda and name in _float32_on_cuda()):
             return torch.float32
     if len(floats) == 1 or name.endswith(_AS_THE_FIRST):
         return nominal_of(floats[0])

@@ -1,0 +1,135 @@
+"""What the lanes have done to each piece of memory, and whether a new use is ordered after that.
+
+The host's own uses are checked and not kept, since whatever it launches later comes after them.
+"""
+
+import itertools
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from refshard_sim.capture.races.trails import Trail, trail_here
+from refshard_sim.standin.lanes import HOST_LANE, Lane, Mark
+
+MOST_REGIONS = 4096
+"""That are kept for one lane and one storage. The oldest go first."""
+
+Region: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], int, bool]
+"""A tensor's offset, shape, strides and size of element, and whether an index picks only some of its elements."""
+
+
+class Use(NamedTuple):
+    """One op's or one collective's turn on a lane."""
+
+    name: str
+    lane: Lane
+    tick: int
+    trail: Trail
+    forward: Trail = ()
+    """In a backward pass: that of the op whose gradient is being computed."""
+    issued_on: Lane | None = None
+    """For an asynchronous collective: the stream that it has waited for."""
+
+
+class Freed(NamedTuple):
+    """Memory that went back to its stream's pool before another stream was sure to be done with it."""
+
+    use: Use
+    is_write: bool
+    region: Region
+    home: Lane
+    made: Trail
+    freed: Trail
+
+
+_freed: defaultdict[Lane, dict[Lane, Freed]] = defaultdict(dict)
+"""By the stream that it was made on and the one that used it. The latest use stands for the earlier ones."""
+
+
+class Memory:
+    """Kept on a storage, and so released with it."""
+
+    __slots__ = ("collective", "home", "location", "made", "recorded", "tenants", "uses")
+
+    def __init__(self, location: int | None = None) -> None:
+        self.location = location
+        """Where the op that made it ran. The stand-in's own word comes first."""
+        self.uses: dict[tuple[Lane, bool], dict[Region, Use]] = {}
+        self.home: Lane | None = None
+        """The stream that it was made on, if that was seen."""
+        self.made: Trail = ()
+        self.recorded: tuple[Lane, ...] = ()
+        self.tenants: tuple[Freed, ...] = ()
+        """What may have had this memory before, and may still be in use."""
+        self.collective: tuple[Lane, Mark] | None = None
+        """The latest asynchronous one that writes to it."""
+
+    def allocate(self, home: Lane, made: Trail) -> None:
+        self.home, self.made = home, made
+        if waiting := _freed.get(home):
+            self.tenants = tuple(one for one in list(waiting.values()) if not home.follows(one.use.lane, one.use.tick))
+            _freed[home] = {one.use.lane: one for one in self.tenants}
+
+    def release(self) -> None:
+        """The allocator hands it out again at once on its own stream, after only the recorded streams' work."""
+        home = self.home
+        for (lane, is_write), uses in self.uses.items():
+            if home and lane is not home and lane.kind == "stream":
+                region, use = next(reversed(uses.items()))
+                earlier = _freed[home].get(lane)
+                is_safe = any(safe.follows(lane, use.tick) for safe in (home, *self.recorded))
+                if not is_safe and (earlier is None or earlier.use.tick < use.tick):
+                    _freed[home][lane] = Freed(use, is_write, region, home, self.made, trail_here())
+        self.uses, self.home, self.recorded, self.tenants = {}, None, (), ()
+
+    __del__ = release
+
+    def unfinished_tenant(self, lane: Lane) -> Freed | None:
+        """Ask this at the first write."""
+        tenants, self.tenants = self.tenants, ()
+        return next((one for one in tenants if not lane.follows(one.use.lane, one.use.tick)), None)
+
+    def conflict(self, lane: Lane, is_write: bool, region: Region) -> tuple[Use, bool] | None:
+        """An earlier use of the same bytes that may still be running, and whether that one writes."""
+        for (other, has_written), uses in self.uses.items():
+            if other is lane or not (is_write or has_written):
+                continue
+            for earlier, use in reversed(uses.items()):
+                if lane.follows(other, use.tick):
+                    break
+                if overlap(earlier, region):
+                    return use, has_written
+        return None
+
+    def note(self, use: Use, is_write: bool, region: Region) -> None:
+        if use.lane is not HOST_LANE:
+            uses = self.uses.setdefault((use.lane, is_write), {})
+            uses.pop(region, None)  # So that they stay in order of time.
+            uses[region] = use
+            if len(uses) > MOST_REGIONS:
+                del uses[next(iter(uses))]
+
+
+def overlap(first: Region, second: Region) -> bool:
+    """Which elements an index picks is not looked at, so they count only against a use of all that it could pick."""
+    for picked, other in itertools.permutations((first, second)):
+        if picked[4]:
+            (start, stop), (other_start, other_stop) = _span(picked), _span(other)
+            is_covered = other_start <= start and stop <= other_stop and _as_array(other).nbytes >= stop - start
+            return is_covered and not other[4]
+    (start, stop), (other_start, other_stop) = _span(first), _span(second)
+    return start < other_stop and other_start < stop and bool(np.shares_memory(_as_array(first), _as_array(second)))
+
+
+def _span(region: Region) -> tuple[int, int]:
+    offset, shape, strides, itemsize, _ = region
+    return offset * itemsize, (offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides))) * itemsize
+
+
+def _as_array(region: Region) -> Any:
+    """At an address that is never read: numpy works out from the strides alone whether two arrays share a byte."""
+    offset, shape, strides, itemsize, _ = region
+    layout = {"shape": tuple(shape), "strides": tuple(step * itemsize for step in strides), "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (4096 + offset * itemsize, True)}))

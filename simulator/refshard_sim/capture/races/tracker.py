@@ -1,0 +1,148 @@
+"""Holding each use of a tensor to the earlier ones, and reporting those that nothing orders."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from refshard_sim.capture.races import wording
+from refshard_sim.capture.races.memory import Memory, Region, Use
+from refshard_sim.capture.races.records import Exchange, Hazard
+from refshard_sim.capture.races.trails import Trail, frames_of, site_of, trail_here
+from refshard_sim.ranks.sites import Site, stack_from
+from refshard_sim.standin.gpus import GPUS
+from refshard_sim.standin.lanes import HOST_LANE, Lane
+from refshard_sim.standin.locations import HOST, storage_of
+from refshard_sim.standin.streams import current_lane
+from refshard_sim.standin.tensors import is_pinned
+
+MOST_HAZARDS = 64
+"""That one rank reports, each for another pair of lines."""
+_REMEMBERED_NODES = 2**14
+_DISPATCH_IS_OFF = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
+
+
+class Listener(Protocol):
+    def next_serial(self) -> int: ...
+    def post(self, record: Hazard | Exchange, /) -> None: ...
+    def is_our_own_work(self) -> bool: ...
+    def fault(self, error: Exception, /) -> None: ...
+
+
+class Tracker:
+    """Follows the thread that made it. Its methods that take tensors are for use inside `own_work`."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.is_on = True
+        self.is_muted = False
+        """Inside an op or a collective, whose workings are torch's business, or inside a future's callback."""
+        self.unfinished: dict[Lane, tuple[int, str]] = {}
+        """The tick and the group of each collective over Gloo that no one has waited for, oldest first."""
+        self._thread = threading.get_ident()
+        self.reported: set[object] = set()
+        self._forward_trails: list[tuple[int, Trail]] = [(-1, ())] * _REMEMBERED_NODES
+        os.register_at_fork(after_in_child=self.stop)
+
+    def stop(self) -> None:
+        self.is_on = False
+
+    @property
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
+    def is_watching(self) -> bool:
+        is_script = self.is_own_thread and not (self.is_muted or self.listener.is_our_own_work())
+        return self.is_on and is_script and not _DISPATCH_IS_OFF()
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                yield
+        except Exception as error:
+            self.listener.fault(error)
+            raise
+
+    def use_of(self, name: str, lane: Lane, issued_on: Lane | None = None) -> Use:
+        trail, node = trail_here(), torch._C._current_autograd_node()
+        number = torch._C._autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
+        known, forward = self._forward_trails[number % _REMEMBERED_NODES]
+        if node is None and known != number:
+            self._forward_trails[number % _REMEMBERED_NODES] = number, trail
+        forward = forward if node is not None and known == number else ()
+        return Use(name, lane, lane.clock[lane], trail, forward, issued_on)
+
+    def touch(self, tensor: Any, memory: Memory, use: Use, is_write: bool, is_indexed: bool = False) -> None:
+        if not tensor.numel():
+            return
+        region: Region = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize, is_indexed
+        if is_write and memory.tenants and (freed := memory.unfinished_tenant(use.lane)):
+            self._report_race(use, freed.use, lambda: wording.describe_reuse(use, freed), freed.made)
+        if found := memory.conflict(use.lane, is_write, region):
+            self._report_race(use, found[0], lambda: wording.describe_race(tensor, memory, use, is_write, *found))
+        memory.note(use, is_write, region)
+
+    def read_on_host(self, name: str, tensor: Any) -> None:
+        """As `tolist` does. A GPU's tensor is first copied on the current stream, which the host waits for."""
+        if found := plain_memory(tensor):
+            local, memory, location = found
+            lane = lane_at(location)
+            self.touch(local, memory, self.use_of(name, lane), is_write=False)
+            HOST_LANE.wait(lane.mark())
+
+    def report(self, kind: str, use: Use, message: str, other: Site | None = None, detail: str = "") -> None:
+        site = Site(stack_from(sys._getframe()))
+        self.listener.post(Hazard(self.listener.next_serial(), kind, use.name, message, site, other or Site(), detail))
+
+    def is_news(self, key: object) -> bool:
+        is_new = key not in self.reported and len(self.reported) < MOST_HAZARDS
+        if is_new:
+            self.reported.add(key)
+        return is_new
+
+    def _report_race(self, later: Use, earlier: Use, describe: Callable[[], str], made: Trail | None = None) -> None:
+        """Freed memory may go to any later op, so one of those stands for all."""
+        if self.is_news((frames_of(made or later.trail), frames_of(earlier.trail), made is None)):
+            self.report("race", later, describe(), site_of(earlier.trail), wording.list_stacks(later, earlier))
+
+
+def lane_at(location: int) -> Lane:
+    return HOST_LANE if location == HOST else current_lane(location)
+
+
+def memory_of(storage: Any) -> Memory:
+    memory: Memory | None = storage.__dict__.get("_refshard_memory")
+    if memory is None:
+        memory = storage._refshard_memory = Memory()
+    return memory
+
+
+def location_of_memory(storage: Any, memory: Memory) -> int:
+    location: int | None = storage.__dict__.get("_refshard_location", memory.location)
+    if location is not None:
+        return location
+    return HOST if GPUS.usual is None or storage.is_shared() or is_pinned(storage) else GPUS.usual
+
+
+def plain_memory(tensor: Any) -> tuple[Any, Memory, int] | None:
+    """The tensor that holds its values, that one's memory and where it is. None if it has none, as a meta tensor."""
+    if (storage := storage_of(tensor)) is None:
+        return None
+    while type(tensor) is not torch.Tensor and isinstance(inner := _inner_of(tensor), torch.Tensor):
+        tensor = inner
+    if tensor.is_nested:
+        return None
+    memory = memory_of(storage)
+    return tensor, memory, location_of_memory(storage, memory)
+
+
+def _inner_of(tensor: Any) -> Any:
+    """Of a DTensor, or of an AsyncCollectiveTensor."""
+    return getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))
