@@ -6,10 +6,11 @@ OUTSIDE ?= ../refshard-outside
 REAL_BUGS ?= ../refshard-real-bugs
 LAUNCH ?= python
 ROUNDS ?= 1
+REPORT ?= build/gpu
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test test-long lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs fuzz setup
+.PHONY: run test test-long lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs races gpu fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
@@ -67,6 +68,13 @@ outside: $(READY)
 # Resumes where it stopped.
 real-bugs: $(READY)
 	$(BIN)/python -m tests.real_bugs $(REAL_BUGS)
+
+races: $(READY)
+	$(BIN)/python -m tests.races.fsdp_waits
+
+# It installs nothing, so that it works offline. Without a venv here, $(PYTHON) must have torch.
+gpu:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tests.gpu $(REPORT) $(PARTS) $(if $(WHEELS),--wheels $(WHEELS))
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris

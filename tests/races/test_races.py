@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from refshard_sim.watch import compare_script, run_script
+from tests.races.fsdp_waits import FOUND, IMPLIED, outcomes
 
 SCRIPTS = Path(__file__).parent / "scripts"
 CASES = sorted((Path(__file__).parents[1] / "data/races").glob("*.py"))
@@ -39,7 +40,7 @@ def test_each_planted_race_is_named_with_both_lines(planted):
 
     expected = {name: [("race", (0, 1), marked)] if marked else [] for name, (marked, _) in planted.items()}
     assert {name: list(map(told, found)) for name, (_, found) in planted.items()} == expected
-    assert sum(map(len, expected.values())) == 27
+    assert sum(map(len, expected.values())) == 28
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,11 @@ def test_torchs_trainers_overlap_without_a_race(programs):
 def test_ddps_private_mixed_precision_really_casts_the_weights_without_waiting_for_the_optimizer():
     found = findings_of(SCRIPTS / "overlapping.py", "racing_ddp_mixed_precision", keep_going=True)
     assert any(re.search(r"reads module.0.weight, .* while aten._foreach_add_", finding.message) for finding in found)
+
+
+def test_a_wait_that_is_taken_out_of_fsdp2_is_found_or_changes_nothing():
+    waits = ["collectives.foreach_reduce 1", "state._root_pre_forward 4"]
+    assert [outcome for _, outcome, _ in outcomes(waits, ["fsdp2_plain"])] == [FOUND, IMPLIED]
 
 
 MESSAGES = """

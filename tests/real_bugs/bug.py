@@ -129,6 +129,11 @@ def second_launch_parts(label: str) -> Symptom:
     return lambda faulty, fixed: parts(faulty) and not (fixed and parts(fixed))
 
 
+def is_a_race(label: str) -> Symptom:
+    """A race has no symptom on the stand-in, which runs each op at once. Both releases must give the same numbers."""
+    return lambda faulty, fixed: bool(np.any(fixed[label])) and are_close(faulty[label], fixed[label], 1e-2)
+
+
 def differs(label: str, tolerance: float = 1e-3) -> Symptom:
     """For a report that says no more than that these numbers are wrong."""
     return lambda faulty, fixed: (

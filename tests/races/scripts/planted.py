@@ -222,6 +222,13 @@ def race_loss_read_before_its_copy_to_the_host():
     on_host.item()  # later
 
 
+def race_numpy_reads_before_the_copy_to_the_host():
+    on_host = ones(4).to("cpu", non_blocking=True)  # earlier
+    counts = on_host.numpy()  # later
+    fix(DEFAULT.synchronize)
+    counts.sum()
+
+
 def race_saved_before_its_copy_to_the_host():
     staging = torch.empty(4, pin_memory=True)
     with torch.cuda.stream(SIDE):
@@ -349,6 +356,14 @@ def right_autograd_orders_its_own_streams():
     weight.grad.mul_(2)
     with torch.cuda.stream(SIDE):
         ones(4)
+
+
+def right_ddp_made_on_a_side_stream_before_a_barrier():
+    model = nn.Linear(4, 4).cuda()
+    with torch.cuda.stream(SIDE):
+        model = nn.parallel.DistributedDataParallel(model)
+    dist.barrier()
+    model(torch.ones(4, device="cuda")).sum().backward()
 
 
 for name, function in list(globals().items()):

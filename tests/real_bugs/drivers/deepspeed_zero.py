@@ -41,6 +41,7 @@ parser.add_argument("--torch-adam", action="store_true", help="in place of the f
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--fp32-gradients", action="store_true")
 parser.add_argument("--offload", action="store_true")
+parser.add_argument("--overlap", type=int, help="reduce on another stream, in buckets of this many elements")
 parser.add_argument("--own-boundary", action="store_true", help="tell the engine which microbatch is the last")
 parser.add_argument("--encode-twice", action="store_true", help="add a loss on the encoding of the targets")
 args = parser.parse_args()
@@ -62,6 +63,8 @@ if args.torch_adam:
     config["optimizer"]["params"]["torch_adam"] = True
 if args.fp32_gradients:
     config["data_types"] = {"grad_accum_dtype": "fp32"}
+if args.overlap:
+    config["zero_optimization"] |= {"overlap_comm": True, "reduce_bucket_size": args.overlap}
 if args.offload:
     config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.real_bugs.bug import Bug, Shown, are_close, is_scaled, ranks_part
+from tests.real_bugs.bug import Bug, Shown, are_close, is_a_race, is_scaled, ranks_part
 
 GITHUB = "https://github.com/deepspeedai/DeepSpeed"
 DeepSpeedBug = partial(
@@ -115,6 +115,23 @@ BUGS = {
         causes=("scaled",),
         miss="The fixed release really differs from ZeRO-1 too: it takes a step on zeros as it starts, so Adam's count"
         " is one ahead.",
+    ),
+    "deepspeed-bucket-refilled": DeepSpeedBug(
+        f"{GITHUB}/pull/5606",
+        "With `overlap_comm`, a bucket is refilled while its all-reduce may still be running",
+        faulty="0.14.2",
+        fixed="0.14.3",
+        driver="deepspeed_early_zero.py",
+        args="--bf16 --overlap 800",
+        symptom=is_a_race("first update"),
+        causes=("race",),
+    ),
+    "deepspeed-gradient-freed": DeepSpeedBug(
+        f"{GITHUB}/pull/7965",
+        "With `overlap_comm`, a gradient larger than a bucket is freed while its reduction may still be writing it",
+        args="--bf16 --overlap 600",
+        symptom=is_a_race("first update"),
+        causes=("race",),
     ),
     "deepspeed-muon-microbatches": DeepSpeedBug(
         f"{GITHUB}/issues/8443",

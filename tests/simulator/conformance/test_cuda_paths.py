@@ -14,7 +14,7 @@ from refshard.cases.ops import OpCase
 from refshard.layout import Layout, Mesh
 from refshard.redistribute import Collective, Topology, plan_redistribute
 from refshard.redistribute.traffic import buffer_shapes
-from refshard_sim.conformance.areas import default_areas, layout, offload, ops
+from refshard_sim.conformance.areas import default_areas, get_area, layout, offload, ops
 from refshard_sim.conformance.runner import conform, installed_release
 from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import World, Worlds, open_worlds
@@ -22,8 +22,9 @@ from refshard_sim.ranks import Outcome, Pool, RankFailure
 from refshard_sim.ranks.processes import fork_server
 
 
-def with_gpus(count, new_pool=None):
+def with_gpus(count, new_pool=None, can_share=False):
     worlds = Worlds("cuda")
+    worlds._can_share_gpus = lambda: can_share
     worlds.gpu_count = count
     worlds._new_pool = new_pool
     return worlds
@@ -59,6 +60,11 @@ def test_nccl_runs_where_each_rank_has_a_gpu(gpus, expected):
     assert [worlds.world(size) for size in worlds.sizes()] == [World(*each, hosts=1) for each in expected]
 
 
+def test_where_ranks_can_share_a_gpu_nccl_joins_every_world():
+    worlds = with_gpus(1, can_share=True)
+    assert [worlds.world(size) for size in worlds.sizes()] == [World(size, "nccl", 1, 1) for size in (4, 6, 8)]
+
+
 def conform_on_one_gpu(cli, monkeypatch, gap, *options):
     pretend = with_gpus(1, lambda size: OnCpus(size, gap))
     monkeypatch.setattr(refshard_sim.conformance.worlds, "open_worlds", lambda *_: pretend)
@@ -88,8 +94,8 @@ def test_an_area_without_cuda_cases_runs_on_cpus_and_says_so(cli, monkeypatch):
     assert report["notes"][-1] == "These areas have no CUDA cases, and ran on CPUs: fsdp."
 
 
-def test_offloading_is_a_default_only_on_cuda():
-    assert default_areas("cuda") == [*default_areas("cpu"), "offload"]
+def test_the_areas_about_gpus_are_defaults_only_on_cuda():
+    assert default_areas("cuda") == [*default_areas("cpu"), "offload", "stand-in"]
 
 
 class Unshared(Worlds):
@@ -209,6 +215,24 @@ def test_the_cuda_cases_pass_on_the_stand_in_and_the_report_says_so(stand_in):
     assert (report.exit_status, report.device) == (0, "stand-in")
     assert report.cases_by_world == {World(4, "a stand-in for nccl", 0, 1): 12 * len(areas)}
     assert report.notes[0].startswith("CPUs and Gloo stood in for CUDA and NCCL.")
+
+
+def test_the_stand_in_does_what_we_claim_of_cuda_and_nccl(stand_in):
+    area = conform(["stand-in"], world_sizes=[2], worlds=stand_in).areas["stand-in"]
+    assert ([each.mismatches for each in area.divergences], area.agree) == ([], 26)
+
+
+def test_a_claim_that_does_not_hold_diverges_and_has_a_reproducer(stand_in, monkeypatch):
+    def with_a_lenient_cuda(size, name, arguments, timeout):
+        with Pool(size, "stand-in", "nccl") as pool:
+            pool.run(lambda: __import__("refshard_sim.standin.kernels").standin.kernels.ON_GPU.clear())
+            return pool.run(refshard_sim.conformance.worlds.call_by_name, name)
+
+    area, case = get_area("stand-in"), "cuda_multiplies_no_integer_matrices"
+    monkeypatch.setattr(stand_in, "run", with_a_lenient_cuda)
+    assert "nothing raised" in run_case(area, case, stand_in, installed_release()).unexcused[0].message
+    script = area.script(case, installed_release())
+    assert compile(script, "reproducer", "exec") and f"    {case}()" in script and "refshard" not in script
 
 
 def test_on_cuda_an_op_sends_an_all_to_all(stand_in):

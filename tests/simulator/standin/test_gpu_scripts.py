@@ -25,7 +25,7 @@ def script(tmp_path):
 def test_a_script_for_gpus_passes_its_own_checks_and_has_no_finding(name, nproc, tmp_path):
     report = run_script(SCRIPTS / name, [str(tmp_path)], nproc=nproc, output=io.StringIO())
     assert [finding.message + finding.detail for finding in report.findings] == []
-    assert report.finished and report.device == "stand-in"
+    assert report.finished and report.device == "stand-in" and report.lacking == []
 
 
 def test_the_stand_in_needs_no_watching():
@@ -69,6 +69,15 @@ def test_what_has_no_stand_in_is_no_finding(line, cause, script):
     with pytest.raises(UnavailableError, match=f"script.py:2: there is no stand-in for .*{cause}") as raised:
         run_job(Job(script(line)), output=io.StringIO())
     assert f"line 2, in <module>\n    {line}" in str(raised.value)
+
+
+def test_a_name_that_this_torch_lacks_is_reported(script):
+    body = """
+        from refshard_sim.standin import kernels, patching
+        kernels.TABLE["torch.cuda.no_such_call"] = patching.Wrap(print)
+        torch.ones(1).cuda()
+    """
+    assert run_script(script(body), nproc=1, output=io.StringIO()).to_json()["lacking"] == ["torch.cuda.no_such_call"]
 
 
 def test_an_error_after_a_fallback_is_the_scripts_own(script):

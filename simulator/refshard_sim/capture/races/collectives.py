@@ -19,6 +19,7 @@ from refshard_sim.bridge.private import private
 from refshard_sim.capture.races.memory import Memory
 from refshard_sim.capture.races.records import Exchange, Transfer
 from refshard_sim.capture.races.tracker import Tracker, lane_at, plain_memory
+from refshard_sim.capture.races.trails import frames_of, trail_here
 from refshard_sim.ranks.sites import Site, stack_from
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.lanes import HOST_LANE, Lane, Mark
@@ -106,7 +107,7 @@ class Collectives:
     ) -> Ticket:
         places = [place for place, _ in touched]
         stream = lane_at(max((location for _, _, location in places), default=HOST))
-        lane = self._communicator(group, peer) if _is_over_nccl(group, places) else self._gloo_lane(group)
+        lane = self.communicator(group, peer) if _is_over_nccl(group, places) else self._gloo_lane(group)
         if lane.kind == "nccl" and not is_async:
             stream.wait(lane.mark())
             use = self._tracker.use_of(kind, stream)
@@ -121,7 +122,7 @@ class Collectives:
             memory.collective = ticket if is_write else memory.collective
         return ticket
 
-    def _communicator(self, group: Any, peer: int | None = None) -> Lane:
+    def communicator(self, group: Any, peer: int | None = None) -> Lane:
         key = group.group_name, peer
         if key not in self._communicators:
             self._communicators[key] = Lane("nccl", "NCCL's stream")
@@ -144,7 +145,7 @@ class Collectives:
                 lane.wait(earlier.mark())
         if backends_of(group).get("cuda") == "nccl" and GPUS.is_started:
             lane.wait(lane_at(GPUS.current).mark())
-            lane.wait(self._communicator(group).mark())
+            lane.wait(self.communicator(group).mark())
         return lane, lane.mark()
 
     def wait(self, ticket: Ticket | None, blocks_host: bool = False) -> None:
@@ -171,7 +172,7 @@ class Collectives:
         transfers, self._batch = self._batch, None
         if transfers:
             self._post(group, transfers, is_paired=False)
-        lane = self._communicator(group)
+        lane = self.communicator(group)
         return lane, lane.mark()
 
     def _note_transfer(self, group: Any, kind: str, peer: int, tensor: Any, is_paired: bool) -> None:
@@ -189,13 +190,12 @@ class Collectives:
     def _check_order(self, kind: str, places: list[_Place]) -> None:
         """Torch checks the strides of other collectives' tensors."""
         tensor = next((tensor for tensor, _, _ in places if not is_in_order(tensor)), None)
-        use = self._tracker.use_of(kind, HOST_LANE)
-        if tensor is not None and self._tracker.is_news(use.trail):
+        if tensor is not None and self._tracker.is_news(frames_of(trail_here())):
             message = (
                 f"{kind} is given a tensor {format_shape(tuple(tensor.shape))} with the strides {tensor.stride()}. "
                 "NCCL takes its memory as it lies, and so sums the wrong elements. Call contiguous() on it first."
             )
-            self._tracker.report("not-contiguous", use, message)
+            self._tracker.report("not-contiguous", kind, message)
 
 
 def _tensors(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -82,7 +83,7 @@ class Tracker:
     def touch(self, tensor: Any, memory: Memory, use: Use, is_write: bool, is_indexed: bool = False) -> None:
         if not tensor.numel():
             return
-        region: Region = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize, is_indexed
+        region = _region_of(tensor, is_indexed)
         if is_write and memory.tenants and (freed := memory.unfinished_tenant(use.lane)):
             self._report_race(use, freed.use, lambda: wording.describe_reuse(use, freed), freed.made)
         if found := memory.conflict(use.lane, is_write, region):
@@ -97,9 +98,27 @@ class Tracker:
             self.touch(local, memory, self.use_of(name, lane), is_write=False)
             HOST_LANE.wait(lane.mark())
 
-    def report(self, kind: str, use: Use, message: str, other: Site | None = None, detail: str = "") -> None:
-        site = Site(stack_from(sys._getframe()))
-        self.listener.post(Hazard(self.listener.next_serial(), kind, use.name, message, site, other or Site(), detail))
+    def lend_to_numpy(self, tensor: Any, array: Any) -> None:
+        """Numpy's reads cannot be seen. But if the array goes before the host has waited, they all came too soon."""
+        if not (found := plain_memory(tensor)) or found[2] != HOST:
+            return self.read_on_host("numpy", tensor)
+        memory, use = found[1], self.use_of("numpy", HOST_LANE)
+        conflict = memory.conflict(HOST_LANE, False, _region_of(tensor)) if tensor.numel() else None
+
+        def judge(earlier: Use, has_written: bool) -> None:
+            if self.is_on and not HOST_LANE.follows(earlier.lane, earlier.tick):
+                with self.own_work():
+                    describe = functools.partial(
+                        wording.describe_race, tensor, memory, use, False, earlier, has_written
+                    )
+                    self._report_race(use, earlier, describe, site=site_of(use.trail))
+
+        if conflict:
+            weakref.finalize(array, judge, *conflict)
+        return None
+
+    def report(self, kind: str, name: str, message: str) -> None:
+        self.listener.post(Hazard(self.listener.next_serial(), kind, name, message, Site(stack_from(sys._getframe()))))
 
     def is_news(self, key: object) -> bool:
         is_new = key not in self.reported and len(self.reported) < MOST_HAZARDS
@@ -107,10 +126,18 @@ class Tracker:
             self.reported.add(key)
         return is_new
 
-    def _report_race(self, later: Use, earlier: Use, describe: Callable[[], str], made: Trail | None = None) -> None:
-        """Freed memory may go to any later op, so one of those stands for all."""
+    def _report_race(
+        self, later: Use, earlier: Use, describe: Callable[[], str], made: Trail | None = None, site: Site | None = None
+    ) -> None:
+        """Freed memory may go to any later op, so the place that it was `made` stands for them all."""
         if self.is_news((frames_of(made or later.trail), frames_of(earlier.trail), made is None)):
-            self.report("race", later, describe(), site_of(earlier.trail), wording.list_stacks(later, earlier))
+            sites = site or Site(stack_from(sys._getframe())), site_of(earlier.trail)
+            stacks = wording.list_stacks(later, earlier)
+            self.listener.post(Hazard(self.listener.next_serial(), "race", later.name, describe(), *sites, stacks))
+
+
+def _region_of(tensor: Any, is_indexed: bool = False) -> Region:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize, is_indexed
 
 
 def lane_at(location: int) -> Lane:

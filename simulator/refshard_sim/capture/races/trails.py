@@ -15,6 +15,7 @@ Trail: TypeAlias = tuple[tuple[CodeType, int], ...]
 """Code and offsets, from the innermost call in a library out to the first in the user's own files."""
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_PACKAGES = f"-packages{os.sep}"
 # Torch's code that chooses streams and waits by itself.
 _OVERLAPPING = ("distributed/fsdp", "distributed/pipelining", "distributed/algorithms", "nn/parallel")
 _PLUMBING, _MODULE, _OVERLAP, _LIBRARY, _OWN = range(5)
@@ -26,7 +27,9 @@ def _role_of(file: str) -> int:
         return _OVERLAP
     if file.removeprefix(_TORCH).startswith("nn/modules"):
         return _MODULE
-    return _PLUMBING if is_hidden(file) else _LIBRARY if is_installed(file) else _OWN
+    if is_hidden(file) or (is_installed(file) and _PACKAGES not in file):  # The latter is Python's own.
+        return _PLUMBING
+    return _LIBRARY if is_installed(file) else _OWN
 
 
 def trail_here() -> Trail:
@@ -70,4 +73,4 @@ def list_trail(trail: Trail) -> list[str]:
 
 
 def _short(file: str) -> str:
-    return short_path(file).rpartition(f"-packages{os.sep}")[2]
+    return short_path(file).rpartition(_PACKAGES)[2]

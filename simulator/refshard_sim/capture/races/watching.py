@@ -36,10 +36,14 @@ def watch_order(listener: Listener) -> Tracker:
 
 def _watch_memory(tracker: Tracker) -> None:
     def read(name: str, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(tensor, *args, **kwargs)
         if (GPUS.is_started or tracker.unfinished) and tracker.is_watching and type(tensor) in _PLAIN:
             with tracker.own_work():
-                tracker.read_on_host("pickling" if name == "__reduce_ex__" else name.strip("_"), tensor)
-        return original(tensor, *args, **kwargs)
+                if name == "numpy":
+                    tracker.lend_to_numpy(tensor, result)
+                else:
+                    tracker.read_on_host("pickling" if name == "__reduce_ex__" else name.strip("_"), tensor)
+        return result
 
     def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
         """FSDP frees a parameter's memory so, and takes new memory for it."""
@@ -84,6 +88,7 @@ class _Waits:
         intercept(dist.ProcessGroup, "_start_coalescing", self._begin_batch)
         intercept(dist.ProcessGroup, "_end_coalescing", self._end_batch)
         intercept(dist, "_register_comm_hook", self._register_hook)
+        intercept(dist, "_broadcast_coalesced", self._broadcast_coalesced)
         intercept(torch._C, "_collect_all", self._collect)
         for name, wrapper in {
             "wait": self._wait_for_future,
@@ -118,6 +123,15 @@ class _Waits:
             with self._tracker.own_work():
                 self._follow(work, self._collectives.end_batch(group))
         return work
+
+    def _broadcast_coalesced(self, original: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+        """DDP's broadcast of a model. Its copies out of the buffer are queued right behind it, and count as a part.
+
+        Lightning does this on a stream that nothing waits for, and relies on the barrier that follows.
+        """
+        original(group, *args, **kwargs)
+        if GPUS.is_started and self._tracker.is_watching:
+            self._collectives.communicator(group).wait(lane_at(GPUS.current).mark())
 
     def _follow(self, work: Any, ticket: Ticket) -> None:
         if work is None:
