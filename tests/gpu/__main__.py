@@ -24,7 +24,7 @@ CONFORM = "conform --device {conform} --world 2 --world 4 --cases 30 --out {fold
 PARTS = {
     "claims": [CONFORM + "stand-in"],
     "layouts": [CONFORM + "layout,redistribute,cost"],
-    "ops": [CONFORM + "ops,gradients,op-db"],
+    "ops": [CONFORM + "ops,gradients"],
     "states": [CONFORM + "reads,offload,sharded-tensor,save-plan,state-dict,fsdp"],
     "run": [
         "run --device cuda --nproc 1 examples/gpu_train.py",

@@ -84,10 +84,10 @@ class Trials:
         self.reached.add(name := self.waits.get((caller.f_code.co_filename, caller.f_lineno)))
         return None if name and name == self.left_out else original(*args)
 
-    def note_use(self, original, *args):
+    def note_use(self, original, *args, **options):
         from refshard_sim.standin.lanes import HOST_LANE
 
-        use = original(*args)
+        use = original(*args, **options)
         if use.lane is not HOST_LANE:
             self.uses.append((use.lane, use.tick, use.lane.clock, HOST_LANE.clock))
         return use

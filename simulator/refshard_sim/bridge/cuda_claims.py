@@ -4,7 +4,8 @@ import contextlib
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -189,7 +190,7 @@ def nccl_reduces_on_the_root_alone() -> None:
 
 def nccl_refuses_tensors_that_are_not_contiguous() -> None:
     transposed = ones(2, 2).t()
-    for call in (
+    calls: tuple[Callable[[], object], ...] = (
         lambda: dist.all_reduce(transposed),
         lambda: dist.broadcast(transposed, 0),
         lambda: dist.reduce(transposed, 0),
@@ -198,7 +199,8 @@ def nccl_refuses_tensors_that_are_not_contiguous() -> None:
         lambda: dist.reduce_scatter(transposed, [ones(2, 2), ones(2, 2)]),
         lambda: dist.all_to_all_single(ones(2, 2), transposed),
         lambda: dist.all_to_all([ones(2, 2), ones(2, 2)], [transposed, transposed]),
-    ):
+    )
+    for call in calls:
         with raises("must be contiguous"):
             call()
 
@@ -240,10 +242,22 @@ def nccl_gives_one_work_for_a_batch_and_ignores_tags() -> None:
 def nccl_runs_a_groups_collectives_in_order() -> None:
     value = ones(2)
     keep_busy()
+    for _ in range(8):
+        dist.all_reduce(value, async_op=True)
+    dist.all_reduce(ones(1), async_op=True).wait()
+    assert value.tolist() == [256, 256]
+
+
+def nccl_is_done_once_the_device_is() -> None:
+    value, received = ones(2), ones(2)
+    time.sleep(0.1 * dist.get_rank())
     dist.all_reduce(value, async_op=True)
-    dist.all_reduce(value, async_op=True)
-    dist.all_reduce(ones(1))
-    assert value.tolist() == [4, 4]
+    torch.cuda.synchronize()
+    assert value.tolist() == [2, 2]
+    time.sleep(0.1 * dist.get_rank())
+    dist.isend(value, 0) if dist.get_rank() else dist.irecv(received, 1)
+    torch.cuda.synchronize()
+    assert dist.get_rank() or received.tolist() == [2, 2]
 
 
 def nccl_broadcasts_ddps_complex_buffer() -> None:

@@ -21,6 +21,8 @@ from refshard_sim.bridge.private import private
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, Route, forget_forms, route_between, wrap_local
 
 Run = Callable[[], Any]
+RunOp = Callable[[Any, Any, dict[str, Any]], Any]
+"""Runs an op on its arguments, which are plain tensors."""
 # With `loss_parallel`, these two still mean what they say. Its backward ops are fused, and do not.
 _FAITHFUL_HANDLERS = ("_log_softmax", "nll_loss_forward", "nll_loss2d_forward")
 _HAS_INIT = DTensor.__init__ is not object.__init__  # In torch 2.7, `__new__` does it all.
@@ -51,12 +53,12 @@ class _ThreadState(threading.local):
 class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer, max_elements: int) -> None:
+    def __init__(self, observer: Observer, max_elements: int, run_op: RunOp) -> None:
         super().__init__()
         self.observer = observer
         self.state = _ThreadState()
         self.enabled = True
-        self._max_elements = max_elements
+        self._max_elements, self._run_op = max_elements, run_op
         self._handlers = private("tensor:DTensor._op_dispatcher._custom_op_handlers")
         self._stock_handlers = dict(self._handlers)
         self._guarded_dispatch = guarded(self._dispatch, observer.fault)
@@ -91,7 +93,7 @@ class _Mode(TorchDispatchMode):
         facts = facts_of(op)
         if op.namespace in NAMESPACES and (call := describe_call(facts, facts.bind(args, kwargs))):
             self.observer.collective(call, args, self.state.nested)
-        result = call_torch(op, *args, **kwargs)
+        result = self._run_op(op, args, kwargs)
         # Zeros are as good a value as any for uninitialised memory, and keep replicas equal.
         if facts.is_uninitialised and _has_memory(result) and result.numel() <= self._max_elements:
             with torch._C._DisableTorchDispatch():
@@ -118,9 +120,9 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 class Interception:
     """Reports to `observer` until stopped. Forks, such as data loaders, report nothing."""
 
-    def __init__(self, observer: Observer, max_elements: int) -> None:
+    def __init__(self, observer: Observer, max_elements: int, run_op: RunOp) -> None:
         self._observer = observer
-        self._mode = _Mode(observer, max_elements)
+        self._mode = _Mode(observer, max_elements, run_op)
         for target, wrapper, is_static in (
             ("tensor._redistribute:Redistribute.forward", self._redistribute, True),
             ("tensor._redistribute:Redistribute.backward", self._redistribute_backward, True),

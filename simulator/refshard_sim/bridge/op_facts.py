@@ -1,12 +1,13 @@
 """What an aten op's schema says about its arguments and results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 import torch
 
+_Result = TypeVar("_Result")
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 _OVERWRITES_FIRST = frozenset(
     {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "_foreach_copy_", "_foreach_zero_"}
@@ -55,7 +56,18 @@ def leaves(value: object) -> Iterator[Any]:
         yield value
 
 
-@cache
+def cache_by_identity(function: Callable[[Any], _Result]) -> Callable[[Any], _Result]:
+    """For a function of an op, whose own hash is a call of Python's."""
+    known: dict[int, tuple[_Result, Any]] = {}
+
+    @wraps(function)
+    def cached(op: Any) -> _Result:
+        return (known.get(id(op)) or known.setdefault(id(op), (function(op), op)))[0]
+
+    return cached
+
+
+@cache_by_identity
 def facts_of(op: Any) -> OpFacts:
     """The facts of an op overload."""
     schema, family = op._schema, op.overloadpacket.__name__

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from refshard_sim.bridge.checkpoint_taps import tap_checkpoints
 from refshard_sim.bridge.fsdp_taps import tap_fsdp
 from refshard_sim.bridge.interception import Interception
-from refshard_sim.capture.races.watching import watch_order
+from refshard_sim.capture.races.watching import watch_order_in_a_mode
 from refshard_sim.capture.recorder import Recorder
 from refshard_sim.capture.sink import RecordBuffer, Sink
 
@@ -18,8 +18,8 @@ def capture_ops(sink: Sink, max_elements: int) -> Iterator[None]:
     Torch stays patched afterwards, so a process captures once.
     """
     recorder = Recorder(RecordBuffer(sink), max_elements)
-    tracker = watch_order(recorder)
-    interception = Interception(recorder, max_elements)
+    tracker, ops = watch_order_in_a_mode(recorder)
+    interception = Interception(recorder, max_elements, ops.run)
     tap_fsdp(recorder)
     tap_checkpoints(recorder, interception.muted)
     failure = None

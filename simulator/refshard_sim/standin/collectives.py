@@ -7,6 +7,7 @@ all-reduce or an all-to-all of bytes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed import ReduceOp
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from refshard_sim.standin.in_flight import Flight, add_flight, finish, in_flight
 from refshard_sim.standin.locations import is_on_host
 from refshard_sim.standin.memory_order import is_dense, is_in_order, raw_memory
 from refshard_sim.standin.patching import register_kernel
@@ -27,6 +29,7 @@ _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.
 _GLOO_REDUCTIONS = ("SUM", "PRODUCT", "MIN", "MAX")
 _TAKE_COMPLEX = ("allreduce_", "broadcast_", "reduce_")
 _CPU = torch.device("cpu")
+_wait, _is_completed = dist.Work.wait, dist.Work.is_completed  # Ours are not the script's, which races are judged by.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class _Call:
         arguments = {**self.arguments, **changes}
         if arguments.get("async_op", True):
             return tree_leaves(self.proceed(**arguments))[-1]
+        finish(in_flight((self.group, None)))
         # Gloo's thread lets go of its tensors in its own time, and when memory is freed must not depend on that.
         copies = tree_map_only(torch.Tensor, torch.clone, arguments)
         dist.Work.unbox(tree_leaves(self.proceed(**copies))[-1]).wait()
@@ -55,6 +59,7 @@ class _Call:
         """The reduction of every rank's `tensor`, in a new one."""
         reduction, size = self.reduction.name, self.group.size()
         _check_reduction(reduction, tensor.dtype)
+        finish(in_flight((self.group, None)))
         total = tensor.to(torch.float32 if tensor.dtype in _FLOAT8 else tensor.dtype, copy=True).contiguous()
         if reduction == "PREMUL_SUM":
             total *= self.reduction.factor
@@ -68,6 +73,7 @@ class _Call:
 
     def exchange(self, sent: dict[int, torch.Tensor], received: dict[int, torch.Tensor]) -> None:
         """Send and receive tensors of any sizes, by the peer's rank in the group."""
+        finish(in_flight((self.group, None)))
         peers = range(self.group.size())
         sizes_out, sizes_in = ([side[at].nbytes if at in side else 0 for at in peers] for side in (sent, received))
         nothing = torch.empty(0, dtype=torch.uint8, device=_CPU)
@@ -134,6 +140,7 @@ def _reduce(call: _Call, tensors: list[torch.Tensor], root_rank: int, **_: Any) 
 def _reduce_scatter_list(call: _Call, output_tensors: Any, input_tensors: Any, **_: Any) -> None:
     pieces, output = input_tensors[0], output_tensors[0]
     flat, is_even = _flat(output), _are_even(pieces)
+    finish(in_flight((call.group, None)))
     total = call.reduced(torch.cat([piece.reshape(-1) if is_even else raw_memory(piece) for piece in pieces]))
     flat.copy_(total.split([piece.numel() for piece in pieces])[call.group.rank()])
 
@@ -278,12 +285,17 @@ def _run_collective(op: Any, proceed: Any, *args: Any) -> Any:
         elif tensor.dtype not in _GLOO_DTYPES + _FLOAT8:
             name = tensor.type().rpartition(".")[2].removesuffix("Tensor")
             raise TypeError(f"Input tensor data type is not supported for NCCL process group: {name}")
+    is_message = op._opname in ("send", "recv_")
+    finish(flight for flight in in_flight((group, None)) if flight.is_receive and not is_message)
     with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
         work = _COLLECTIVES[op._opname](_Call(group, arguments, reduction, proceed), **arguments)
     if work is None:
         done = torch.futures.Future()
         done.set_result(tree_leaves(args[0]))
         work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    elif not is_message:
+        own = dist.Work.unbox(work)
+        add_flight((group, None), Flight(partial(_wait, own), partial(_is_completed, own), tensors, is_receive=False))
     return (args[0], work) if len(op._schema.returns) == 2 else work
 
 

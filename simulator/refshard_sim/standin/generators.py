@@ -119,7 +119,7 @@ def _draw(op: Any, proceed: Any, *args: Any, generator: Any = None, **kwargs: An
     generator = _gpu_generator_behind(generator)
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
     if generator is None:
-        location = location_of_op(tensors) if RUNNING.location is None else RUNNING.location
+        location = location_of_op(tensors, set()) if RUNNING.location is None else RUNNING.location
         generator = None if location is None or location == HOST else _generator_of(location)
     else:
         _check_device(generator, known_location(tensors[0]) if RUNNING.location is None else RUNNING.location)

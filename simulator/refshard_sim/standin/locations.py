@@ -20,6 +20,7 @@ HOST = -1
 # Tensor subclasses that keep their values in another tensor: DTensor and AsyncCollectiveTensor.
 _INNER_TENSORS = ("_local_tensor", "elem")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS = frozenset({int, float, bool, type(None)})
 _SEQUENCES = (list, tuple)
 _CPU = torch.device("cpu")
 # Looked up once, since these run for every op.
@@ -67,7 +68,7 @@ def storage_of(tensor: Any) -> Any:
             storage = _untyped_storage(tensor)
     except RuntimeError:  # Sparse tensors and those of `vmap` have no storage.
         return None
-    return storage if storage.device == _CPU else None
+    return storage if "_refshard_location" in storage.__dict__ or storage.device == _CPU else None
 
 
 def location_of(tensor: torch.Tensor) -> int | None:
@@ -76,8 +77,10 @@ def location_of(tensor: torch.Tensor) -> int | None:
     if storage is None:
         return None
     location: int | None = getattr(storage, "_refshard_location", None)
-    if location is not None:
-        return location
+    return _guessed_location(storage) if location is None else location
+
+
+def _guessed_location(storage: Any) -> int:
     # A DataLoader's workers hand over their batches in shared memory.
     return HOST if GPUS.usual is None or _is_shared(storage) else GPUS.usual
 
@@ -85,16 +88,6 @@ def location_of(tensor: torch.Tensor) -> int | None:
 def known_location(tensor: torch.Tensor) -> int | None:
     """Where a tensor is, if that is no guess."""
     return getattr(storage_of(tensor), "_refshard_location", None)
-
-
-def known_locations(arguments: Iterable[object]) -> set[int | None]:
-    found: set[int | None] = set()
-    for each in arguments:
-        if isinstance(each, torch.Tensor):
-            found.add(known_location(each))
-        elif isinstance(each, _SEQUENCES) and each and not isinstance(each[0], int):
-            found |= known_locations(each)
-    return found
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
@@ -117,18 +110,37 @@ def run_at(location: int, function: Callable[..., Any], args: Any, kwargs: Any) 
         RUNNING.location = outer
 
 
-def location_of_op(arguments: Iterable[object]) -> int | None:
-    """The GPU of the first tensor that is on one, or else the host. None if a tensor's location cannot be told."""
+def location_of_op(arguments: Iterable[object], known: set[int]) -> int | None:
+    """The GPU of the first tensor that is on one, or else the host. None if a tensor's location cannot be told.
+
+    The locations that are no guess are added to `known`.
+    """
+    with _NO_FUNCTION_HOOKS():
+        return _location_among(arguments, known)
+
+
+def _location_among(arguments: Iterable[Any], known: set[int]) -> int | None:
+    found: int | None = HOST
     for each in arguments:
+        if type(each) in _NUMBERS:
+            continue
         if isinstance(each, torch.Tensor):
-            location = location_of(each)
-        elif isinstance(each, _SEQUENCES) and each and isinstance(each[0], (torch.Tensor, *_SEQUENCES)):
-            location = location_of_op(each)
+            try:
+                storage = _untyped_storage(each) if type(each) in _PLAIN_TYPES else storage_of(each)
+            except RuntimeError:
+                storage = None
+            location = getattr(storage, "_refshard_location", None)
+            if location is not None:
+                known.add(location)
+            elif storage is not None and storage.device == _CPU:
+                location = _guessed_location(storage)
+        elif isinstance(each, _SEQUENCES) and each and type(each[0]) not in _NUMBERS:
+            location = _location_among(each, known)
         else:
             continue
-        if location != HOST:
-            return location
-    return HOST
+        if found == HOST:
+            found = location
+    return found
 
 
 def locate_results(result: object, location: int) -> None:

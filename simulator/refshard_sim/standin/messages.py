@@ -1,25 +1,26 @@
-"""NCCL's sends and receives, over Gloo. None waits for another here: `capture.races` follows their order."""
+"""NCCL's sends and receives, over Gloo. Each is posted at once: `oracle.order` finds those that NCCL would block."""
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from refshard_sim.standin.in_flight import Communicator, Flight, add_flight, finish, finish_users_of, in_flight
 from refshard_sim.standin.memory_order import is_dense, raw_memory
-from refshard_sim.standin.patching import Table, Wrap, constant
-from refshard_sim.standin.process_groups import backends_of
+from refshard_sim.standin.patching import Table, Wrap, do_nothing
+from refshard_sim.standin.process_groups import backends_of, is_connected_eagerly
 
 
 class _Pending(dist.Work):
     """Work as NCCL gives it for a send or a receive. Gloo's can be waited for only once, and cannot be polled."""
 
-    def __init__(self, finish: Callable[[], object]) -> None:
+    def __init__(self, finish: Callable[[], object], earlier: Sequence[Flight] = ()) -> None:
         super().__init__()
-        self._finish = finish
+        self._finish, self._earlier = finish, earlier
         self._lock, self._is_polled = threading.Lock(), False
         _unfinished[self] = None
 
@@ -28,9 +29,11 @@ class _Pending(dist.Work):
         return True
 
     def complete(self) -> None:
+        finish(flight for flight in self._earlier if not flight.is_done())
         with self._lock:
             if self in _unfinished:
                 self._finish()
+                self._finish, self._earlier = do_nothing, ()
                 del _unfinished[self]
 
     def is_completed(self) -> bool:
@@ -43,7 +46,8 @@ class _Pending(dist.Work):
 # Gloo drops a message whose work is freed, and NCCL does not.
 _unfinished: dict[_Pending, None] = {}
 _sent_to_self: defaultdict[Any, deque[torch.Tensor]] = defaultdict(deque)
-_before_coalescing: list[_Pending] = []
+_batch_begun: list[list[_Pending]] = []
+"""While a batch is open: the works that were unfinished before it."""
 
 
 def _is_over_nccl(group: Any, tensors: list[torch.Tensor]) -> bool:
@@ -57,29 +61,34 @@ def _as_carried(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.is_contiguous() else raw_memory(tensor.detach()).view(tensor.shape)
 
 
+def _communicator(group: Any, peer: int) -> Communicator:
+    return group, None if _batch_begun or is_connected_eagerly(group) else peer
+
+
 def _send(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
     if not _is_over_nccl(group, tensors):
         return original(group, tensors, peer, tag)
+    communicator = _communicator(group, peer)
+    if not _batch_begun:  # A batch's own receives may be waiting for this send.
+        finish_users_of(tensors[0], communicator)
     # The copy is because a later write on the same stream would wait for the send.
     message = _as_carried(tensors[0]).clone()
     if peer == group.rank():
         _sent_to_self[group].append(message)
-        return _Pending(constant(None))
-    return _Pending(original(group, [message], peer, 0).wait)  # NCCL ignores tags.
+        return _Pending(do_nothing)
+    return _Pending(original(group, [message], peer, 0).wait, in_flight(communicator))  # NCCL ignores tags.
 
 
 def _recv(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
     if not _is_over_nccl(group, tensors):
         return original(group, tensors, peer, tag)
-    buffer = _as_carried(tensors[0])
+    buffer, communicator = _as_carried(tensors[0]), _communicator(group, peer)
     if peer == group.rank():
-        return _Pending(lambda: _take_own_message(group, buffer))
-    return _Pending(original(group, [buffer], peer, 0).wait)
-
-
-def _take_own_message(group: Any, buffer: torch.Tensor) -> None:
-    with torch._C._DisableTorchDispatch():  # It is NCCL's write, and no op of the script's.
-        buffer.copy_(_sent_to_self[group].popleft())
+        work = _Pending(lambda: buffer.copy_(_sent_to_self[group].popleft()))
+    else:
+        work = _Pending(original(group, [buffer], peer, 0).wait, in_flight(communicator))
+    add_flight(communicator, Flight(work.complete, lambda: work not in _unfinished, [buffer], is_receive=True))
+    return work
 
 
 def _batch(original: Any, p2p_op_list: Any) -> Any:
@@ -95,14 +104,16 @@ def _batch(original: Any, p2p_op_list: Any) -> Any:
 def _start_coalescing(original: Any, group: Any, device: Any) -> None:
     if torch.device(device).type != "cuda":
         original(group, device)
-    _before_coalescing[:] = _unfinished
+    else:
+        _batch_begun[:] = [list(_unfinished)]
 
 
 def _end_coalescing(original: Any, group: Any, device: Any) -> Any:
     if torch.device(device).type != "cuda":
         return original(group, device)
-    batch = [work for work in list(_unfinished) if work not in _before_coalescing]
-    return _Pending(lambda: [work.complete() for work in batch])
+    earlier = set(_batch_begun.pop())
+    batch = [work for work in list(_unfinished) if work not in earlier]
+    return _Pending(lambda: list(map(_Pending.complete, batch)), in_flight((group, None)))
 
 
 TABLE: Table = {

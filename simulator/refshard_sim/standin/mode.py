@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.kernels import ON_GPU
-from refshard_sim.standin.locations import HOST, RUNNING, known_locations, locate_results, location_of_op, run_at
+from refshard_sim.standin.locations import HOST, RUNNING, locate_results, location_of_op, run_at
 from refshard_sim.standin.mixing import keeps_to_one_device, refuse_mixing, refuse_numpy
 from refshard_sim.standin.tensors import create
 
@@ -35,15 +35,15 @@ class _LocationMode(TorchFunctionMode):
             names_a_gpu = "cuda" in str(kwargs.get("device"))
             return create(function, *args, **kwargs) if names_a_gpu else function(*args, **kwargs)
         arguments = (*args, *kwargs.values()) if kwargs else args
-        location = location_of_op(arguments)
+        known: set[int] = set()
+        location = location_of_op(arguments, known)
         if location is None:
             return function(*args, **kwargs)
-        known = known_locations(arguments) - {None} if keeps_to_one_device(function) else set()
-        if len(known) > 1:
+        is_certain = location in known and keeps_to_one_device(function)
+        if len(known) > 1 and keeps_to_one_device(function):
             refuse_mixing(function.__name__, arguments)
         if location != HOST and getattr(function, "__name__", None) in ("numpy", "__array__"):
             refuse_numpy(args[0], kwargs)
-        is_certain = location in known
         if location >= 0 and function in ON_GPU:
             args, function = (function, *args), ON_GPU[function]
         if location == GPUS.usual and not (is_certain and "generator" in kwargs):

@@ -1,15 +1,18 @@
 """NCCL process groups. Each is a Gloo group that answers to NCCL's name, and `collectives` gives it NCCL's ways."""
 
 import inspect
+import os
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from refshard_sim.standin.gpus import GPUS
-from refshard_sim.standin.patching import Table, Wrap, constant, under
+from refshard_sim.standin.in_flight import finish, in_flight
+from refshard_sim.standin.patching import Constructor, Table, Wrap, constant, under
 
 
 class NcclOptions:
@@ -39,6 +42,15 @@ def is_nccl_only(group: Any) -> bool:
     return backends_of(group) == {"cuda": "nccl"}
 
 
+def _with_one_thread(original: Any, store: Any, rank: int, size: int, timeout: Any, **_: object) -> Any:
+    """Gloo then runs a group's collectives in order, as NCCL does."""
+    options, interface = original._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    options._devices = [original.create_device(interface=interface) if interface else original.create_default_device()]
+    options._threads, options._timeout = 1, timeout
+    return original(store, rank, size, options)
+
+
+_IN_ORDER = Constructor(_with_one_thread).around(c10d.ProcessGroupGloo)
 _connected_eagerly: set[Any] = set()
 
 
@@ -60,7 +72,8 @@ def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     if "nccl" in asked:
         GPUS.start()
     call.arguments.update(backend="gloo", backend_options=None)
-    group, store = original(*call.args, **call.kwargs)
+    with mock.patch.object(c10d, "ProcessGroupGloo", _IN_ORDER):
+        group, store = original(*call.args, **call.kwargs)
     if group in c10d._world.pg_map:
         # With no backend named, a script may have been written for either kind of device.
         config = "cpu:gloo,cuda:nccl" if asked == dist.Backend.UNDEFINED else "cuda:nccl" if ":" not in asked else asked
@@ -113,6 +126,7 @@ def _barrier(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         for index in options.device_ids:
             GPUS.checked(index)
         options.device, options.device_ids = torch.device("cpu"), []
+    finish(flight for flight in in_flight((group, None)) if flight.is_receive)
     return original(group, *args, **kwargs)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 
 from refshard_sim.standin.gpus import GPUS
+from refshard_sim.standin.in_flight import finish_all
 from refshard_sim.standin.lanes import DEFAULT_LANE, HOST_LANE, Lane, Mark, wait_for_gpus
 from refshard_sim.standin.locations import HOST, gpu_named, location_named
 from refshard_sim.standin.patching import Constructor, Table, constant, do_nothing, under
@@ -161,6 +162,11 @@ def stream_of_node(number: int) -> Stream:
     return THREAD.switches[at - 1][1] if at else default_stream()
 
 
+def _synchronize(device: Any = None) -> None:
+    finish_all()
+    wait_for_gpus()
+
+
 def _stream_context(stream: Stream | None) -> AbstractContextManager[object]:
     return stream or nullcontext()
 
@@ -179,7 +185,7 @@ def _for_any_device(on_gpu: type) -> Constructor:
 _BOTH_MODULES: Table = {
     "current_stream": current_stream,
     "set_stream": set_stream,
-    "synchronize": lambda device=None: wait_for_gpus(),
+    "synchronize": _synchronize,
 }
 
 TABLE: Table = {

@@ -12,6 +12,7 @@ from refshard_sim.standin.locations import (
     locate_results,
     location_named,
     location_of,
+    location_of_op,
     run_at,
     set_location,
     storage_of,
@@ -32,6 +33,7 @@ _FACTORIES = (
 _LEGACY_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 _torch_to = torch._C.TensorBase.to
+_TorchDevice = torch.device
 _torch_parse_to = torch._C._nn._parse_to
 _registered_memory: set[int] = set()
 
@@ -96,6 +98,10 @@ def _to(original: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = (kwargs.pop("other") if "other" in kwargs else kwargs.pop("tensor"), *args)
     if args and isinstance(args[0], torch.dtype) and "device" not in kwargs:
         return original(tensor, *args, **kwargs)
+    if len(args) == 1 and not kwargs and type(args[0]) is _TorchDevice and type(tensor) is torch.Tensor:
+        is_there = args[0].type == "cuda" and args[0].index is not None and args[0].index == location_of(tensor)
+        if is_there:  # Clipping and optimizers ask this of every tensor.
+            return tensor
     # After the device and the dtype come two flags, `non_blocking` and `copy`. Torch's parser takes only the first.
     has_both_flags = len(args) > 2 and type(args[-1]) is type(args[-2]) is bool
     copy = args[-1] if has_both_flags else kwargs.get("copy", False)
@@ -267,12 +273,13 @@ def _get_device(original: Any, tensor: Any) -> int:
 def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> Any:
     """C++ would say that they are all on the host, and optimizers would move their scalars there."""
     groups: dict[tuple[Any, torch.dtype], tuple[list[list[Any]], list[int]]] = {}
-    for (_, dtype), (columns, indices) in original(lists, True).items():
-        for row, index in enumerate(indices):
-            parts, places = groups.setdefault((columns[0][row].device, dtype), ([[] for _ in columns], []))
-            for part, column in zip(parts, columns):
-                part += column[row : row + 1]
-            places += [index] if with_indices else []
+    for (device, dtype), (columns, indices) in original(lists, True).items():
+        locations = [location_of_op((tensor,), set()) for tensor in columns[0]]
+        for location in dict.fromkeys(locations):
+            rows = [row for row, own in enumerate(locations) if own == location]
+            parts = [[column[row] for row in rows] if column else [] for column in columns]
+            key = device if location is None or location == HOST else _gpu_device(location), dtype
+            groups[key] = parts, [indices[row] for row in rows] if with_indices else []
     return groups
 
 

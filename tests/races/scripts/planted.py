@@ -341,6 +341,18 @@ def right_other_ways_to_wait_over_gloo():
         assert value.tolist() == [2] * 4
 
 
+def right_gloos_wait_finishes_a_reduce_scatter():
+    share = torch.ones(2)
+    dist.reduce_scatter_tensor(share, torch.ones(4), group=GLOO, async_op=True).wait()
+    assert share.tolist() == [2, 2]
+
+
+def right_a_functional_result_waits_at_its_first_use():
+    shard = ones(2)
+    functional.all_gather_tensor(shard, 0, dist.group.WORLD).view(2, 2).sum()
+    shard.zero_()
+
+
 def right_autograd_orders_its_own_streams():
     weight = ones(4).requires_grad_()
     hidden, branches = weight * 2, []

@@ -130,7 +130,7 @@ class Collectives:
 
     def _gloo_lane(self, group: Any) -> Lane:
         """Each lane costs room in every clock, so one whose collective is done serves again."""
-        unfinished = self._tracker.unfinished
+        unfinished, self._tracker.has_used_host_memory = self._tracker.unfinished, True
         if len(unfinished) >= MOST_UNFINISHED:
             self.wait((oldest := next(iter(unfinished)), oldest.mark()))
         lane = self._spare_lanes.pop() if self._spare_lanes else Lane("gloo", "Gloo's thread")
@@ -158,7 +158,7 @@ class Collectives:
         waiter.wait(mark)
         unfinished = self._tracker.unfinished
         for other, (tick, _) in list(unfinished.items()):
-            if HOST_LANE.follows(other, tick) and unfinished.pop(other, None):
+            if HOST_LANE.follows(other, tick) and unfinished.pop(other, None) is not None:
                 self._spare_lanes.append(other)
 
     def wait_for_tensor(self, tensor: Any) -> None:

@@ -18,6 +18,8 @@ MOST_REGIONS = 4096
 
 Region: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], int, bool]
 """A tensor's offset, shape, strides and size of element, and whether an index picks only some of its elements."""
+WHOLE: Region = (0, (), (), 0, False)
+"""All of a storage, which is what most tensors are."""
 
 
 class Use(NamedTuple):
@@ -38,7 +40,6 @@ class Freed(NamedTuple):
 
     use: Use
     is_write: bool
-    region: Region
     home: Lane
     made: Trail
     freed: Trail
@@ -51,12 +52,14 @@ _freed: defaultdict[Lane, dict[Lane, Freed]] = defaultdict(dict)
 class Memory:
     """Kept on a storage, and so released with it."""
 
-    __slots__ = ("collective", "home", "location", "made", "recorded", "tenants", "uses")
+    __slots__ = ("collective", "home", "location", "made", "recorded", "sole_lane", "tenants", "uses")
 
     def __init__(self, location: int | None = None) -> None:
         self.location = location
         """Where the op that made it ran. The stand-in's own word comes first."""
         self.uses: dict[tuple[Lane, bool], dict[Region, Use]] = {}
+        self.sole_lane: Lane | None = None
+        """The lane of all its `uses`, if they have one. That lane's next use needs no check."""
         self.home: Lane | None = None
         """The stream that it was made on, if that was seen."""
         self.made: Trail = ()
@@ -72,19 +75,16 @@ class Memory:
             self.tenants = tuple(one for one in list(waiting.values()) if not home.follows(one.use.lane, one.use.tick))
             _freed[home] = {one.use.lane: one for one in self.tenants}
 
-    def release(self) -> None:
+    def __del__(self) -> None:
         """The allocator hands it out again at once on its own stream, after only the recorded streams' work."""
         home = self.home
-        for (lane, is_write), uses in self.uses.items():
+        for (lane, is_write), uses in () if self.sole_lane is home else self.uses.items():
             if home and lane is not home and lane.kind == "stream":
-                region, use = next(reversed(uses.items()))
+                use = next(reversed(uses.values()))
                 earlier = _freed[home].get(lane)
                 is_safe = any(safe.follows(lane, use.tick) for safe in (home, *self.recorded))
                 if not is_safe and (earlier is None or earlier.use.tick < use.tick):
-                    _freed[home][lane] = Freed(use, is_write, region, home, self.made, trail_here())
-        self.uses, self.home, self.recorded, self.tenants = {}, None, (), ()
-
-    __del__ = release
+                    _freed[home][lane] = Freed(use, is_write, home, self.made, trail_here())
 
     def unfinished_tenant(self, lane: Lane) -> Freed | None:
         """Ask this at the first write."""
@@ -104,8 +104,15 @@ class Memory:
         return None
 
     def note(self, use: Use, is_write: bool, region: Region) -> None:
-        if use.lane is not HOST_LANE:
-            uses = self.uses.setdefault((use.lane, is_write), {})
+        lane = use.lane
+        if lane is HOST_LANE:
+            return
+        if lane is not self.sole_lane:
+            self.sole_lane = None if self.uses else lane
+        if region is WHOLE:
+            self.uses[lane, is_write] = {WHOLE: use}
+        else:
+            uses = self.uses.setdefault((lane, is_write), {})
             uses.pop(region, None)  # So that they stay in order of time.
             uses[region] = use
             if len(uses) > MOST_REGIONS:
@@ -114,6 +121,8 @@ class Memory:
 
 def overlap(first: Region, second: Region) -> bool:
     """Which elements an index picks is not looked at, so they count only against a use of all that it could pick."""
+    if first is WHOLE or second is WHOLE:
+        return True
     for picked, other in itertools.permutations((first, second)):
         if picked[4]:
             (start, stop), (other_start, other_stop) = _span(picked), _span(other)

@@ -1,16 +1,16 @@
 """What each op reads and writes, on which lane, and when it makes the host wait."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
-from refshard_sim.bridge.op_facts import facts_of, leaves
+from refshard_sim.bridge.op_facts import cache_by_identity, facts_of, leaves
+from refshard_sim.bridge.patching import call_torch
 from refshard_sim.bridge.training import EagerMode
 from refshard_sim.capture.races.collectives import Collectives
-from refshard_sim.capture.races.memory import Memory, Use
-from refshard_sim.capture.races.tracker import Tracker, lane_at, plain_memory
+from refshard_sim.capture.races.memory import WHOLE, Memory
+from refshard_sim.capture.races.tracker import Tracker, lane_at, plain_memory, renew_memory
 from refshard_sim.standin.backward import is_summing_gradients
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.lanes import HOST_LANE
@@ -31,6 +31,8 @@ _INDEXED = frozenset({
 _WITH_MASKS = ("index", "index_put", "index_put_", "_index_put_impl_")
 _SYNCHRONISING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _COPIES = ("copy_", "_to_copy", "_foreach_copy_")
+_OWN_FRAMES = 5
+"""That lie above every op's caller, at least. Walking a frame is most of what a trail costs."""
 
 _Place = tuple[Any, Memory, int]
 
@@ -38,15 +40,16 @@ _Place = tuple[Any, Memory, int]
 class _Plan(NamedTuple):
     name: str
     family: str
+    is_built_in: bool
     is_collective: bool
-    arguments: tuple[tuple[int, str, bool], ...]
-    """The position and name of each tensor whose values it uses, and whether it writes them."""
+    arguments: tuple[tuple[int, str, bool, bool], ...]
+    """The position and name of each tensor whose values it uses, whether it writes them, and whether by index."""
     makes_results: bool
     fills_results: bool
     synchronises: bool
 
 
-@functools.cache
+@cache_by_identity
 def _plan_of(op: Any) -> _Plan | None:
     """None for an op that touches no values."""
     if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("prim", "profiler"):
@@ -55,13 +58,14 @@ def _plan_of(op: Any) -> _Plan | None:
     if facts.family != "lift_fresh" and (facts.is_view or facts.reshapes_in_place or facts.family in _TOUCH_NOTHING):
         return None
     arguments = tuple(
-        (position, argument.name, argument.name in facts.written)
+        (position, argument.name, argument.name in facts.written, position == 0 and facts.family in _INDEXED)
         for position, argument in enumerate(op._schema.arguments)
         if "Tensor" in str(argument.type) and (argument.name in facts.written or argument.name not in facts.unread)
     )
     return _Plan(
         facts.name,
         facts.family,
+        op.namespace == "aten",
         op.namespace in ("c10d", "_c10d_functional"),
         arguments,
         not facts.returns_argument,
@@ -70,103 +74,90 @@ def _plan_of(op: Any) -> _Plan | None:
     )
 
 
-class OrderMode(EagerMode):
-    is_lowest = True
-
+class Ops:
     def __init__(self, tracker: Tracker, collectives: Collectives) -> None:
-        super().__init__()
         self._tracker, self._collectives = tracker, collectives
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(map(is_traceable_wrapper_subclass_type, types)):
-            return NotImplemented
-        tracker, kwargs = self._tracker, kwargs or {}
-        with torch._C.DisableTorchFunction():
-            plan = _plan_of(op)
-            if plan is None or not (GPUS.is_started or tracker.unfinished or plan.is_collective):
-                return op(*args, **kwargs)
-            if not tracker.is_own_thread:
-                return op(*args, **kwargs)
-            was_muted, tracker.is_muted = tracker.is_muted, True
-            try:
-                result = op(*args, **kwargs)
-            finally:
-                tracker.is_muted = was_muted
-            try:
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an op on plain tensors, from inside a dispatch mode."""
+        tracker, plan = self._tracker, _plan_of(op)
+        if plan is None or not (plan.is_collective or GPUS.is_started or tracker.unfinished):
+            return call_torch(op, *args, **kwargs)
+        if plan.is_built_in:  # Its kernel calls nothing that we follow.
+            result = call_torch(op, *args, **kwargs)
+            if RUNNING.location == HOST and not (tracker.has_used_host_memory or plan.family in _COPIES):
+                return result
+        else:
+            result = tracker.unwatched(call_torch, op, *args, **kwargs)
+        try:
+            with torch._C.DisableTorchFunction():
                 if plan.family == "wait_tensor":
                     self._collectives.wait_for_tensor(args[0])
-                elif tracker.is_on and not (was_muted or tracker.listener.is_our_own_work() or is_summing_gradients()):
+                elif tracker.follows_ops and not is_summing_gradients():
                     self._note(plan, args, kwargs, result)
-            except Exception as error:
-                tracker.listener.fault(error)
-                raise
+        except Exception as error:
+            tracker.listener.fault(error)
+            raise
         return result
 
     def _note(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
-        given = [
-            (place, is_write, position == 0 and plan.family in _INDEXED)
-            for position, name, is_write in plan.arguments
-            for place in _places(args[position] if position < len(args) else kwargs.get(name))
-        ]
-        location = RUNNING.location
-        if location is None:
-            known = [place[2] for place, _, _ in given] or [place[2] for place in _places(args[:1])]
-            location = max(known) if known else HOST if GPUS.usual is None else GPUS.usual
-        made = self._results(plan, result, [place[1] for place, _, _ in given], location) if plan.makes_results else []
         if plan.is_collective:
-            self._collectives.note_op(plan.family, args, [(place, is_write) for place, is_write, _ in given], made)
-        elif plan.family in _COPIES and len({place[2] == HOST for place in (*made, *(one[0] for one in given))}) > 1:
-            self._copy_across(plan, args, kwargs, made)
+            given = [(place, is_write) for value, is_write, _ in _given(plan, args, kwargs) for place in _places(value)]
+            made = _new_places(result, max([place[2] for place, _ in given], default=HOST))
+            self._collectives.note_op(plan.family, args, given, made)
         elif plan.family == "lift_fresh":  # `torch.tensor(..., device="cuda")`, which is a blocking copy.
-            if RUNNING.location not in (None, HOST):
-                HOST_LANE.wait(lane_at(location).mark())
+            if RUNNING.location is not None:
+                HOST_LANE.wait(lane_at(RUNNING.location).mark())
+        elif plan.family in _COPIES and _crosses(plan, args):
+            self._copy_across(plan, args, kwargs, result)
         else:
-            self._compute(plan, args, kwargs, given, made, result)
+            self._compute(plan, args, kwargs, result)
 
-    def _results(self, plan: _Plan, result: Any, given: list[Memory], location: int) -> list[_Place]:
-        """Those in new memory."""
-        made = []
-        for tensor, memory, _ in _places(result):
-            if memory not in given and not memory.uses:
-                memory.location = location
-                made.append((tensor, memory, location))
-        return made
-
-    def _compute(
-        self,
-        plan: _Plan,
-        args: Any,
-        kwargs: Any,
-        given: list[tuple[_Place, bool, bool]],
-        made: list[_Place],
-        result: Any,
-    ) -> None:
-        tracker, uses = self._tracker, dict[int, Use]()
-        if plan.family == "all_gather_copy_in":  # FSDP2's. It fills its first result, which is a part of an argument.
-            given = [*given[:-1], (_places(result)[0], True, False)]
-        for (tensor, memory, location), is_write, is_indexed in given:
-            if location != HOST or memory.uses:
-                use = uses.get(location) or uses.setdefault(location, tracker.use_of(plan.name, lane_at(location)))
-                tracker.touch(tensor, memory, use, is_write, is_indexed)
-        for tensor, memory, location in made:
-            if location != HOST:
-                use = uses.get(location) or uses.setdefault(location, tracker.use_of(plan.name, lane_at(location)))
+    def _compute(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
+        """Each tensor is used where it is. Nearly every op comes here."""
+        tracker, use, where = self._tracker, None, None
+        given = _given(plan, args, kwargs)
+        if plan.family == "all_gather_copy_in":  # FSDP2's. It fills its first result, a part of its last argument.
+            given[-1] = result[0], True, False
+        for value, is_write, is_indexed in given:
+            for item in value if type(value) is list else (value,):
+                if not (isinstance(item, torch.Tensor) and (place := plain_memory(item))):
+                    continue
+                tensor, memory, location = place
+                if location != HOST:
+                    if use is None or location != where:
+                        use, where = tracker.use_of(plan.name, lane_at(location), own_frames=_OWN_FRAMES), location
+                    tracker.touch(tensor, memory, use, is_write, is_indexed)
+                elif memory.uses:
+                    tracker.touch(tensor, memory, tracker.use_of(plan.name, HOST_LANE), is_write, is_indexed)
+        if use and plan.synchronises and _needs_values_on_host(plan, args, kwargs):
+            HOST_LANE.wait(use.lane.mark())
+        if not plan.makes_results:
+            return
+        home = RUNNING.location
+        if home is None:
+            home = _likely_location(args) if where is None else where
+        for tensor, memory, _ in _new_places(result, home):
+            if home != HOST:
+                if use is None or home != where:
+                    use, where = tracker.use_of(plan.name, lane_at(home), own_frames=_OWN_FRAMES), home
                 memory.allocate(use.lane, use.trail)
-                if plan.fills_results:
+                if plan.fills_results and memory.tenants:
                     tracker.touch(tensor, memory, use, is_write=True)
-        if plan.synchronises and _needs_values_on_host(plan, args, kwargs):
-            for use in uses.values():
-                HOST_LANE.wait(use.lane.mark())
+                elif plan.fills_results:
+                    memory.note(use, True, WHOLE)
 
-    def _copy_across(self, plan: _Plan, args: Any, kwargs: Any, made: list[_Place]) -> None:
+    def _copy_across(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
         """Only a non-blocking copy that needs no staging on the host outlives its call there."""
-        targets, sources = (made, _places(args[0])) if made else (_places(args[0]), _places(args[1]))
+        made = _new_places(result, RUNNING.location) if plan.makes_results and RUNNING.location is not None else []
+        targets, sources = (made, _places(args[0])) if plan.makes_results else (_places(args[0]), _places(args[1]))
         is_blocking = not kwargs.get("non_blocking", len(args) > 2 and args[2])
         for target, source in zip(targets, sources):
             on_gpu = self._tracker.use_of(plan.name, lane_at(max(target[2], source[2])))
             host = target[0] if target[2] == HOST else source[0]
             is_direct = bool(made and target[2] == HOST) or (is_pinned(host.untyped_storage()) and host.is_contiguous())
             is_queued = is_direct and not is_blocking
+            self._tracker.has_used_host_memory |= is_queued
             waits = is_blocking or (target[2] == HOST and not is_queued)
             if made and target[2] != HOST:
                 target[1].allocate(on_gpu.lane, on_gpu.trail)
@@ -177,10 +168,55 @@ class OrderMode(EagerMode):
                 HOST_LANE.wait(on_gpu.lane.mark())
 
 
+class OrderMode(EagerMode):
+    """For a rank that has no other mode under which every op runs."""
+
+    is_lowest = True
+
+    def __init__(self, ops: Ops) -> None:
+        super().__init__()
+        self._ops = ops
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented
+        with torch._C.DisableTorchFunction():
+            return self._ops.run(op, args, kwargs or {})
+
+
+def _given(plan: _Plan, args: Any, kwargs: Any) -> list[tuple[Any, bool, bool]]:
+    count = len(args)
+    return [(args[at] if at < count else kwargs.get(name), writes, picks) for at, name, writes, picks in plan.arguments]
+
+
+def _likely_location(args: Any) -> int:
+    """Of the results of an op that reads no GPU's values, where the stand-in has not seen the call."""
+    return max([place[2] for place in _places(args[:1])], default=HOST if GPUS.usual is None else GPUS.usual)
+
+
+def _crosses(plan: _Plan, args: Any) -> bool:
+    """Whether a copy goes from the host to a GPU, or back."""
+    locations = [place[2] for place in _places(args[:2])]
+    locations += [RUNNING.location] if plan.makes_results and RUNNING.location is not None else []
+    return len({location == HOST for location in locations}) > 1
+
+
 def _places(value: Any) -> list[_Place]:
     if isinstance(value, torch.Tensor):
         return [found] if (found := plain_memory(value)) else []
     return [place for item in value for place in _places(item)] if isinstance(value, list | tuple) else []
+
+
+def _new_places(result: Any, location: int) -> list[_Place]:
+    """The results in new memory. An argument's has been seen by now."""
+    if isinstance(result, list | tuple):
+        return [place for item in result for place in _new_places(item, location)]
+    is_plain = (
+        type(result) is torch.Tensor and result.layout is torch.strided and not (result.is_nested or result.is_meta)
+    )
+    if not is_plain or hasattr(storage := result.untyped_storage(), "_refshard_memory"):
+        return []
+    return [(result, renew_memory(storage, location), location)]
 
 
 def _needs_values_on_host(plan: _Plan, args: Any, kwargs: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from refshard_sim.capture.races import wording
-from refshard_sim.capture.races.memory import Memory, Region, Use
+from refshard_sim.capture.races.memory import WHOLE, Memory, Region, Use
 from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.races.trails import Trail, frames_of, site_of, trail_here
 from refshard_sim.ranks.sites import Site, stack_from
@@ -24,6 +24,7 @@ from refshard_sim.standin.tensors import is_pinned
 
 MOST_HAZARDS = 64
 """That one rank reports, each for another pair of lines."""
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _REMEMBERED_NODES = 2**14
 _DISPATCH_IS_OFF = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 
@@ -45,6 +46,8 @@ class Tracker:
         """Inside an op or a collective, whose workings are torch's business, or inside a future's callback."""
         self.unfinished: dict[Lane, tuple[int, str]] = {}
         """The tick and the group of each collective over Gloo that no one has waited for, oldest first."""
+        self.has_used_host_memory = False
+        """Whether a collective or a copy has. Until then, the host's own ops can be in no race."""
         self._thread = threading.get_ident()
         self.reported: set[object] = set()
         self._forward_trails: list[tuple[int, Trail]] = [(-1, ())] * _REMEMBERED_NODES
@@ -58,9 +61,14 @@ class Tracker:
         return threading.get_ident() == self._thread
 
     @property
+    def follows_ops(self) -> bool:
+        is_script = threading.get_ident() == self._thread and not (self.is_muted or self.listener.is_our_own_work())
+        return self.is_on and is_script
+
+    @property
     def is_watching(self) -> bool:
-        is_script = self.is_own_thread and not (self.is_muted or self.listener.is_our_own_work())
-        return self.is_on and is_script and not _DISPATCH_IS_OFF()
+        """For a call that is no op, and so comes to us even where ops would be hidden."""
+        return self.follows_ops and not _DISPATCH_IS_OFF()
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
@@ -71,8 +79,18 @@ class Tracker:
             self.listener.fault(error)
             raise
 
-    def use_of(self, name: str, lane: Lane, issued_on: Lane | None = None) -> Use:
-        trail, node = trail_here(), torch._C._current_autograd_node()
+    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call it, and see none of its ops."""
+        if self.is_muted or not self.is_own_thread:
+            return function(*args, **kwargs)
+        self.is_muted = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_muted = False
+
+    def use_of(self, name: str, lane: Lane, issued_on: Lane | None = None, own_frames: int = 1) -> Use:
+        trail, node = trail_here(own_frames + 1), torch._C._current_autograd_node()
         number = torch._C._autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
         known, forward = self._forward_trails[number % _REMEMBERED_NODES]
         if node is None and known != number:
@@ -81,14 +99,24 @@ class Tracker:
         return Use(name, lane, lane.clock[lane], trail, forward, issued_on)
 
     def touch(self, tensor: Any, memory: Memory, use: Use, is_write: bool, is_indexed: bool = False) -> None:
-        if not tensor.numel():
+        if not (size := tensor.nbytes):
             return
-        region = _region_of(tensor, is_indexed)
-        if is_write and memory.tenants and (freed := memory.unfinished_tenant(use.lane)):
-            self._report_race(use, freed.use, lambda: wording.describe_reuse(use, freed), freed.made)
-        if found := memory.conflict(use.lane, is_write, region):
-            self._report_race(use, found[0], lambda: wording.describe_race(tensor, memory, use, is_write, *found))
+        is_whole = size == tensor.untyped_storage().nbytes() and not is_indexed
+        if is_whole and use.lane is memory.sole_lane and not memory.tenants:  # As for nearly every tensor.
+            memory.uses[use.lane, is_write] = {WHOLE: use}
+            return
+        region = WHOLE if is_whole else _region_of(tensor, is_indexed)
+        if memory.tenants or (memory.uses and use.lane is not memory.sole_lane):
+            self._check(tensor, memory, use, is_write, region)
         memory.note(use, is_write, region)
+
+    def _check(self, tensor: Any, memory: Memory, use: Use, is_write: bool, region: Region) -> None:
+        if is_write and memory.tenants and (freed := memory.unfinished_tenant(use.lane)):
+            self._report_race(use, freed.use, functools.partial(wording.describe_reuse, use, freed), freed.made)
+        if found := memory.conflict(use.lane, is_write, region):
+            self._report_race(
+                use, found[0], functools.partial(wording.describe_race, tensor, memory, use, is_write, *found)
+            )
 
     def read_on_host(self, name: str, tensor: Any) -> None:
         """As `tolist` does. A GPU's tensor is first copied on the current stream, which the host waits for."""
@@ -151,6 +179,12 @@ def memory_of(storage: Any) -> Memory:
     return memory
 
 
+def renew_memory(storage: Any, location: int) -> Memory:
+    """For a storage that has just been given its memory. Any that it had before is freed."""
+    memory = storage._refshard_memory = Memory(location)
+    return memory
+
+
 def location_of_memory(storage: Any, memory: Memory) -> int:
     location: int | None = storage.__dict__.get("_refshard_location", memory.location)
     if location is not None:
@@ -160,11 +194,17 @@ def location_of_memory(storage: Any, memory: Memory) -> int:
 
 def plain_memory(tensor: Any) -> tuple[Any, Memory, int] | None:
     """The tensor that holds its values, that one's memory and where it is. None if it has none, as a meta tensor."""
-    if (storage := storage_of(tensor)) is None:
-        return None
-    while type(tensor) is not torch.Tensor and isinstance(inner := _inner_of(tensor), torch.Tensor):
+    while type(tensor) not in PLAIN and isinstance(inner := _inner_of(tensor), torch.Tensor):
         tensor = inner
-    if tensor.is_nested:
+    # This runs for each tensor of each op, so a storage that has been seen takes the shortest way.
+    try:
+        known = tensor.untyped_storage().__dict__
+        memory = known["_refshard_memory"]
+        if (location := known.get("_refshard_location", memory.location)) is not None and not tensor.is_nested:
+            return tensor, memory, location
+    except (KeyError, RuntimeError):
+        pass
+    if (storage := storage_of(tensor)) is None or tensor.is_nested:
         return None
     memory = memory_of(storage)
     return tensor, memory, location_of_memory(storage, memory)

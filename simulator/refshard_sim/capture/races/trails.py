@@ -32,10 +32,10 @@ def _role_of(file: str) -> int:
     return _LIBRARY if is_installed(file) else _OWN
 
 
-def trail_here() -> Trail:
+def trail_here(own_frames: int = 1) -> Trail:
     """A wrapper such as DDP is left out where it only calls the module that issues the op."""
     trail, least = [], _OVERLAP
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(own_frames)
     while frame is not None:
         code = frame.f_code
         if (role := _role_of(code.co_filename)) >= least:
@@ -64,7 +64,7 @@ def describe_trail(trail: Trail, forward: Trail = ()) -> str:
     """`train.py:12`, with the library's line behind it and the forward op's, if it has those."""
     site, frames = site_of(trail, forward), frames_of(trail)
     inner = f"in {_short(frames[0][0])}:{frames[0][1]}" if frames and frames[0] != site.own_frame else ""
-    within = ", ".join(filter(None, (inner, site.forward and f"in the backward pass of {Site(site.forward)}")))
+    within = ", ".join(filter(None, (inner, f"in the backward pass of {Site(site.forward)}" if site.forward else "")))
     return f"{site} ({within})" if within else str(site)
 
 

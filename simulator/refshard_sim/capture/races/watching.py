@@ -10,34 +10,52 @@ import torch.distributed as dist
 
 from refshard_sim import standin
 from refshard_sim.bridge.op_facts import leaves
+from refshard_sim.bridge.snapshots import ASYNC_TENSOR
 from refshard_sim.bridge.training import intercept, keep_mode
 from refshard_sim.capture.races.collectives import Collectives, Ticket, kind_of
-from refshard_sim.capture.races.ops import OrderMode
-from refshard_sim.capture.races.tracker import Listener, Tracker, lane_at, location_of_memory, memory_of, plain_memory
+from refshard_sim.capture.races.ops import Ops, OrderMode
+from refshard_sim.capture.races.tracker import (
+    PLAIN,
+    Listener,
+    Tracker,
+    lane_at,
+    location_of_memory,
+    memory_of,
+    plain_memory,
+    renew_memory,
+)
 from refshard_sim.capture.races.trails import trail_here
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.locations import HOST
 from refshard_sim.standin.streams import current_lane
 
 _READ_ON_HOST = ("tolist", "numpy", "__repr__", "__reduce_ex__")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def watch_order(listener: Listener) -> Tracker:
-    """Report this thread's races until the tracker is stopped. Real GPUs' streams cannot be followed."""
+    """Report this thread's races until the tracker is stopped."""
+    tracker, ops = watch_order_in_a_mode(listener)
+    if tracker.is_on:
+        keep_mode(OrderMode(ops), True)
+    return tracker
+
+
+def watch_order_in_a_mode(listener: Listener) -> tuple[Tracker, Ops]:
+    """For a caller that has a dispatch mode anyway, and runs each op through the `Ops`."""
     tracker = Tracker(listener)
+    collectives = Collectives(tracker)
     if standin.is_installed() or not torch.cuda.is_available():
-        collectives = Collectives(tracker)
         _watch_memory(tracker)
         _Waits(tracker, collectives).install()
-        keep_mode(OrderMode(tracker, collectives), True)
-    return tracker
+    else:
+        tracker.stop()  # Real streams are chosen and waited for in C++ too.
+    return tracker, Ops(tracker, collectives)
 
 
 def _watch_memory(tracker: Tracker) -> None:
     def read(name: str, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(tensor, *args, **kwargs)
-        if (GPUS.is_started or tracker.unfinished) and tracker.is_watching and type(tensor) in _PLAIN:
+        if (GPUS.is_started or tracker.unfinished) and tracker.is_watching and type(tensor) in PLAIN:
             with tracker.own_work():
                 if name == "numpy":
                     tracker.lend_to_numpy(tensor, result)
@@ -50,8 +68,9 @@ def _watch_memory(tracker: Tracker) -> None:
         is_moved, result = storage.nbytes() != size, original(storage, size)
         if is_moved and GPUS.is_started and tracker.is_watching:
             with tracker.own_work():
-                (memory := memory_of(storage)).release()
-                if size and (location := location_of_memory(storage, memory)) != HOST:
+                location = location_of_memory(storage, memory_of(storage))
+                memory = renew_memory(storage, location)
+                if size and location != HOST:
                     memory.allocate(current_lane(location), trail_here())
         return result
 
@@ -89,25 +108,23 @@ class _Waits:
         intercept(dist.ProcessGroup, "_end_coalescing", self._end_batch)
         intercept(dist, "_register_comm_hook", self._register_hook)
         intercept(dist, "_broadcast_coalesced", self._broadcast_coalesced)
+        intercept(ASYNC_TENSOR, "trigger_wait", self._wait_for_result)
         intercept(torch._C, "_collect_all", self._collect)
-        for name, wrapper in {
+        of_futures: dict[str, Callable[..., Any]] = {
             "wait": self._wait_for_future,
             "done": self._is_future_done,
             "then": self._then,
             "add_done_callback": self._add_callback,
             "set_result": self._set_result,
-        }.items():
+        }
+        for name, wrapper in of_futures.items():
             intercept(torch._C.Future, name, wrapper)
 
     def _launch(self, method: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         tracker = self._tracker
         if not tracker.is_watching:
             return original(group, *args, **kwargs)
-        tracker.is_muted = True
-        try:
-            work = original(group, *args, **kwargs)
-        finally:
-            tracker.is_muted = False
+        work = tracker.unwatched(original, group, *args, **kwargs)
         with tracker.own_work():
             self._follow(work, self._collectives.launch(method, group, [*args, *kwargs.values()]))
         return work
@@ -150,9 +167,16 @@ class _Waits:
             self._collectives.wait(ticket, blocks_host)
 
     def _wait_for_work(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        """With a time limit, NCCL's wait holds back the host too."""
-        result = original(work, *args, **kwargs)
+        """With a time limit, NCCL's wait holds back the host too. Gloo's may do a part of the collective's work."""
+        result = self._tracker.unwatched(original, work, *args, **kwargs)
         self._redeem(self._tickets.get(work, []), blocks_host=any((*args, *kwargs.values())))
+        return result
+
+    def _wait_for_result(self, original: Callable[..., Any], pending: Any) -> Any:
+        """A functional collective's result waits from inside the first op on it, where no mode is left."""
+        result = original(pending)
+        with self._tracker.own_work():
+            self._collectives.wait_for_tensor(pending)
         return result
 
     def _poll(self, original: Callable[..., bool], work: Any) -> bool:
@@ -198,16 +222,12 @@ class _Waits:
 
     def _unwatched(self, callback: Callable[[Any], Any], tickets: list[Ticket]) -> Callable[[Any], Any]:
         def call(done: Any) -> Any:
-            tracker, state, is_here = self._tracker, self._collectives.callback, self._tracker.is_own_thread
-            outer, was_muted, state.tickets = state.tickets, tracker.is_muted, tickets
-            if is_here:
-                tracker.is_muted = True
+            state = self._collectives.callback
+            outer, state.tickets = state.tickets, tickets
             try:
-                return callback(done)
+                return self._tracker.unwatched(callback, done)
             finally:
                 state.tickets = outer
-                if is_here:
-                    tracker.is_muted = was_muted
 
         return call
 

@@ -28,7 +28,7 @@ def describe_reuse(later: Use, freed: Freed) -> str:
     used = freed.use.lane.name
     return (
         f"{_doer(later)} writes to new memory on {later.lane.name}. That may be the memory of the tensor "
-        f"[{'x'.join(map(str, freed.region[1]))}] which was made at {describe_trail(freed.made)} and freed at "
+        f"that was made at {describe_trail(freed.made)} and freed at "
         f"{describe_trail(freed.freed)}, while {_still(freed.use, freed.is_write)}. Before it is freed, call its "
         f"record_stream() with {used}, or make {freed.home.name} wait for that."
     )
