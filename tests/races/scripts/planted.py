@@ -353,6 +353,17 @@ def right_a_functional_result_waits_at_its_first_use():
     shard.zero_()
 
 
+def right_a_prefetcher_of_batches_whose_origin_is_unknown():
+    torch.save(torch.ones(4), file := io.BytesIO())
+    for sample in (torch.load(io.BytesIO(file.getvalue())), torch.Tensor([1, 2, 3, 4]), torch.Tensor(4).zero_()):
+        batch = torch.stack([sample, sample]).pin_memory()
+        with torch.cuda.stream(SIDE):
+            batch.cuda(non_blocking=True).double()
+    batch = torch.load(io.BytesIO(file.getvalue())) * 2
+    with torch.cuda.stream(SIDE):
+        batch.cuda(non_blocking=True).double()
+
+
 def right_autograd_orders_its_own_streams():
     weight = ones(4).requires_grad_()
     hidden, branches = weight * 2, []

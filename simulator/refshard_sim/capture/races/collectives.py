@@ -16,14 +16,13 @@ import torch.distributed as dist
 from refshard.text import format_shape
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.private import private
-from refshard_sim.capture.races.memory import Memory
 from refshard_sim.capture.races.records import Exchange, Transfer
-from refshard_sim.capture.races.tracker import Tracker, lane_at, plain_memory
+from refshard_sim.capture.races.tracker import Place, Tracker, lane_at, plain_memory
 from refshard_sim.capture.races.trails import frames_of, trail_here
 from refshard_sim.ranks.sites import Site, stack_from
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.lanes import HOST_LANE, Lane, Mark
-from refshard_sim.standin.locations import HOST
+from refshard_sim.standin.locations import HOST, location_of
 from refshard_sim.standin.memory_order import is_in_order, order_of_dims
 from refshard_sim.standin.process_groups import backends_of, is_connected_eagerly
 
@@ -32,7 +31,6 @@ MOST_UNFINISHED = 256
 
 Ticket: TypeAlias = tuple[Lane, Mark]
 """What a wait for one call waits for."""
-_Place: TypeAlias = tuple[Any, Memory, int]
 
 _KINDS = {
     "all_?reduce": "all_reduce",
@@ -70,7 +68,7 @@ class Collectives:
         if kind == "barrier":
             return self._barrier(group)
         options = next((each for each in arguments if hasattr(each, "asyncOp") or hasattr(each, "rootRank")), None)
-        first, second = ([*filter(None, map(plain_memory, _tensors(each)))] for each in [*arguments, None][:2])
+        first, second = map(places_in_collective, [*arguments, None][:2])
         is_nccl = _is_over_nccl(group, [*first, *second])
         peer = arguments[1] if kind in ("send", "recv") and is_nccl else None
         is_paired = peer is not None and self._batch is None and not is_connected_eagerly(group)
@@ -82,20 +80,20 @@ class Collectives:
         touched = [*((place, False) for place in second), *((place, is_written) for place in first)]
         return self._issue(kind, group, touched, getattr(options, "asyncOp", True), peer if is_paired else None)
 
-    def note_op(self, family: str, args: Any, given: list[tuple[_Place, bool]], made: list[_Place]) -> None:
+    def note_op(self, family: str, args: Any, given: list[tuple[Place, bool]], made: list[Place]) -> None:
         """A functional collective, or one that torch's C++ issues and waits for by itself, as DDP does."""
         kind, tracker = kind_of(family), self._tracker
-        stream = lane_at(max((place[2] for place, _ in given), default=HOST))
+        stream = lane_at(max((place[1].location for place, _ in given), default=HOST))
         use = tracker.use_of(kind or family, stream)
-        for _, memory, location in made:
-            if location != HOST:
+        for _, memory in made:
+            if memory.location != HOST:
                 memory.allocate(stream, use.trail)
         group = args[-1] if args else None
         group = private("distributed_c10d:_resolve_process_group")(group) if isinstance(group, str) else group
         is_functional = kind not in (None, "send", "recv") and isinstance(group, dist.ProcessGroup)
         # Out of place, these work on a copy of their input.
         is_read_at_once = not is_functional or (bool(made) and kind in ("all_reduce", "broadcast"))
-        for (tensor, memory, _), _ in given if is_read_at_once else ():
+        for (tensor, memory), _ in given if is_read_at_once else ():
             tracker.touch(tensor, memory, use, is_write=False)
         if kind and is_functional:
             self._issue(kind, group, [*([] if is_read_at_once else given), *((place, True) for place in made)], True)
@@ -103,10 +101,10 @@ class Collectives:
             self.unseen = stream, stream.mark()
 
     def _issue(
-        self, kind: str, group: Any, touched: list[tuple[_Place, bool]], is_async: bool, peer: int | None = None
+        self, kind: str, group: Any, touched: list[tuple[Place, bool]], is_async: bool, peer: int | None = None
     ) -> Ticket:
         places = [place for place, _ in touched]
-        stream = lane_at(max((location for _, _, location in places), default=HOST))
+        stream = lane_at(max((memory.location for _, memory in places), default=HOST))
         lane = self.communicator(group, peer) if _is_over_nccl(group, places) else self._gloo_lane(group)
         if lane.kind == "nccl" and not is_async:
             stream.wait(lane.mark())
@@ -114,11 +112,11 @@ class Collectives:
         else:
             lane.wait(stream.mark())
             use = self._tracker.use_of(kind, lane, stream)
-        for (tensor, memory, _), is_write in touched:
+        for (tensor, memory), is_write in touched:
             self._tracker.touch(tensor, memory, use, is_write)
         lane.wait(stream.mark())
         ticket = lane, lane.mark()
-        for (_, memory, _), is_write in touched:
+        for (_, memory), is_write in touched:
             memory.collective = ticket if is_write else memory.collective
         return ticket
 
@@ -187,9 +185,9 @@ class Collectives:
         listener, site = self._tracker.listener, Site(stack_from(sys._getframe()))
         listener.post(Exchange(listener.next_serial(), site, group.group_name, tuple(transfers), is_paired))
 
-    def _check_order(self, kind: str, places: list[_Place]) -> None:
+    def _check_order(self, kind: str, places: list[Place]) -> None:
         """Torch checks the strides of other collectives' tensors."""
-        tensor = next((tensor for tensor, _, _ in places if not is_in_order(tensor)), None)
+        tensor = next((tensor for tensor, _ in places if not is_in_order(tensor)), None)
         if tensor is not None and self._tracker.is_news(frames_of(trail_here())):
             message = (
                 f"{kind} is given a tensor {format_shape(tuple(tensor.shape))} with the strides {tensor.stride()}. "
@@ -198,12 +196,17 @@ class Collectives:
             self._tracker.report("not-contiguous", kind, message)
 
 
-def _tensors(value: Any) -> list[Any]:
-    return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
+def places_in_collective(value: Any) -> list[Place]:
+    """Each is where the stand-in takes it to be, since that chooses the backend."""
+    places = [place for each in leaves(value) if isinstance(each, torch.Tensor) and (place := plain_memory(each))]
+    for tensor, memory in places:
+        if GPUS.is_started and (location := location_of(tensor)) is not None:
+            memory.location = location
+    return places
 
 
-def _is_over_nccl(group: Any, places: list[_Place]) -> bool:
-    return backends_of(group).get("cuda") == "nccl" and any(location != HOST for _, _, location in places)
+def _is_over_nccl(group: Any, places: list[Place]) -> bool:
+    return backends_of(group).get("cuda") == "nccl" and any(memory.location != HOST for _, memory in places)
 
 
 def _writes_first(kind: str, group: Any, is_nccl: bool, root: object) -> bool:

@@ -54,9 +54,8 @@ class Memory:
 
     __slots__ = ("collective", "home", "location", "made", "recorded", "sole_lane", "tenants", "uses")
 
-    def __init__(self, location: int | None = None) -> None:
+    def __init__(self, location: int) -> None:
         self.location = location
-        """Where the op that made it ran. The stand-in's own word comes first."""
         self.uses: dict[tuple[Lane, bool], dict[Region, Use]] = {}
         self.sole_lane: Lane | None = None
         """The lane of all its `uses`, if they have one. That lane's next use needs no check."""

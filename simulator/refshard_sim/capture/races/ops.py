@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from refshard_sim.bridge.op_facts import cache_by_identity, facts_of, leaves
 from refshard_sim.bridge.patching import call_torch
 from refshard_sim.bridge.training import EagerMode
-from refshard_sim.capture.races.collectives import Collectives
-from refshard_sim.capture.races.memory import WHOLE, Memory
-from refshard_sim.capture.races.tracker import Tracker, lane_at, plain_memory, renew_memory
+from refshard_sim.capture.races.collectives import Collectives, places_in_collective
+from refshard_sim.capture.races.memory import WHOLE
+from refshard_sim.capture.races.tracker import Place, Tracker, lane_at, plain_memory, renew_memory
 from refshard_sim.standin.backward import is_summing_gradients
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.lanes import HOST_LANE
@@ -33,8 +33,6 @@ _SYNCHRONISING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_
 _COPIES = ("copy_", "_to_copy", "_foreach_copy_")
 _OWN_FRAMES = 5
 """That lie above every op's caller, at least. Walking a frame is most of what a trail costs."""
-
-_Place = tuple[Any, Memory, int]
 
 
 class _Plan(NamedTuple):
@@ -93,7 +91,7 @@ class Ops:
             with torch._C.DisableTorchFunction():
                 if plan.family == "wait_tensor":
                     self._collectives.wait_for_tensor(args[0])
-                elif tracker.follows_ops and not is_summing_gradients():
+                elif tracker.follows_ops:
                     self._note(plan, args, kwargs, result)
         except Exception as error:
             tracker.listener.fault(error)
@@ -101,9 +99,12 @@ class Ops:
         return result
 
     def _note(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
-        if plan.is_collective:
-            given = [(place, is_write) for value, is_write, _ in _given(plan, args, kwargs) for place in _places(value)]
-            made = _new_places(result, max([place[2] for place, _ in given], default=HOST))
+        if is_summing_gradients():
+            _new_places(result, _likely_location(args))
+        elif plan.is_collective:
+            values = _given(plan, args, kwargs)
+            given = [(place, is_write) for value, is_write, _ in values for place in places_in_collective(value)]
+            made = _new_places(result, max([place[1].location for place, _ in given], default=HOST))
             self._collectives.note_op(plan.family, args, given, made)
         elif plan.family == "lift_fresh":  # `torch.tensor(..., device="cuda")`, which is a blocking copy.
             if RUNNING.location is not None:
@@ -123,8 +124,8 @@ class Ops:
             for item in value if type(value) is list else (value,):
                 if not (isinstance(item, torch.Tensor) and (place := plain_memory(item))):
                     continue
-                tensor, memory, location = place
-                if location != HOST:
+                tensor, memory = place
+                if (location := memory.location) != HOST:
                     if use is None or location != where:
                         use, where = tracker.use_of(plan.name, lane_at(location), own_frames=_OWN_FRAMES), location
                     tracker.touch(tensor, memory, use, is_write, is_indexed)
@@ -137,7 +138,7 @@ class Ops:
         home = RUNNING.location
         if home is None:
             home = _likely_location(args) if where is None else where
-        for tensor, memory, _ in _new_places(result, home):
+        for tensor, memory in _new_places(result, home):
             if home != HOST:
                 if use is None or home != where:
                     use, where = tracker.use_of(plan.name, lane_at(home), own_frames=_OWN_FRAMES), home
@@ -152,18 +153,21 @@ class Ops:
         made = _new_places(result, RUNNING.location) if plan.makes_results and RUNNING.location is not None else []
         targets, sources = (made, _places(args[0])) if plan.makes_results else (_places(args[0]), _places(args[1]))
         is_blocking = not kwargs.get("non_blocking", len(args) > 2 and args[2])
-        for target, source in zip(targets, sources):
-            on_gpu = self._tracker.use_of(plan.name, lane_at(max(target[2], source[2])))
-            host = target[0] if target[2] == HOST else source[0]
-            is_direct = bool(made and target[2] == HOST) or (is_pinned(host.untyped_storage()) and host.is_contiguous())
-            is_queued = is_direct and not is_blocking
+        for (target, written), (source, read) in zip(targets, sources):
+            on_gpu = self._tracker.use_of(plan.name, lane_at(max(written.location, read.location)))
+            is_to_host = written.location == HOST
+            host = target if is_to_host else source
+            is_pinned_for_it = is_to_host and plan.makes_results
+            is_queued = not is_blocking and (
+                is_pinned_for_it or (host.is_contiguous() and is_pinned(host.untyped_storage()))
+            )
+            waits = is_blocking or (is_to_host and not is_queued)
             self._tracker.has_used_host_memory |= is_queued
-            waits = is_blocking or (target[2] == HOST and not is_queued)
-            if made and target[2] != HOST:
-                target[1].allocate(on_gpu.lane, on_gpu.trail)
-            for (tensor, memory, location), is_write in ((source, False), (target, True)):
-                use = on_gpu if location != HOST or is_queued or waits else on_gpu._replace(lane=HOST_LANE)
-                self._tracker.touch(tensor, memory, use, is_write)
+            if plan.makes_results and not is_to_host:
+                written.allocate(on_gpu.lane, on_gpu.trail)
+            is_staged = read.location == HOST and not (is_queued or waits)
+            self._tracker.touch(source, read, on_gpu._replace(lane=HOST_LANE) if is_staged else on_gpu, is_write=False)
+            self._tracker.touch(target, written, on_gpu, is_write=True)
             if waits:
                 HOST_LANE.wait(on_gpu.lane.mark())
 
@@ -191,23 +195,23 @@ def _given(plan: _Plan, args: Any, kwargs: Any) -> list[tuple[Any, bool, bool]]:
 
 def _likely_location(args: Any) -> int:
     """Of the results of an op that reads no GPU's values, where the stand-in has not seen the call."""
-    return max([place[2] for place in _places(args[:1])], default=HOST if GPUS.usual is None else GPUS.usual)
+    return max([place[1].location for place in _places(args[:1])], default=HOST if GPUS.usual is None else GPUS.usual)
 
 
 def _crosses(plan: _Plan, args: Any) -> bool:
     """Whether a copy goes from the host to a GPU, or back."""
-    locations = [place[2] for place in _places(args[:2])]
+    locations = [place[1].location for place in _places(args[:2])]
     locations += [RUNNING.location] if plan.makes_results and RUNNING.location is not None else []
     return len({location == HOST for location in locations}) > 1
 
 
-def _places(value: Any) -> list[_Place]:
+def _places(value: Any) -> list[Place]:
     if isinstance(value, torch.Tensor):
         return [found] if (found := plain_memory(value)) else []
     return [place for item in value for place in _places(item)] if isinstance(value, list | tuple) else []
 
 
-def _new_places(result: Any, location: int) -> list[_Place]:
+def _new_places(result: Any, location: int) -> list[Place]:
     """The results in new memory. An argument's has been seen by now."""
     if isinstance(result, list | tuple):
         return [place for item in result for place in _new_places(item, location)]
@@ -216,7 +220,7 @@ def _new_places(result: Any, location: int) -> list[_Place]:
     )
     if not is_plain or hasattr(storage := result.untyped_storage(), "_refshard_memory"):
         return []
-    return [(result, renew_memory(storage, location), location)]
+    return [(result, renew_memory(storage, location))]
 
 
 def _needs_values_on_host(plan: _Plan, args: Any, kwargs: Any) -> bool:

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
@@ -16,15 +16,15 @@ from refshard_sim.capture.races.memory import WHOLE, Memory, Region, Use
 from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.races.trails import Trail, frames_of, site_of, trail_here
 from refshard_sim.ranks.sites import Site, stack_from
-from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.lanes import HOST_LANE, Lane
 from refshard_sim.standin.locations import HOST, storage_of
 from refshard_sim.standin.streams import current_lane
-from refshard_sim.standin.tensors import is_pinned
 
 MOST_HAZARDS = 64
 """That one rank reports, each for another pair of lines."""
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+Place: TypeAlias = tuple[Any, Memory]
+"""The plain tensor that holds a tensor's values, and its memory."""
 _REMEMBERED_NODES = 2**14
 _DISPATCH_IS_OFF = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 
@@ -121,14 +121,14 @@ class Tracker:
     def read_on_host(self, name: str, tensor: Any) -> None:
         """As `tolist` does. A GPU's tensor is first copied on the current stream, which the host waits for."""
         if found := plain_memory(tensor):
-            local, memory, location = found
-            lane = lane_at(location)
+            local, memory = found
+            lane = lane_at(memory.location)
             self.touch(local, memory, self.use_of(name, lane), is_write=False)
             HOST_LANE.wait(lane.mark())
 
     def lend_to_numpy(self, tensor: Any, array: Any) -> None:
         """Numpy's reads cannot be seen. But if the array goes before the host has waited, they all came too soon."""
-        if not (found := plain_memory(tensor)) or found[2] != HOST:
+        if not (found := plain_memory(tensor)) or found[1].location != HOST:
             return self.read_on_host("numpy", tensor)
         memory, use = found[1], self.use_of("numpy", HOST_LANE)
         conflict = memory.conflict(HOST_LANE, False, _region_of(tensor)) if tensor.numel() else None
@@ -172,42 +172,33 @@ def lane_at(location: int) -> Lane:
     return HOST_LANE if location == HOST else current_lane(location)
 
 
-def memory_of(storage: Any) -> Memory:
-    memory: Memory | None = storage.__dict__.get("_refshard_memory")
-    if memory is None:
-        memory = storage._refshard_memory = Memory()
-    return memory
-
-
 def renew_memory(storage: Any, location: int) -> Memory:
     """For a storage that has just been given its memory. Any that it had before is freed."""
     memory = storage._refshard_memory = Memory(location)
     return memory
 
 
-def location_of_memory(storage: Any, memory: Memory) -> int:
-    location: int | None = storage.__dict__.get("_refshard_location", memory.location)
-    if location is not None:
-        return location
-    return HOST if GPUS.usual is None or storage.is_shared() or is_pinned(storage) else GPUS.usual
+def memory_of(storage: Any) -> Memory:
+    """The stand-in's word on where it is comes first. Without that, what no op has made may be a loaded batch."""
+    memory: Memory | None = storage.__dict__.get("_refshard_memory")
+    location = storage.__dict__.get("_refshard_location", HOST if memory is None else memory.location)
+    return memory if memory is not None and memory.location == location else renew_memory(storage, location)
 
 
-def plain_memory(tensor: Any) -> tuple[Any, Memory, int] | None:
-    """The tensor that holds its values, that one's memory and where it is. None if it has none, as a meta tensor."""
+def plain_memory(tensor: Any) -> Place | None:
+    """None for a tensor that has no memory of its own, as a meta tensor."""
     while type(tensor) not in PLAIN and isinstance(inner := _inner_of(tensor), torch.Tensor):
         tensor = inner
     # This runs for each tensor of each op, so a storage that has been seen takes the shortest way.
     try:
         known = tensor.untyped_storage().__dict__
         memory = known["_refshard_memory"]
-        if (location := known.get("_refshard_location", memory.location)) is not None and not tensor.is_nested:
-            return tensor, memory, location
+        if known.get("_refshard_location", memory.location) == memory.location and not tensor.is_nested:
+            return tensor, memory
     except (KeyError, RuntimeError):
         pass
-    if (storage := storage_of(tensor)) is None or tensor.is_nested:
-        return None
-    memory = memory_of(storage)
-    return tensor, memory, location_of_memory(storage, memory)
+    storage = storage_of(tensor)
+    return None if storage is None or tensor.is_nested else (tensor, memory_of(storage))
 
 
 def _inner_of(tensor: Any) -> Any:

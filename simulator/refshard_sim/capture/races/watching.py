@@ -19,15 +19,15 @@ from refshard_sim.capture.races.tracker import (
     Listener,
     Tracker,
     lane_at,
-    location_of_memory,
     memory_of,
     plain_memory,
     renew_memory,
 )
 from refshard_sim.capture.races.trails import trail_here
 from refshard_sim.standin.gpus import GPUS
+from refshard_sim.standin.lanes import Lane
 from refshard_sim.standin.locations import HOST
-from refshard_sim.standin.streams import current_lane
+from refshard_sim.standin.streams import Stream, current_lane
 
 _READ_ON_HOST = ("tolist", "numpy", "__repr__", "__reduce_ex__")
 
@@ -68,16 +68,16 @@ def _watch_memory(tracker: Tracker) -> None:
         is_moved, result = storage.nbytes() != size, original(storage, size)
         if is_moved and GPUS.is_started and tracker.is_watching:
             with tracker.own_work():
-                location = location_of_memory(storage, memory_of(storage))
-                memory = renew_memory(storage, location)
+                memory = renew_memory(storage, location := memory_of(storage).location)
                 if size and location != HOST:
                     memory.allocate(current_lane(location), trail_here())
         return result
 
     def record_stream(original: Callable[..., None], tensor: Any, stream: Any) -> None:
         original(tensor, stream)
-        with tracker.own_work():
-            _record(tensor, stream.lane)
+        if isinstance(stream, Stream):
+            with tracker.own_work():
+                _record(tensor, stream.lane)
 
     for name in _READ_ON_HOST:
         intercept(torch.Tensor, name, functools.partial(read, name))
@@ -86,7 +86,7 @@ def _watch_memory(tracker: Tracker) -> None:
         intercept(torch.Tensor, "record_stream", record_stream)
 
 
-def _record(tensor: Any, lane: Any) -> None:
+def _record(tensor: Any, lane: Lane) -> None:
     if (found := plain_memory(tensor)) and lane not in found[1].recorded:
         found[1].recorded += (lane,)
 
