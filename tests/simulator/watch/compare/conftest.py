@@ -23,7 +23,7 @@ is_wrong = "wrong" in sys.argv and world > 1
 data = torch.Generator().manual_seed(1)
 def loss_of(model, scale=1):
     x, y = own(torch.randn(8, 6, generator=data)), own(torch.randn(8, 4, generator=data))
-    return F.mse_loss(model(x), scale * y)
+    return F.mse_loss(out := model(x), scale * y.to(out.device))
 def average(tensors):
     for tensor in tensors:
         dist.all_reduce(tensor.grad, dist.ReduceOp.AVG)
