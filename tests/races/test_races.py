@@ -40,7 +40,7 @@ def test_each_planted_race_is_named_with_both_lines(planted):
 
     expected = {name: [("race", (0, 1), marked)] if marked else [] for name, (marked, _) in planted.items()}
     assert {name: list(map(told, found)) for name, (_, found) in planted.items()} == expected
-    assert sum(map(len, expected.values())) == 28
+    assert sum(map(len, expected.values())) == 30
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,7 @@ def test_each_planted_race_is_named_with_both_lines(planted):
         ("side_stream_reads_early", r"Make the stream made at planted.py:\d+ wait for the default stream"),
         ("hook_reduces_on_a_stream_that_has_not_waited", r"in the backward pass of .*planted.py:\d+\) may still"),
         ("pinned_batch_refilled_before_its_copy", r"on the host, .* Call synchronize\(\) first"),
+        ("pinned_batch_refilled_through_numpy", r"Before .*, the host writes to `staging`, .* through a numpy array"),
         ("freed_while_a_side_stream_reads", r"made at .*:\d+ and freed at .*:\d+, .* record_stream\(\)"),
     ],
 )

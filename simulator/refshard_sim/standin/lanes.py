@@ -8,7 +8,7 @@ much of each other lane's work is sure to be done before its own next piece star
     default:  ─────▶ wait(mark) ──▶ forward      the forward pass follows the copy
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, TypeAlias
 
 Mark: TypeAlias = Mapping["Lane", int]
@@ -40,8 +40,17 @@ class Lane:
         return self.clock.get(lane, 0) >= tick or HOST_LANE.clock.get(lane, 0) >= tick
 
 
+class _HostLane(Lane):
+    before_wait: Callable[[], None] | None = None
+
+    def wait(self, mark: Mark) -> None:
+        if self.before_wait:
+            self.before_wait()
+        super().wait(mark)
+
+
 _ON_GPUS: list[Lane] = []
-HOST_LANE = Lane("host", "the host")
+HOST_LANE = _HostLane("host", "the host")
 DEFAULT_LANE = Lane("stream", "the default stream")
 """That of every GPU, since torch orders them at each copy from one to another."""
 

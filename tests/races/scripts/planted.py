@@ -5,6 +5,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 
@@ -214,6 +215,30 @@ def race_pinned_batch_refilled_before_its_copy():
     staging.cuda(non_blocking=True)  # earlier
     fix(DEFAULT.synchronize)
     staging.zero_()  # later
+
+
+def race_pinned_batch_refilled_through_numpy():
+    staging = torch.ones(4).pin_memory()
+    array = staging.numpy()
+    batch = staging.cuda(non_blocking=True)  # earlier
+    fix(DEFAULT.synchronize)
+    array[:] = 2
+    batch.sum().item()  # later
+
+
+def right_lent_memory_is_overwritten_by_its_own_stream_and_filled_in_parts():
+    staging = torch.ones(2, 4).pin_memory()
+    array = staging.numpy()
+    for row in range(2):
+        array[row] = 3
+        batch = staging[row].cuda(non_blocking=True)
+    staging[1].copy_(batch * 2)
+
+
+def race_safetensors_saved_before_its_copy_to_the_host():
+    on_host = ones(4).to("cpu", non_blocking=True)  # earlier
+    fix(DEFAULT.synchronize)
+    save({"weight": on_host})  # later
 
 
 def race_loss_read_before_its_copy_to_the_host():

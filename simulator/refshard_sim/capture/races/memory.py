@@ -52,7 +52,7 @@ _freed: defaultdict[Lane, dict[Lane, Freed]] = defaultdict(dict)
 class Memory:
     """Kept on a storage, and so released with it."""
 
-    __slots__ = ("collective", "home", "location", "made", "recorded", "sole_lane", "tenants", "uses")
+    __slots__ = ("collective", "home", "is_lent", "location", "made", "recorded", "sole_lane", "tenants", "uses")
 
     def __init__(self, location: int) -> None:
         self.location = location
@@ -65,6 +65,8 @@ class Memory:
         self.recorded: tuple[Lane, ...] = ()
         self.tenants: tuple[Freed, ...] = ()
         """What may have had this memory before, and may still be in use."""
+        self.is_lent = False
+        """To a numpy array."""
         self.collective: tuple[Lane, Mark] | None = None
         """The latest asynchronous one that writes to it."""
 

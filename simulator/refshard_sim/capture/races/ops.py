@@ -168,6 +168,10 @@ class Ops:
             is_staged = read.location == HOST and not (is_queued or waits)
             self._tracker.touch(source, read, on_gpu._replace(lane=HOST_LANE) if is_staged else on_gpu, is_write=False)
             self._tracker.touch(target, written, on_gpu, is_write=True)
+            if written.is_lent:
+                self._tracker.refills.forget(written)
+            if is_queued and read.is_lent:
+                self._tracker.refills.follow(source, read, on_gpu)
             if waits:
                 HOST_LANE.wait(on_gpu.lane.mark())
 

@@ -14,6 +14,7 @@ import torch
 from refshard_sim.capture.races import wording
 from refshard_sim.capture.races.memory import WHOLE, Memory, Region, Use
 from refshard_sim.capture.races.records import Exchange, Hazard
+from refshard_sim.capture.races.refills import Copy, Refills
 from refshard_sim.capture.races.trails import Trail, frames_of, site_of, trail_here
 from refshard_sim.ranks.sites import Site, stack_from
 from refshard_sim.standin.lanes import HOST_LANE, Lane
@@ -48,6 +49,7 @@ class Tracker:
         """The tick and the group of each collective over Gloo that no one has waited for, oldest first."""
         self.has_used_host_memory = False
         """Whether a collective or a copy has. Until then, the host's own ops can be in no race."""
+        self.refills = Refills(self._report_refill)
         self._thread = threading.get_ident()
         self.reported: set[object] = set()
         self._forward_trails: list[tuple[int, Trail]] = [(-1, ())] * _REMEMBERED_NODES
@@ -111,6 +113,8 @@ class Tracker:
         memory.note(use, is_write, region)
 
     def _check(self, tensor: Any, memory: Memory, use: Use, is_write: bool, region: Region) -> None:
+        if is_write and memory.is_lent:
+            self.refills.forget(memory)
         if is_write and memory.tenants and (freed := memory.unfinished_tenant(use.lane)):
             self._report_race(use, freed.use, functools.partial(wording.describe_reuse, use, freed), freed.made)
         if found := memory.conflict(use.lane, is_write, region):
@@ -131,6 +135,7 @@ class Tracker:
         if not (found := plain_memory(tensor)) or found[1].location != HOST:
             return self.read_on_host("numpy", tensor)
         memory, use = found[1], self.use_of("numpy", HOST_LANE)
+        memory.is_lent = True
         conflict = memory.conflict(HOST_LANE, False, _region_of(tensor)) if tensor.numel() else None
 
         def judge(earlier: Use, has_written: bool) -> None:
@@ -153,6 +158,13 @@ class Tracker:
         if is_new:
             self.reported.add(key)
         return is_new
+
+    def _report_refill(self, copy: Copy) -> None:
+        if self.is_on:
+            with self.own_work():
+                use = self.use_of("numpy", HOST_LANE)
+                describe = functools.partial(wording.describe_refill, copy.source, copy.memory, use, copy.use)
+                self._report_race(use, copy.use, describe)
 
     def _report_race(
         self, later: Use, earlier: Use, describe: Callable[[], str], made: Trail | None = None, site: Site | None = None

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -63,6 +64,15 @@ def _watch_memory(tracker: Tracker) -> None:
                     tracker.read_on_host("pickling" if name == "__reduce_ex__" else name.strip("_"), tensor)
         return result
 
+    def save(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        """Safetensors reads by address."""
+        result = original(tensors, *args, **kwargs)
+        if (GPUS.is_started or tracker.unfinished) and tracker.is_watching:
+            with tracker.own_work():
+                for tensor in tensors.values():
+                    tracker.read_on_host("saving", tensor)
+        return result
+
     def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
         """FSDP frees a parameter's memory so, and takes new memory for it."""
         is_moved, result = storage.nbytes() != size, original(storage, size)
@@ -81,6 +91,8 @@ def _watch_memory(tracker: Tracker) -> None:
 
     for name in _READ_ON_HOST:
         intercept(torch.Tensor, name, functools.partial(read, name))
+    for name in ("save", "save_file"):
+        intercept(safetensors.torch, name, save)
     intercept(torch.UntypedStorage, "resize_", resize)
     if standin.is_installed():
         intercept(torch.Tensor, "record_stream", record_stream)

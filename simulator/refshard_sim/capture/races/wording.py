@@ -16,11 +16,16 @@ from refshard_sim.standin.locations import storage_of
 
 
 def describe_race(tensor: Any, memory: Memory, later: Use, writes: bool, earlier: Use, has_written: bool) -> str:
-    what = _name_of(tensor) or (f"the tensor made at {describe_trail(memory.made)}" if memory.made else "a tensor")
-    form = f"{str(tensor.dtype).removeprefix('torch.')}[{'x'.join(map(str, tensor.shape))}]"
     return (
-        f"{_doer(later)} {'writes' if writes else 'reads'} {what}, {form}, "
+        f"{_doer(later)} {'writes' if writes else 'reads'} {_describe_tensor(tensor, memory)}, "
         f"on {later.lane.name}, while {_still(earlier, has_written)}. {_missing_wait(later, earlier)}"
+    )
+
+
+def describe_refill(tensor: Any, memory: Memory, noticed: Use, copy: Use) -> str:
+    return (
+        f"Before {describe_trail(noticed.trail)}, the host writes to {_describe_tensor(tensor, memory)}, through a "
+        f"numpy array, while {_still(copy, is_write=False)}. {_missing_wait(noticed, copy)}"
     )
 
 
@@ -39,6 +44,11 @@ def list_stacks(later: Use, earlier: Use) -> str:
     if max(len(later.trail), len(earlier.trail)) < 2:
         return ""
     return "\n".join(["The earlier call:", *list_trail(earlier.trail), "The later call:", *list_trail(later.trail)])
+
+
+def _describe_tensor(tensor: Any, memory: Memory) -> str:
+    what = _name_of(tensor) or (f"the tensor made at {describe_trail(memory.made)}" if memory.made else "a tensor")
+    return f"{what}, {str(tensor.dtype).removeprefix('torch.')}[{'x'.join(map(str, tensor.shape))}]"
 
 
 def _doer(use: Use) -> str:
