@@ -213,6 +213,12 @@ def plain_memory(tensor: Any) -> Place | None:
     return None if storage is None or tensor.is_nested else (tensor, memory_of(storage))
 
 
+def record_on(tensor: Any, lane: Lane) -> None:
+    """As `record_stream` does."""
+    if (found := plain_memory(tensor)) and lane not in found[1].recorded:
+        found[1].recorded += (lane,)
+
+
 def _inner_of(tensor: Any) -> Any:
     """Of a DTensor, or of an AsyncCollectiveTensor."""
     return getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))
