@@ -11,13 +11,13 @@ from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.standin.locations import HOST, known_location
 
 _MODULES_OF_OPS = re.compile(r"torch(\._C\._\w+|\._tensor|\.functional|\.nn\.functional)?")
-# These move tensors, read only a shape, pair their tensors up by device, or keep lengths and sizes on the host.
+# These move tensors or indices, read only a shape, pair their tensors up by device, or keep lengths on the host.
 _MAY_MIX = re.compile(
     r"to|cpu|cuda|type|copy_|_copy_from\w*|module_load|backward|__set__|__deepcopy__|as_?(tensor|array)|new\w*"
+    r"|tensor|pad_sequence|__setitem__|index_put_?|(slice|select|diagonal|as_strided)_scatter"
     r"|\w+_(as_?|like)|_?is_\w+|_has_\w+|result_type|atleast_\w+|broadcast_tensors|_assert\w*|\w*unflatten\w*"
     r"|_(foreach|fused|amp)_\w+|\w*(split|sparse|nested|packed|pack_padded|ctc_loss|quantize)\w*|lstm|gru|rnn_\w+"
 )
-_INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")
 _ARITHMETIC = re.compile(r"_*[ir]?(add|sub|mul|div|truediv)_*")
 
 
@@ -31,7 +31,7 @@ def keeps_to_one_device(function: Any) -> bool:
 def refuse_mixing(name: str, arguments: Sequence[Any]) -> None:
     """For a call that has tensors in two places. One with a single element may pass for a number."""
     with torch._C.DisableTorchFunction():
-        if name in _INDEXING:
+        if name == "__getitem__":
             indices = _locations([each for each in leaves(arguments[1]) if _is_an_array(each)]) - {HOST}
             places = indices and indices | _locations(arguments[:1])
         else:

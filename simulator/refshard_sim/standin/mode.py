@@ -22,6 +22,9 @@ _MAKE_NO_STORAGE = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES + _MORE_ATTRIBUTES]
     + [getattr(torch.Tensor, name) for name in _METHODS + _MORE_METHODS]
 )
+# A tensor that is given to these is only a size or a value, and so does not place the result.
+_TAKE_NUMBERS = frozenset({"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "range", "zeros"})
+_TAKE_DATA = frozenset({"as_tensor", "asarray", "tensor"})
 _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -34,7 +37,10 @@ class _LocationMode(TorchFunctionMode):
             # A dispatch mode also brings here the calls of C++, in which "cpu" may be the real device of a GPU tensor.
             names_a_gpu = "cuda" in str(kwargs.get("device"))
             return create(function, *args, **kwargs) if names_a_gpu else function(*args, **kwargs)
+        name = getattr(function, "__name__", None)
         arguments = (*args, *kwargs.values()) if kwargs else args
+        if name in _TAKE_NUMBERS or (name in _TAKE_DATA and args and not isinstance(args[0], torch.Tensor)):
+            arguments = (kwargs.get("out"),)
         known: set[int] = set()
         location = location_of_op(arguments, known)
         if location is None:
@@ -42,7 +48,7 @@ class _LocationMode(TorchFunctionMode):
         is_certain = location in known and keeps_to_one_device(function)
         if len(known) > 1 and keeps_to_one_device(function):
             refuse_mixing(function.__name__, arguments)
-        if location != HOST and getattr(function, "__name__", None) in ("numpy", "__array__"):
+        if location != HOST and name in ("numpy", "__array__"):
             refuse_numpy(args[0], kwargs)
         if location >= 0 and function in ON_GPU:
             args, function = (function, *args), ON_GPU[function]

@@ -407,11 +407,13 @@ def right_autograd_orders_its_own_streams():
 
 
 def right_ddp_made_on_a_side_stream_before_a_barrier():
-    model = nn.Linear(4, 4).cuda()
-    with torch.cuda.stream(SIDE):
-        model = nn.parallel.DistributedDataParallel(model)
-    dist.barrier()
-    model(torch.ones(4, device="cuda")).sum().backward()
+    for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda()
+        with torch.cuda.stream(SIDE):
+            model = nn.parallel.DistributedDataParallel(model, **options)
+        dist.barrier()
+        for _ in range(3):
+            model(torch.ones(2, 4, device="cuda")).sum().backward()
 
 
 for name, function in list(globals().items()):

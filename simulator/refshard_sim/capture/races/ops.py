@@ -100,7 +100,7 @@ class Ops:
 
     def _note(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
         if is_summing_gradients():
-            _new_places(result, _likely_location(args))
+            _new_places(result, _likely_location(args, kwargs))
         elif plan.is_collective:
             values = _given(plan, args, kwargs)
             given = [(place, is_write) for value, is_write, _ in values for place in places_in_collective(value)]
@@ -137,7 +137,7 @@ class Ops:
             return
         home = RUNNING.location
         if home is None:
-            home = _likely_location(args) if where is None else where
+            home = _likely_location(args, kwargs) if where is None else where
         for tensor, memory in _new_places(result, home):
             if home != HOST:
                 if use is None or home != where:
@@ -197,9 +197,10 @@ def _given(plan: _Plan, args: Any, kwargs: Any) -> list[tuple[Any, bool, bool]]:
     return [(args[at] if at < count else kwargs.get(name), writes, picks) for at, name, writes, picks in plan.arguments]
 
 
-def _likely_location(args: Any) -> int:
+def _likely_location(args: Any, kwargs: Any) -> int:
     """Of the results of an op that reads no GPU's values, where the stand-in has not seen the call."""
-    return max([place[1].location for place in _places(args[:1])], default=HOST if GPUS.usual is None else GPUS.usual)
+    named = HOST if GPUS.usual is None or kwargs.get("device") is None else GPUS.usual  # C++ names none for the host.
+    return max([place[1].location for place in _places(args[:1])], default=named)
 
 
 def _crosses(plan: _Plan, args: Any) -> bool:
