@@ -63,7 +63,7 @@ def cuda_takes_numbers_and_indices_from_the_host() -> None:
     assert on_host.tolist() == [0, 1, 0]
     length = ones(2, dtype=torch.int64).sum()
     made = torch.arange(length), torch.zeros(2, length), torch.randperm(length), torch.tensor([length, length])
-    assert all(tensor.is_cpu for tensor in made) and torch.as_tensor(length).is_cuda
+    assert all(tensor.is_cpu for tensor in (*made, on_host.repeat(length))) and torch.as_tensor(length).is_cuda
     assert on_gpu[torch.tensor([1, 0])].tolist() == [[0, 0], [3, 3]]
     assert torch.ones(4).view_as(on_gpu).copy_(on_gpu).is_cpu and (torch.tensor(1.0) + on_gpu.sum()).is_cuda
     packed = nn.utils.rnn.pack_padded_sequence(ones(3, 2, 1), torch.tensor([3, 2]))

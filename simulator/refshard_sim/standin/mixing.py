@@ -50,6 +50,11 @@ def refuse_numpy(tensor: Any, options: dict[str, Any]) -> None:
         raise TypeError(f"can't convert {tensor.device} device type tensor to numpy. Call cpu() on it first.")
 
 
+def is_host_array(value: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return _is_an_array(value) and known_location(value) == HOST
+
+
 def _is_an_array(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False

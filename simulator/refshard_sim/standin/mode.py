@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.kernels import ON_GPU
 from refshard_sim.standin.locations import HOST, RUNNING, locate_results, location_of_op, run_at
-from refshard_sim.standin.mixing import keeps_to_one_device, refuse_mixing, refuse_numpy
+from refshard_sim.standin.mixing import is_host_array, keeps_to_one_device, refuse_mixing, refuse_numpy
 from refshard_sim.standin.tensors import create
 
 # Calls that make no new storage. They are most of what a mode sees, so they take the shortest way through.
@@ -23,7 +23,11 @@ _MAKE_NO_STORAGE = frozenset(
     + [getattr(torch.Tensor, name) for name in _METHODS + _MORE_METHODS]
 )
 # A tensor that is given to these is only a size or a value, and so does not place the result.
-_TAKE_NUMBERS = frozenset({"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "range", "zeros"})
+_TAKE_NUMBERS = frozenset({
+    "arange", "empty", "empty_permuted", "empty_strided", "eye", "full", "linspace", "logspace", "ones", "range",
+    "scalar_tensor", "tril_indices", "triu_indices", "zeros", "fft_fftfreq", "fft_rfftfreq", "_shape_as_tensor",
+    "bartlett_window", "blackman_window", "hamming_window", "hann_window", "kaiser_window",
+})  # fmt: skip
 _TAKE_DATA = frozenset({"as_tensor", "asarray", "tensor"})
 _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
@@ -39,7 +43,8 @@ class _LocationMode(TorchFunctionMode):
             return create(function, *args, **kwargs) if names_a_gpu else function(*args, **kwargs)
         name = getattr(function, "__name__", None)
         arguments = (*args, *kwargs.values()) if kwargs else args
-        if name in _TAKE_NUMBERS or (name in _TAKE_DATA and args and not isinstance(args[0], torch.Tensor)):
+        is_from_data = name in _TAKE_DATA and args and not isinstance(args[0], torch.Tensor)
+        if is_from_data or name in _TAKE_NUMBERS or (name == "normal" and ("size" in kwargs or len(args) > 2)):
             arguments = (kwargs.get("out"),)
         known: set[int] = set()
         location = location_of_op(arguments, known)
@@ -48,6 +53,7 @@ class _LocationMode(TorchFunctionMode):
         is_certain = location in known and keeps_to_one_device(function)
         if len(known) > 1 and keeps_to_one_device(function):
             refuse_mixing(function.__name__, arguments)
+            location = HOST if is_host_array(arguments[0]) else location  # The GPU's tensors were only numbers.
         if location != HOST and name in ("numpy", "__array__"):
             refuse_numpy(args[0], kwargs)
         if location >= 0 and function in ON_GPU:
