@@ -1,13 +1,17 @@
 """The backward of a reduction."""
 
+import numpy as np
+
 from refshard.cases.gradients import OpGradientCase
 from refshard.cases.op_names import Op
 from refshard.cases.ops import OpCase
 from refshard.defects.entry import Defect
-from refshard.defects.symptom import Failure
+from refshard.defects.ops.common import stands_for
+from refshard.defects.symptom import Failure, Observation, Symptom
 from refshard.layout.layout import Layout
+from refshard.layout.meaning import shard_of, value_of
 from refshard.layout.mesh import Mesh
-from refshard.releases import ALL_RELEASES
+from refshard.releases import ALL_RELEASES, until
 
 
 def _stretches_a_sharded_dim(case: OpGradientCase) -> bool:
@@ -17,7 +21,30 @@ def _stretches_a_sharded_dim(case: OpGradientCase) -> bool:
     return any(case.grad.splits[dim] and forward.inputs[0].shape[dim] != 1 for dim in forward.dims)
 
 
+def _counts_maxima_over_no_dims(case: OpGradientCase) -> bool:
+    return case.forward.op is Op.AMAX and case.forward.dim is None and any(case.forward.inputs[0].splits)
+
+
+def _is_divided_by_the_first_shards_count(seen: Observation) -> bool:
+    layout = seen.case.forward.inputs[0]
+    whole, arriving = value_of(seen.inputs[0], layout), value_of(seen.inputs[1], seen.case.grad)
+    is_largest = (whole == whole.max()).astype(whole.dtype)
+    with np.errstate(all="ignore"):
+        return stands_for(seen, arriving / shard_of(is_largest, layout, layout.mesh.members[0]).sum() * is_largest)
+
+
 ENTRIES = (
+    Defect(
+        id="amax-gradient-counts-first-shard",
+        area="gradients",
+        cause="The backward of amax with no dim counts the maxima of the first shard alone, and divides by that.",
+        releases=until("2.13"),
+        failures=(Failure.WRONG_DATA, Failure.ERROR),
+        error_pattern="narrow unexpectedly changed concrete size",  # Where two mesh dims cut one dim of the count.
+        symptom=Symptom("NaN and infinity, if the first shard has no maximum", _is_divided_by_the_first_shards_count),
+        pinned=OpGradientCase(OpCase(Op.AMAX, (Layout((2, 2), Mesh(2), "S(0)"),)), Layout((), Mesh(2), "R")),
+        predicate=_counts_maxima_over_no_dims,
+    ),
     Defect(
         id="kept-dim-gradient-sharded",
         area="gradients",

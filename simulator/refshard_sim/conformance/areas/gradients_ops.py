@@ -8,6 +8,7 @@ from refshard.arrays import DistArray, Trace, trace
 from refshard.arrays.autograd import grad
 from refshard.cases.gradients import OpGradientCase
 from refshard.defects import Failure, matching
+from refshard.defects.symptom import Observation
 from refshard.dtypes import as_dtype
 from refshard.numerics.operand import Operand
 from refshard.numerics.reference import Computation, Reference
@@ -77,7 +78,9 @@ def check_op_gradient(case: OpGradientCase, check: Check) -> None:
     _hold_references(check, seen[0]["dense"], ours)
     for at, reference in enumerate(ours.references):
         shards, layouts = zip(*(each["held"][at] for each in seen))
-        hold_to_dense(check, Side.TORCH, shards, layouts[0], reference, f"torch's gradient {at} as {layouts[0]}")
+        inputs = [each.locals() for each in ours.tensors]
+        with check.observing(Observation(case, actual=shards, inputs=inputs, layout=layouts[0])):
+            hold_to_dense(check, Side.TORCH, shards, layouts[0], reference, f"torch's gradient {at} as {layouts[0]}")
     if case.forward.op in TORCHS_BACKWARDS:
         _compare_choices(ours, seen, check)
     else:
