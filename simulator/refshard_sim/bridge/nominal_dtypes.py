@@ -177,10 +177,10 @@ def label_gradients_of_functions() -> None:
     """What an `autograd.Function` gets in its backward pass has the dtypes of its outputs."""
     function: Any = torch.autograd.Function
     node: Any = torch.autograd.function.BackwardCFunction
-    apply, apply_backward = function.apply.__func__, node.apply
+    apply, apply_backward = vars(function)["apply"], node.apply
 
     def forward(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        result = apply(cls, *args, **kwargs)
+        result = apply.__get__(None, cls)(*args, **kwargs)
         if DEMAND.is_here:
             with without_modes():
                 for output in result if isinstance(result, tuple) else (result,):

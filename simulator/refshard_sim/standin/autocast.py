@@ -12,6 +12,7 @@ from refshard.errors import UnavailableError
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.standin.locations import is_on_host
 from refshard_sim.standin.patching import Table, Wrap, register_kernel
+from refshard_sim.standin.replacements import note_lacking
 
 # How torch's header names its lists of ops, and what each list's tensors are cast to.
 _POLICIES = {
@@ -109,6 +110,8 @@ def cast_as_cuda_does() -> None:
     if hasattr(torch.library, "get_kernel"):  # From torch 2.9 on.
         for name in on_host - on_cuda:
             kernels[name] = functools.partial(_only_on_host, torch.library.get_kernel(name, "AutocastCPU"))
+    else:
+        note_lacking(["torch.library.get_kernel"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch warns of each kernel that is replaced.
         for name, kernel in (kernels | {"aten::binary_cross_entropy": _unsafe_loss}).items():

@@ -69,7 +69,8 @@ def use_cuda_ops() -> None:
     register_kernel("aten::scaled_dot_product_attention", attention.choose_attention, "AutogradCPU")
     register_kernel("aten::dropout", _dropout, "AutogradCPU")
     for name, overload in itertools.product(("mm", "bmm", "addmm", "baddbmm"), ("dtype", "dtype_out")):
-        register_kernel(f"aten::{name}.{overload}", _product_in, "CPU")
+        if hasattr(getattr(torch.ops.aten, name), overload):  # Without it, no script can pass `out_dtype=`.
+            register_kernel(f"aten::{name}.{overload}", _product_in, "CPU")
     register_kernel("aten::histc", _histogram, "BackendSelect")
 
 

@@ -104,6 +104,7 @@ _CUDA: Table = {
     "init": GPUS.start,
     "is_initialized": lambda: GPUS.usual is not None,  # Until then, a DeviceMesh chooses the GPU.
     "_lazy_call": lambda function, **_: function(),
+    "_is_in_bad_fork": constant(False),  # Once GPUs have been counted, a forked rank's `manual_seed` would skip them.
     "_lazy_init": refusing("this call, which starts CUDA itself"),
     "current_device": lambda: GPUS.current,
     "set_device": _set_device,

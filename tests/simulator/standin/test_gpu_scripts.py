@@ -1,13 +1,17 @@
 import io
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from refshard.errors import UnavailableError
 from refshard_sim.ranks.script import Job, run_job
 from refshard_sim.watch import run_script
 
+LACKING = [] if hasattr(torch.library, "get_kernel") else ["torch.library.get_kernel"]
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -25,7 +29,7 @@ def script(tmp_path):
 def test_a_script_for_gpus_passes_its_own_checks_and_has_no_finding(name, nproc, tmp_path):
     report = run_script(SCRIPTS / name, [str(tmp_path)], nproc=nproc, output=io.StringIO())
     assert [finding.message + finding.detail for finding in report.findings] == []
-    assert report.finished and report.device == "stand-in" and report.lacking == []
+    assert report.finished and report.device == "stand-in" and report.lacking == LACKING
 
 
 def test_the_stand_in_needs_no_watching():
@@ -77,7 +81,17 @@ def test_a_name_that_this_torch_lacks_is_reported(script):
         kernels.TABLE["torch.cuda.no_such_call"] = patching.Wrap(print)
         torch.ones(1).cuda()
     """
-    assert run_script(script(body), nproc=1, output=io.StringIO()).to_json()["lacking"] == ["torch.cuda.no_such_call"]
+    report = run_script(script(body), nproc=1, output=io.StringIO())
+    assert report.to_json()["lacking"] == ["torch.cuda.no_such_call", *LACKING]
+
+
+@pytest.mark.long
+def test_a_seed_reaches_the_gpus_in_a_process_that_was_forked_after_cuda_had_started():
+    program = (
+        "import torch; from refshard_sim import standin; torch.cuda._is_in_bad_fork = lambda: True; standin.install();"
+        "torch.manual_seed(7); print(torch.cuda.initial_seed())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "7\n"
 
 
 def test_an_error_after_a_fallback_is_the_scripts_own(script):
