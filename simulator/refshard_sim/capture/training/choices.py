@@ -29,7 +29,7 @@ class Choices:
         self._is_training = False
         on_module_call(self._call)
 
-    def _call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._arguments:
             self._is_training = torch.is_grad_enabled()
         self._arguments.append((args, kwargs))

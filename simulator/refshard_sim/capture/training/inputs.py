@@ -125,7 +125,7 @@ class Inputs(EagerMode):
         with out_of_sight():
             self._record(self._sources(tensor for _, tensor in tensors_in(value)))
 
-    def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._has_optimizer = True
         self.add_weights(tensor for _, tensor in tensors_of(optimizer))

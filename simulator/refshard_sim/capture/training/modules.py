@@ -83,7 +83,7 @@ class Models:
         intercept(nn.Module, "__init__", self._note)
         intercept(nn.Module, "__setstate__", self._note)
 
-    def _note(self, original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def _note(self, original: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         self._living[id(module)] = module
         self._has_new_modules = True

@@ -110,7 +110,7 @@ class Recorder:
         if self._journal.is_recording and not self._stack and not is_in_backward():
             self._journal.trace_origins(True)
 
-    def _new_mesh(self, original: Callable[..., None], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+    def _new_mesh(self, original: Callable[..., None], mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
         original(mesh, *args, **kwargs)
         if kwargs.get("_init_backend", True):
             self._journal.meshes.append(mesh)
@@ -122,7 +122,7 @@ class Recorder:
             self._journal.note_type(tensor.dtype)
         return original(*args, **kwargs)
 
-    def _call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         journal, is_top = self._journal, not self._stack
         journal.host.note_progress()
         self._weights.models.note_call(module)

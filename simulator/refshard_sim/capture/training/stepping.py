@@ -47,7 +47,7 @@ class Stepping:
         wanted = set(map(id, tensors))
         return [one for one in self.innermost() if any(id(tensor) in wanted for _, tensor in tensors_of(one))]
 
-    def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.living[id(optimizer)] = optimizer
         # What ran before there was an optimizer was a trial, and the model may have been sharded or loaded since.

@@ -78,6 +78,18 @@ def test_a_closure_two_optimizers_and_a_bare_tensor(compared):
     assert [(each.name, each.cause) for each in compared(script, "wrong").findings] == [("shift", "averaged")]
 
 
+def test_a_scripts_keywords_may_have_the_names_of_our_own_parameters(passes):
+    script = """
+    dist.DeviceMesh("cpu", mesh=list(range(world)))
+    class Through(nn.Module):
+        def forward(self, x, module, original):
+            return module(x) + original
+    net = DDP(mlp())
+    fit(lambda x, through=Through(): through(x, module=net, original=1), torch.optim.SGD(net.parameters(), 0.1))
+    """
+    passes(script, steps=1)
+
+
 def test_a_gpu_script_with_its_own_dropout_and_no_seed(compared):
     script = """
     torch.cuda.set_device(rank)

@@ -72,7 +72,7 @@ class _Watcher:
         last = "".join(call.module for call in self._journal.step.calls[-1:])
         return next((name for name in names if name is not None), last)
 
-    def _call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         journal = self._journal
         if not journal.is_recording or torch.jit.is_tracing():
             return original(module, *args, **kwargs)

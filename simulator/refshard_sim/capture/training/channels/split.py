@@ -80,7 +80,7 @@ class _Loaders:
         self._told_their_epoch.add(id(sampler))
         original(sampler, *args, **kwargs)
 
-    def _call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._pending and not self._depth and next(module.parameters(), None) is not None:
             self._has_run = True
             if not (torch.is_grad_enabled() or module.training) and self._is_trained(module):
