@@ -78,7 +78,7 @@ def check_op_gradient(case: OpGradientCase, check: Check) -> None:
     _hold_references(check, seen[0]["dense"], ours)
     for at, reference in enumerate(ours.references):
         shards, layouts = zip(*(each["held"][at] for each in seen))
-        inputs = [each.locals() for each in ours.tensors]
+        inputs = list(map(shards_of, ours.tensors))
         with check.observing(Observation(case, actual=shards, inputs=inputs, layout=layouts[0])):
             hold_to_dense(check, Side.TORCH, shards, layouts[0], reference, f"torch's gradient {at} as {layouts[0]}")
     if case.forward.op in TORCHS_BACKWARDS:
