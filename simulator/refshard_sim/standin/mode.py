@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.kernels import ON_GPU
-from refshard_sim.standin.locations import HOST, RUNNING, locate_results, location_of_op, run_at
+from refshard_sim.standin.locations import HOST, RUNNING, known_location, locate_results, location_of_op, run_at
 from refshard_sim.standin.mixing import is_host_array, keeps_to_one_device, refuse_mixing, refuse_numpy
 from refshard_sim.standin.tensors import create
 
@@ -21,7 +21,9 @@ _MORE_METHODS = ("numel", "permute", "set_", "size", "stride", "tolist", "transp
 _MAKE_NO_STORAGE = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES + _MORE_ATTRIBUTES]
     + [getattr(torch.Tensor, name) for name in _METHODS + _MORE_METHODS]
+    + [torch.is_complex]
 )
+_GRAD = vars(torch._C.TensorBase)["grad"].__get__
 # A tensor that is given to these is only a size or a value, and so does not place the result.
 _TAKE_NUMBERS = frozenset({
     "arange", "empty", "empty_permuted", "empty_strided", "eye", "full", "linspace", "logspace", "ones", "range",
@@ -37,7 +39,11 @@ class _LocationMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _MAKE_NO_STORAGE or RUNNING.location is not None:
             return function(*args, **kwargs)
-        if isinstance(function, _OPS):
+        if function == _GRAD:  # An optimizer asks for each several times, and only the first needs to locate it.
+            gradient = function(*args)
+            if gradient is None or known_location(gradient) is not None:
+                return gradient
+        elif isinstance(function, _OPS):
             # A dispatch mode also brings here the calls of C++, in which "cpu" may be the real device of a GPU tensor.
             names_a_gpu = "cuda" in str(kwargs.get("device"))
             return create(function, *args, **kwargs) if names_a_gpu else function(*args, **kwargs)

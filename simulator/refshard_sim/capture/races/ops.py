@@ -66,7 +66,7 @@ def _plan_of(op: Any) -> _Plan | None:
         op.namespace == "aten",
         op.namespace in ("c10d", "_c10d_functional"),
         arguments,
-        not facts.returns_argument,
+        not facts.returns_argument and any("Tensor" in str(result.type) for result in op._schema.returns),
         not facts.is_uninitialised,
         bool(_SYNCHRONISING_TAGS.intersection(op.tags)) or facts.family in (*_WITH_MASKS, "_linalg_check_errors"),
     )
