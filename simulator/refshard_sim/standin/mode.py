@@ -11,7 +11,7 @@ from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.kernels import ON_GPU
 from refshard_sim.standin.locations import HOST, RUNNING, known_location, locate_results, location_of_op, run_at
 from refshard_sim.standin.mixing import is_host_array, keeps_to_one_device, refuse_mixing, refuse_numpy
-from refshard_sim.standin.tensors import create
+from refshard_sim.standin.tensors import FROM_NUMBERS, create
 
 # Calls that make no new storage. They are most of what a mode sees, so they take the shortest way through.
 _ATTRIBUTES = ("data", "device", "dtype", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_nested")
@@ -24,12 +24,7 @@ _MAKE_NO_STORAGE = frozenset(
     + [torch.is_complex]
 )
 _GRAD = vars(torch._C.TensorBase)["grad"].__get__
-# A tensor that is given to these is only a size or a value, and so does not place the result.
-_TAKE_NUMBERS = frozenset({
-    "arange", "empty", "empty_permuted", "empty_strided", "eye", "full", "linspace", "logspace", "ones", "range",
-    "scalar_tensor", "tril_indices", "triu_indices", "zeros", "fft_fftfreq", "fft_rfftfreq", "_shape_as_tensor",
-    "bartlett_window", "blackman_window", "hamming_window", "hann_window", "kaiser_window",
-})  # fmt: skip
+_TAKE_NUMBERS = frozenset({"_shape_as_tensor", *(name.replace(".", "_") for name in FROM_NUMBERS)})
 _TAKE_DATA = frozenset({"as_tensor", "asarray", "tensor"})
 _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 

@@ -22,12 +22,16 @@ from refshard_sim.standin.patching import Constructor, Getter, Table, Wrap, is_c
 TRACERS = ("torch._dynamo", "torch._inductor", "torch._subclasses", "torch._export", "torch.export", "torch.fx")
 """Torch's tracers are told the truth, since they would build CUDA graphs from what they are told."""
 
-_FACTORIES = (
-    *("arange", "empty", "empty_permuted", "empty_strided", "eye", "full", "linspace", "logspace", "normal", "ones"),
-    *("range", "scalar_tensor", "sparse_coo_tensor", "sparse_csr_tensor", "tensor", "tril_indices", "triu_indices"),
-    *("zeros", "fft.fftfreq", "fft.rfftfreq", "Tensor.new"),
-    *(f"{name}_like" for name in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")),
+FROM_NUMBERS = (
+    *("arange", "empty", "empty_permuted", "empty_strided", "eye", "full", "linspace", "logspace", "ones", "range"),
+    *("scalar_tensor", "tril_indices", "triu_indices", "zeros", "fft.fftfreq", "fft.rfftfreq"),
     *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
+)
+"""A tensor that is given to these is only a size or a value, and so does not place the result."""
+_FACTORIES = (
+    *FROM_NUMBERS,
+    *("normal", "sparse_coo_tensor", "sparse_csr_tensor", "tensor", "Tensor.new"),
+    *(f"{name}_like" for name in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")),
     *(f"Tensor.new_{name}" for name in ("empty", "empty_strided", "full", "ones", "tensor", "zeros")),
 )
 _LEGACY_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
