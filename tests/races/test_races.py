@@ -76,6 +76,14 @@ def test_compare_stops_at_a_race_and_needs_no_stand_in_for_gloo():
     assert re.search(r"reads `piece`.* all_reduce at .*\.py:31 ", finding.message)
 
 
+@pytest.mark.parametrize("path, options", [("narrow", {}), ("loaded", {"resume_args": ["resume"]})])
+def test_compare_finds_a_race_on_a_path_that_only_a_later_run_takes(path, options):
+    script = SCRIPTS / "later_runs.py"
+    finding = compare_script(script, [path], nproc=2, steps=3, **options).findings[0]
+    assert finding.kind == "race"
+    assert script.read_text().splitlines()[finding.to_json()["line"] - 1].endswith(f"# {path}")
+
+
 @pytest.mark.parametrize(
     "programs",
     [

@@ -14,7 +14,7 @@ from refshard.training.records.reader import Record
 from refshard.training.runs import DEFAULT_STEPS, Failure
 from refshard_sim.ranks.script import Job
 from refshard_sim.watch.compare.feeding import notes_on_feeding, with_feeding
-from refshard_sim.watch.compare.launching import Launcher, RunSpec
+from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
 from refshard_sim.watch.compare.planner import Planner, ReferenceFailsError, wants_feeding
 from refshard_sim.watch.compare.request import Request
 from refshard_sim.watch.compare.wrong_ops import with_wrong_op
@@ -37,12 +37,10 @@ class Result(NamedTuple):
 def compare_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
     reference, first_step = _first_step(launcher, request)
     steps, notes = (request.steps, []) if request.steps else default_steps(first_step)
-    run = launcher.launch(RunSpec("candidate", request.candidate, steps, watches_order=request.watches_order), output)
-    if run.hazards:  # Its numbers are then a matter of timing.
-        found = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch)
-        return Result(
-            replace(found, findings=list(run.hazards), notes=run.notes_on_stand_ins()), None, steps, request.hints
-        )
+    run = launcher.launch(RunSpec("candidate", request.candidate, steps, watches_order=True), output)
+    blank = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch)
+    if run.hazards:
+        return Result(with_hazards(blank, run), None, steps, request.hints)
     if run.record is None or not run.record.steps:
         assert run.failure is not None
         if run.failure.kind == "nothing":
@@ -50,8 +48,7 @@ def compare_once(launcher: Launcher, request: Request, output: TextIO | None = N
                 f"The run on {counted(request.candidate.nproc, 'rank')} left no record.\n{run.failure.text}"
             )
         finding = failure_finding(run.failure, reference.nproc, 0)
-        failed = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch, findings=[finding])
-        return Result(failed, run.failure, steps, request.hints)
+        return Result(replace(blank, findings=[finding]), run.failure, steps, request.hints)
     with own_faults("while comparing the runs", passing=RefshardError):
         is_large = default_steps(first_step)[0] < DEFAULT_STEPS
         planner = Planner(launcher, replace(request, reference=reference), steps, first_step, run, is_large)
@@ -63,6 +60,11 @@ def compare_once(launcher: Launcher, request: Request, output: TextIO | None = N
     first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
     comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
     return Result(comparison, _failure_behind(verdict), steps, plan.hints)
+
+
+def with_hazards(blank: Comparison, run: Run) -> Comparison:
+    """The numbers of a run with a race are a matter of timing, so nothing else is said of it."""
+    return replace(blank, findings=list(run.hazards), notes=run.notes_on_stand_ins())
 
 
 def _failure_behind(verdict: Verdict) -> Failure | None:

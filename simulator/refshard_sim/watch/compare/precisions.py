@@ -64,7 +64,7 @@ def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Com
         own = _once(native, request, output)
         return own.comparison if own.failure else _unwidened(own, wide.failure.text)
     is_repeatable = not wide.comparison.inconclusive
-    learnt = replace(request, steps=wide.steps, hints=wide.hints, is_repeatable=is_repeatable, watches_order=False)
+    learnt = replace(request, steps=wide.steps, hints=wide.hints, is_repeatable=is_repeatable)
     return _joined(wide.comparison, _once(native, learnt).comparison)
 
 

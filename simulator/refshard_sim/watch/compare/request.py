@@ -34,8 +34,6 @@ class Request:
     """If given, the candidate is held to itself, and there is no reference."""
     is_repeatable: bool = False
     """Whether the script is known to draw nothing that is not seeded."""
-    watches_order: bool = True
-    """False once the candidate has been searched for races, in its other precision."""
 
     def __post_init__(self) -> None:
         check_steps(self.steps)

@@ -24,7 +24,7 @@ from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.sites import short_path
 from refshard_sim.views.entering import changes_of
 from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
-from refshard_sim.watch.compare.one_precision import Result, default_steps
+from refshard_sim.watch.compare.one_precision import Result, default_steps, with_hazards
 from refshard_sim.watch.compare.planner import ReferenceFailsError
 from refshard_sim.watch.compare.request import Request
 
@@ -37,10 +37,10 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     is_resharded = again.nproc != job.nproc
     steps = request.steps or (_STEPS_ON_OTHER_RANKS if is_resharded else DEFAULT_STEPS)
     spec = RunSpec("uninterrupted", job, steps, keeps_dropout=not is_resharded, leg=Leg.UNINTERRUPTED)
-    first = launcher.launch(replace(spec, watches_order=request.watches_order), output)
+    first = launcher.launch(replace(spec, watches_order=True), output)
     if first.hazards:
-        found = Comparison(job.nproc, job.nproc, first.record.headers[0].torch if first.record else "")
-        return Result(replace(found, findings=list(first.hazards)), None, steps, request.hints)
+        blank = Comparison(job.nproc, job.nproc, first.record.headers[0].torch if first.record else "")
+        return Result(with_hazards(blank, first), None, steps, request.hints)
     if first.record is None or first.failure:
         assert first.failure is not None
         raise ReferenceFailsError(
@@ -53,7 +53,9 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     snapshot = first.view.snapshot(str(after))
     steps = request.steps or min(steps, default_steps(first.record)[0])
     resuming = replace(spec, name="resumed", job=again, steps=steps, leg=Leg.RESUMED, start_from=snapshot)
-    resumed = launcher.launch(resuming, output)
+    resumed = launcher.launch(replace(resuming, watches_order=True), output)
+    if resumed.hazards:
+        return Result(with_hazards(replace(blank, resumed_after=after), resumed), None, steps, request.hints)
     changes = changes_of(launcher.workspace.new_view(f"{launcher.prefix}checkpoint", snapshot))
     paths = {short_path(change.path): Path(change.source) for change in changes if change.kind == "written"}
     files = SavedFiles({name: path for name, path in paths.items() if _is_saved_file(path)})
