@@ -16,7 +16,7 @@ from refshard.training.deciding.fed_doubts import (
 )
 from refshard.training.matching.hints import pattern_for
 from refshard.training.matching.names import is_inside, lineage, parent
-from refshard.training.matching.wholes import Basis, Whole
+from refshard.training.matching.wholes import Basis, Parts, Whole
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
@@ -71,6 +71,7 @@ def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> O
         or unfed_data(measurements, step, gaps)
         or mixed_samples(measurements, step, gaps)
         or stale_count(measurements, gaps)
+        or _update_against_gradient(step, gaps)
         or _guessed_order(measurements, gaps)
         or _guessed_blocks(measurements, step)
         or _guessed_numbers(measurements, step, gaps)
@@ -136,6 +137,20 @@ def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) 
         f"the {gaps[0].kind} of {gaps[0].whole.name} differs at step {step}, but no module is given data as an "
         "argument, so the runs may just see different samples. Pass each batch to an nn.Module, where it can be "
         "compared.",
+    )
+
+
+def _update_against_gradient(step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    def is_premade(parts: Parts) -> bool:
+        return any(update.is_premade for _, update in parts.updates(step))
+
+    if not gaps or any(is_premade(gap.whole.candidate) == is_premade(gap.whole.reference) for gap in gaps):
+        return None
+    names = format_names(list(dict.fromkeys(gap.whole.name for gap in gaps)))
+    return Obstacle(
+        "optimizer",
+        f"the optimizer of {names} receives gradients in one run and finished updates in the other, as DeepSpeed's "
+        "Muon does under ZeRO. Those cannot be compared, so use ZeRO in both runs, or in neither.",
     )
 
 

@@ -126,6 +126,8 @@ class Update:
     """Whether the scaler skipped the update. A run that follows another skips where that one did."""
     base_rate: str = ""
     """The learning rate that the optimizer was built with."""
+    is_premade: bool = False
+    """Whether a framework has put the update itself in the gradient's place."""
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ BUGS = {
         reference_args="--optimizer Muon --stage 1",
         symptom=matrices_move(0, 0.2),
         causes=("optimizer-state",),
-        miss="A false FAIL of ours on the fixed release: under ZeRO the optimizer receives Muon's update, and without "
+        miss="No verdict: under ZeRO the optimizer receives Muon's update, and without "
         "it the gradient.",
     ),
 }

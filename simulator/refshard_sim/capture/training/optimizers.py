@@ -106,7 +106,10 @@ class Optimizers:
             except RefshardError as error:
                 step.unrecorded[slot.name] = f"its gradient cannot be copied, as {error}"
                 continue
-            step.updates[slot.name] = replace(update, settings=settings[id(group)], gradients=gradients)
+            is_premade = any(adapter.premakes_update(group, tensor) for adapter in ADAPTERS)
+            step.updates[slot.name] = replace(
+                update, settings=settings[id(group)], gradients=gradients, is_premade=is_premade
+            )
         for name, samples in self._own_gradients.items():
             terms = copy_out(torch.stack(samples))[0]
             step.own_gradients[name] = self._writer.store(terms.sum(axis=0))

@@ -38,6 +38,10 @@ class Adapter:
         """Of an optimizer's tensor that has no `grad`."""
         return None
 
+    def premakes_update(self, group: Mapping[str, Any], tensor: torch.Tensor) -> bool:
+        """Whether the `grad` of an optimizer's tensor is no gradient, but the update that was made of one."""
+        return False
+
     def factor_on_gradients(self, step_keywords: Mapping[str, Any]) -> float:
         """What an optimizer that is stepped with these keywords multiplies its gradients by, before it uses them."""
         return 1

@@ -66,6 +66,10 @@ class DeepSpeed(Adapter):
                 self._watched.add(id(wrapper))
                 checker.has_overflow = functools.partial(_has_overflow, checker.has_overflow, wrapper, decide)
 
+    def premakes_update(self, group: Mapping[str, Any], tensor: torch.Tensor) -> bool:
+        """Muon needs whole matrices, so ZeRO runs it before it flattens them."""
+        return bool(self._wrappers and group.get("use_muon")) and tensor.ndim < 2
+
     def factor_on_gradients(self, step_keywords: Mapping[str, Any]) -> float:
         """Its Adam for CPUs unscales and clips as it reads each gradient."""
         return float(step_keywords.get("grad_scale", 1)) if self._wrappers else 1
