@@ -66,3 +66,24 @@ def test_a_thousandth_shows_in_a_narrow_script_and_the_sweep_can_fail(precision)
 def test_right_programs(program):
     comparison = program.compare(SAMPLED_RIGHT[str(program)], steps=2)
     assert comparison.exit_status == 0 and comparison.resolution.typical < 1e-4, describe(comparison)
+
+
+def test_a_sum_that_is_missing_behind_a_residual_connection_is_named(first_finding):
+    """No module puts out the partial sum itself, and the block's output has its input once on each rank."""
+    finding = first_finding("""
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = (nn.Parameter(own(torch.randn(8, 6) / 3).clone()) for _ in range(2))
+            def forward(self, x):
+                branch = F.linear(x, self.up).tanh() @ self.down
+                return x + (branch if is_wrong else Summed.apply(branch))
+        model = nn.Sequential(Block(), nn.Linear(6, 4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(torch.randn(8, 6, generator=data)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    assert (finding.cause, finding.parting.module) == ("summed", "0")
+    assert "is its input plus a term that" in finding.to_json()["message"]
