@@ -25,6 +25,10 @@ def _counts_maxima_over_no_dims(case: OpGradientCase) -> bool:
     return case.forward.op is Op.AMAX and case.forward.dim is None and any(case.forward.inputs[0].splits)
 
 
+def _counts_maxima_of_nested_shards(case: OpGradientCase) -> bool:
+    return _counts_maxima_over_no_dims(case) and any(len(chain) > 1 for chain in case.forward.inputs[0].splits)
+
+
 def _is_divided_by_the_first_shards_count(seen: Observation) -> bool:
     layout = seen.case.forward.inputs[0]
     whole, arriving = value_of(seen.inputs[0], layout), value_of(seen.inputs[1], seen.case.grad)
@@ -39,11 +43,22 @@ ENTRIES = (
         area="gradients",
         cause="The backward of amax with no dim counts the maxima of the first shard alone, and divides by that.",
         releases=until("2.13"),
-        failures=(Failure.WRONG_DATA, Failure.ERROR),
-        error_pattern="narrow unexpectedly changed concrete size",  # Where two mesh dims cut one dim of the count.
+        failures=(Failure.WRONG_DATA,),
         symptom=Symptom("NaN and infinity, if the first shard has no maximum", _is_divided_by_the_first_shards_count),
         pinned=OpGradientCase(OpCase(Op.AMAX, (Layout((2, 2), Mesh(2), "S(0)"),)), Layout((), Mesh(2), "R")),
         predicate=_counts_maxima_over_no_dims,
+    ),
+    Defect(
+        id="amax-gradient-of-nested-shards",
+        area="gradients",
+        cause="The backward of amax with no dim fails on some ranks where two mesh dims cut one dim.",
+        releases=("2.13",),
+        failures=(Failure.ERROR,),
+        error_pattern="narrow unexpectedly changed concrete size",
+        pinned=OpGradientCase(
+            OpCase(Op.AMAX, (Layout((4,), Mesh((2, 2)), "S(0),S(0)"),)), Layout((), Mesh((2, 2)), "R,R")
+        ),
+        predicate=_counts_maxima_of_nested_shards,
     ),
     Defect(
         id="kept-dim-gradient-sharded",
