@@ -12,6 +12,7 @@ from refshard.cli.defects_op import installed_or, show_op
 from refshard.cli.defects_report import bug_report
 from refshard.cli.output import JsonFlag, print_json, print_table
 from refshard.defects import Defect, Reach, Severity, get_defect, ledger
+from refshard.defects.root_causes import root_cause
 from refshard.errors import InputError, UnavailableError
 from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import counted
@@ -61,9 +62,10 @@ def command(
 
 def _show_release(release: Release) -> None:
     entries = ledger(release)
-    silent = sum(entry.severity is Severity.SILENT and entry.reach is Reach.PUBLIC for entry in entries)
+    silent = [entry for entry in entries if entry.severity is Severity.SILENT and entry.reach is Reach.PUBLIC]
     print(f"{counted(len(entries), 'known defect')} in torch {release.name}.")
-    print(f"The first {silent} give wrong results through the public API, with no error.")
+    print(f"The first {len(silent)} give wrong results through the public API, with no error.")
+    print(f"Those have {counted(len(set(map(root_cause, silent))), 'root cause')}.")
     print("`refshard defects ID` shows one in full.")
     _print_entries(entries)
 
@@ -99,8 +101,11 @@ def _show_entry(entry: Defect, release: Release, reproducer: bool, report: bool,
     elif script:
         print(script["report" if report else "reproducer"], end="")
     else:
-        for key, value in _as_json(entry).items():
-            text = ", ".join(value) if isinstance(value, tuple) else value or "none known"
+        fields = _as_json(entry) | {"upstream": entry.upstream_text}
+        if fields["root"] == entry.cause:
+            del fields["root"]
+        for key, value in fields.items():
+            text = ", ".join(value) if isinstance(value, tuple) else value
             print(textwrap.fill(f"{key:<10}{text}", 80, subsequent_indent=" " * 10, break_on_hyphens=False))
 
 
@@ -118,6 +123,7 @@ def _as_json(entry: Defect) -> dict[str, Any]:
         "severity": entry.severity,
         "reach": entry.reach,
         "symptom": entry.symptom_text,
+        "root": root_cause(entry),
     }
     return {name: getattr(entry, name) for name in names} | added
 

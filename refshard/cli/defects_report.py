@@ -22,7 +22,7 @@ def bug_report(entry: Defect, script: str) -> str:
         + "."
         + (f" Not seen on {', '.join(unaffected)}." if unaffected else ""),
         "Rule at fault": _rule(entry),
-        "Existing reports": entry.upstream or "None found in torch's tracker.",
+        "Existing reports": entry.upstream or f"{entry.upstream_text.capitalize()}.",
     }
     title = entry.cause.removesuffix(".")
     return f"# {title}\n" + "".join(f"\n## {heading}\n\n{text}\n" for heading, text in sections.items())

@@ -50,6 +50,8 @@ class Defect:
     symptom: Symptom | None = field(default=None, repr=False)
     """The symptom of every other kind of failure."""
     reach: Reach = Reach.PUBLIC
+    was_searched_for: bool = False
+    """For an entry with no `upstream`: whether a search of torch's tracker found no report of it."""
 
     @property
     def severity(self) -> Severity:
@@ -61,6 +63,10 @@ class Defect:
     def symptom_text(self) -> str:
         error = f"an error that matches /{self.error_pattern}/" if Failure.ERROR in self.failures else ""
         return "; or ".join(filter(None, [self.symptom.text if self.symptom else "", error]))
+
+    @property
+    def upstream_text(self) -> str:
+        return self.upstream or ("none found in torch's tracker" if self.was_searched_for else "not searched for")
 
     def applies_to(self, case: object) -> bool:
         """Whether the predicate holds."""

@@ -59,6 +59,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_ops/_tensor_ops.py: the rule of gather",
         releases=since("2.11"),
+        was_searched_for=True,
         symptom=on_shards("each rank's index applied to its own rows of the input", placed_like("index")),
         raises="Size does not match at dimension",
         pinned=call("gather", self=operand((4, 2), "S(0)"), dim=1, index=_ids([0, 1, 1, 0], (2, 2))),
@@ -71,6 +72,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_ops/_tensor_ops.py: the rule of scatter_add",
         releases=since("2.11"),
+        was_searched_for=True,
         symptom=on_shards("each rank's index applied to its own rows of src", placed_like("self")),
         raises="Expected index .* to be (smaller|no larger)",
         pinned=call(
@@ -97,6 +99,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_ops/_embedding_ops.py: embedding_dense_backward_strategy",
         releases=ALL_RELEASES,
+        was_searched_for=True,
         symptom=on_shards("each shard's own scaled gradient, labelled P(sum)", reduced_by("sum", "indices")),
         pinned=call(
             "embedding_dense_backward",
@@ -116,6 +119,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_ops/_tensor_ops.py: slice_backward_rules",
         releases=("2.11", "2.13"),
+        was_searched_for=True,
         symptom=Symptom(
             "zeros, with the rank's piece of the gradient at the slice's bounds", _writes_within_each_shard
         ),
@@ -134,6 +138,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_ops/_tensor_ops.py: select_backward_strategy",
         releases=("2.11", "2.13"),
+        was_searched_for=True,
         symptom=Symptom("the rank's piece of the gradient, in a shard of the wrong dim", _writes_within_each_shard),
         raises=r"select\(\): index|must match the existing size|doesn't match the broadcast shape",
         pinned=call("select_backward", grad_output=operand((2,), "S(0)"), input_sizes=[2, 2], dim=-1, index=0),

@@ -119,6 +119,7 @@ ENTRIES = (
         placements=SHARDS + PARTIALS,
         rule="_ops/_math_ops.py: interp_pool_1out_2in_strategy and pool_backward_strategy",
         releases=("2.13",),
+        was_searched_for=True,
         symptom=on_shards("each rank's own rows, pooled by themselves", stays_sharded),
         raises="[Ee]xpected|invalid max index|non-zero size",
         pinned=call(

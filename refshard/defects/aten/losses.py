@@ -35,6 +35,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_decompositions.py: DecompShardingStrategy, which traces on a mesh of one rank, where no shard is uneven",
         releases=since("2.11"),
+        was_searched_for=True,
         symptom=on_shards("each rank's own mean, labelled P(avg)", reduced_by("avg")),
         pinned=call("mse_loss", self=operand((3,), "S(0)"), target=operand((3,), "S(0)", [0, 0, 0])),
         when=lambda call: _takes_a_mean(call) and call.op not in _MEANS_WITH_A_RULE and is_uneven(call.layout()),
@@ -47,6 +48,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_decompositions.py: DecompShardingStrategy, which takes the decomposition's numel() for a constant",
         releases=since("2.11"),
+        was_searched_for=True,
         symptom=on_shards("the gradient of each shard's own mean", stays_sharded),
         pinned=call(
             "mse_loss_backward",

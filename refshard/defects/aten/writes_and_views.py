@@ -92,6 +92,7 @@ ENTRIES = (
         placements=SHARDS + PARTIALS,
         rule="_decompositions.py: DecompShardingStrategy, which does not keep an op in place to its placements",
         releases=since("2.13"),
+        was_searched_for=True,
         symptom=Symptom("the shards that it had, under the new placements", _keeps_its_shards),
         pinned=call(
             "index_add_",
@@ -109,6 +110,7 @@ ENTRIES = (
         placements=SHARDS + PARTIALS,
         rule="_ops/_math_ops.py: batch_norm_strategy",
         releases=since("2.13"),
+        was_searched_for=True,
         symptom=Symptom("the right output, and the running statistics as they were", _statistics_are_stale),
         pinned=call(
             "_native_batch_norm_legit",
@@ -131,6 +133,7 @@ ENTRIES = (
         placements=("R", *SHARDS, *PARTIALS),
         rule="_dispatch.py: the fast path for ops in place, in _dispatch_fast_path_python_tail",
         releases=since("2.13"),
+        was_searched_for=True,
         symptom=Symptom(
             "the same elements in a reshaped shard, under the old shape",
             _has_old_shape_and_elements,
@@ -145,6 +148,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_sharding_prop.py: squeeze_op_to_dims_variant, which lacks squeeze_copy",
         releases=since("2.11"),
+        was_searched_for=True,
         symptom=on_shards("each shard squeezed by itself", stays_sharded),
         pinned=call("squeeze_copy.dim", self=operand((2,), "S(0)"), dim=0),
         when=_loses_a_dim_of_length_one,
@@ -169,6 +173,7 @@ ENTRIES = (
         placements=SHARDS,
         rule="_sharding_prop.py: op_to_shape_and_stride_idx, which lacks the form with out=",
         releases=since("2.13"),
+        was_searched_for=True,
         symptom=on_shards("each shard viewed by itself at the global size", stays_sharded),
         raises="is invalid for input of size",
         pinned=call("view_copy.out", self=operand((6,), "S(0)"), size=[3, -1], out=operand((3, 2), "S(0)")),

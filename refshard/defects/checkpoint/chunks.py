@@ -127,6 +127,7 @@ ENTRIES = (
         area="save-plan",
         cause="Plan caching does not compare dtypes, so the metadata keeps the dtype of an earlier save.",
         releases=ALL_RELEASES,
+        was_searched_for=True,
         failures=(Failure.WRONG_METADATA,),
         symptom=Symptom("the dtype that the tensor had at an earlier save", _has_earlier_dtypes),
         pinned=SavePlanCase(1, {"w": PAIR}, 1, {}, earlier=({"w": TensorCase((2,), "int64")},)),

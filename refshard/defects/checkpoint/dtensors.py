@@ -2,7 +2,7 @@
 
 from refshard.cases.reads import ReadsCase
 from refshard.defects.dtensor.strided_shards import LATE_SHARD, has_wrong_strided_boxes
-from refshard.defects.entry import Defect, Reach
+from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.symptom import Failure, as_replayed
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
@@ -50,6 +50,7 @@ ENTRIES = (
         area="reads",
         cause="At some uneven sizes, FSDP2 over tensor parallelism holds other rows than its chunk metadata says.",
         releases=ALL_RELEASES,
+        was_searched_for=True,
         failures=(Failure.WRONG_DATA, Failure.ERROR),
         error_pattern=BOX_ERRORS,
         symptom=as_replayed("each shard filed under, or filled from, the box of the left-to-right split"),
@@ -61,6 +62,7 @@ ENTRIES = (
         area="reads",
         cause="Chunks of FSDP2 over tensor parallelism assume an even split, so an uneven one saves or loads wrongly.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/150490",
         failures=(Failure.WRONG_DATA, Failure.ERROR),
         error_pattern=f"{BOX_ERRORS}|{LATE_SHARD}",
         symptom=as_replayed("each shard filed under, or filled from, the box of an even split"),

@@ -121,6 +121,7 @@ ENTRIES = (
         area="save-plan",
         cause="A load first sets values of unknown types to None, and a partial load leaves unsaved ones so.",
         releases=ALL_RELEASES,
+        was_searched_for=True,
         failures=(Failure.WRONG_DATA,),
         symptom=as_replayed("None in place of the value"),
         pinned=SavePlanCase(1, {"a": 1}, 1, {"s": {1}}, partial=True),

@@ -2,7 +2,7 @@
 
 from refshard.cases.redistribute import RedistributeCase
 from refshard.defects.dtensor.common import pinned_redistribute
-from refshard.defects.entry import Defect, Reach
+from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.symptom import ACCEPTED, Failure, as_replayed
 from refshard.layout.mesh import Mesh
 from refshard.layout.placements import LINEAR_OPS
@@ -35,6 +35,7 @@ ENTRIES = (
         area="redistribute",
         cause="Gloo's reduce-scatter applies product, min or max to real and imaginary parts separately.",
         releases=since("2.11"),
+        upstream=f"{GITHUB}/pull/179633",
         failures=(Failure.WRONG_DATA, Failure.NO_REFUSAL),
         symptom=as_replayed("the op applied to the real parts, and to the imaginary parts"),
         pinned=pinned_redistribute((2,), Mesh(2), "P(product)", "S(0)", "complex64"),
@@ -45,6 +46,7 @@ ENTRIES = (
         area="redistribute",
         cause="Gloo's reduce-scatter ignores the reduce op, and always sums.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/issues/162338",
         failures=(Failure.WRONG_DATA, Failure.NO_REFUSAL),
         symptom=as_replayed("the sum of the terms"),
         pinned=pinned_redistribute((2,), Mesh(2), "P(avg)", "S(0)"),
@@ -66,6 +68,7 @@ ENTRIES = (
         area="redistribute",
         cause="Partials of different reduce ops are accepted together, and their value depends on the plan's order.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/172609",
         failures=(Failure.NO_REFUSAL,),
         symptom=ACCEPTED,
         pinned=pinned_redistribute((2,), Mesh((2, 2)), "P(sum),P(max)", "R,R"),

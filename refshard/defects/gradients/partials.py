@@ -1,7 +1,7 @@
 """The gradient of a Partial, in the backward of `redistribute`, `from_local` and `to_local`."""
 
 from refshard.cases.gradients import BackwardCase, Conversion
-from refshard.defects.entry import Defect
+from refshard.defects.entry import GITHUB, Defect
 from refshard.defects.symptom import Failure, Observation, Symptom, as_replayed
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
@@ -53,6 +53,7 @@ ENTRIES = (
         area="gradients",
         cause="The backward of a redistribute from a Partial labels a Partial gradient R without reducing it.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/170147",
         failures=(Failure.WRONG_DATA,),
         symptom=as_replayed("each rank's own term of the gradient"),
         pinned=_pinned(Conversion.REDISTRIBUTE, "P(sum)", "P(sum)"),
@@ -63,6 +64,7 @@ ENTRIES = (
         area="gradients",
         cause="from_local of a Partial gives each rank its term of a Partial gradient, though each needs all of it.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/173153",
         failures=(Failure.WRONG_DATA,),
         symptom=as_replayed("each rank's own term of the gradient"),
         pinned=_pinned(Conversion.FROM_LOCAL, "P(sum)", "P(sum)"),
@@ -73,6 +75,7 @@ ENTRIES = (
         area="gradients",
         cause="to_local of P(sum) labels the ranks' equal gradients P(sum), which counts the gradient once per rank.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/173454",
         failures=(Failure.WRONG_DATA,),
         symptom=Symptom("the ranks' own gradients, under the input's Partial", _are_copies_labelled_as_terms),
         pinned=_pinned(Conversion.TO_LOCAL, "P(sum)", "R"),

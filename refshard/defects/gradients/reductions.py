@@ -43,6 +43,7 @@ ENTRIES = (
         area="gradients",
         cause="The backward of amax with no dim counts the maxima of the first shard alone, and divides by that.",
         releases=until("2.13"),
+        was_searched_for=True,
         failures=(Failure.WRONG_DATA,),
         symptom=Symptom("NaN and infinity, if the first shard has no maximum", _is_divided_by_the_first_shards_count),
         pinned=OpGradientCase(OpCase(Op.AMAX, (Layout((2, 2), Mesh(2), "S(0)"),)), Layout((), Mesh(2), "R")),

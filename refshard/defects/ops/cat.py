@@ -2,7 +2,7 @@
 
 from refshard.cases.op_names import Op
 from refshard.cases.ops import OpCase
-from refshard.defects.entry import Defect
+from refshard.defects.entry import GITHUB, Defect
 from refshard.defects.ops.common import partial_meets_unlike, pinned_op
 from refshard.defects.symptom import Failure, as_replayed
 from refshard.layout.layout import Layout
@@ -73,6 +73,7 @@ ENTRIES = (
         area="ops",
         cause="cat of three or more takes one operand's Partial for another's kind, without moving its terms.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/172041",
         failures=(Failure.WRONG_DATA,),
         symptom=as_replayed("each operand's terms as they were, under one operand's reduce op"),
         pinned=pinned_op(Op.CAT, (4,), "P(sum)", "P(min)", "P(sum)", dim=(0,)),

@@ -116,6 +116,7 @@ ENTRIES = (
         cause="Of equal extremes, argmax takes the first in the order that shards are "
         "gathered, and not the tensor's first.",
         releases=since("2.11"),
+        was_searched_for=True,
         failures=(Failure.WRONG_TIE,),
         symptom=Symptom("the index of an equal element", _is_another_tie),
         pinned=OpCase(Op.ARGMIN, (Layout((9,), Mesh((3, 2)), "S(0),S(0)"),), dim=(0,)),
@@ -127,6 +128,7 @@ ENTRIES = (
         cause="argmax labels its result with the placements of a strategy that it never "
         "applies, so shards do not fit them.",
         releases=since("2.16"),
+        was_searched_for=True,
         failures=(Failure.WRONG_DATA,),
         symptom=Symptom("the right indices, cut as the input's kept dims are", _is_cut_like_the_input),
         pinned=OpCase(Op.ARGMAX, (Layout((2, 5), Mesh((2, 2)), "S(1),R"),), dim=(1,)),

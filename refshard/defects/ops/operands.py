@@ -6,7 +6,7 @@ import numpy as np
 
 from refshard.cases.op_names import POSITIONS, Op
 from refshard.cases.ops import OpCase
-from refshard.defects.entry import Defect, Reach
+from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.ops.common import pending, stands_for, terms_of, whole_inputs
 from refshard.defects.symptom import Failure, Observation, Symptom
 from refshard.dtypes import Array
@@ -57,6 +57,7 @@ ENTRIES = (
         area="ops",
         cause="Gloo's reduce-scatter sums whatever the op, and products and cat scatter their Partial operands.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/issues/162338",
         failures=(Failure.WRONG_DATA,),
         symptom=Symptom(
             "the right result for operands whose terms were summed on some mesh dims", _has_summed_operands

@@ -39,6 +39,7 @@ ENTRIES = (
         area="ops",
         cause="fill_ writes the value into every term of a sum, which multiplies it by the number of ranks.",
         releases=ALL_RELEASES,
+        was_searched_for=True,
         failures=(Failure.WRONG_DATA,),
         symptom=exactly(
             "the value as every term", lambda seen, rank: np.full_like(seen.inputs[0][rank], seen.case.argument)
@@ -51,6 +52,7 @@ ENTRIES = (
         area="ops",
         cause="An op in place on a Partial writes to a reduced copy, or to each term, where later releases refuse.",
         releases=until("2.7"),
+        upstream=f"{GITHUB}/pull/164729",
         failures=(*WRONG_RULE, Failure.NO_REFUSAL),
         symptom=wrong_rule("the op applied to each term, or no change at all"),
         pinned=pinned_op(Op.MUL_, (4,), "P(max)", "R"),

@@ -150,7 +150,6 @@ BUGS = {
         reference_args="--optimizer Muon --stage 1",
         symptom=matrices_move(0, 0.2),
         causes=("optimizer-state",),
-        miss="No verdict: under ZeRO the optimizer receives Muon's update, and without "
-        "it the gradient.",
+        miss="No verdict: under ZeRO the optimizer receives Muon's update, and without it the gradient.",
     ),
 }
