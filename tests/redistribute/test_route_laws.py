@@ -77,7 +77,7 @@ def check_route(src, dst, planner, topology):
         pytest.param((1,), Mesh((2, 2)), marks=pytest.mark.long),
         pytest.param((6,), Mesh((2, 2)).flatten(), marks=pytest.mark.long),
         pytest.param((7,), Mesh((3, 2)), marks=pytest.mark.long),
-        ((5,), Mesh(ranks=[[3], [0]], world_size=5).flatten()),
+        pytest.param((5,), Mesh(ranks=[[3], [0]], world_size=5).flatten(), marks=pytest.mark.long),
     ],
     ids=repr,
 )

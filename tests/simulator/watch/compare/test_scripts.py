@@ -255,6 +255,7 @@ def test_a_job_that_is_killed_leaves_the_step_that_it_had_just_taken(tmp_path):
     assert (first_step.exit_status, first_step.compared) == (0, ["weight", "bias"])
 
 
+@pytest.mark.long
 def test_a_record_from_torchrun_is_judged_against_a_kept_one(cli, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "refshard"]
     subprocess.run([*launch, "record", "--out", tmp_path / "two", "--steps=2", EXAMPLE, "--fixed"], check=True)
