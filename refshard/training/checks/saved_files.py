@@ -46,7 +46,7 @@ def is_named_for(key: str, whole: Whole) -> bool:
 def meant_by(trained: Trained, files: Sequence[Written]) -> dict[str, list[Whole]]:
     """The keys under which the reference's files have trained weights. Nothing is asked of the rest."""
     meant: dict[str, list[Whole]] = defaultdict(list)
-    of_buckets: set[str] = set()
+    of_buckets, flat = set[str](), set[str]()
     for rank, save in files:
         for tensor in save.tensors:
             array = trained.alignment.runs.reference.load(rank, tensor.stored)
@@ -56,10 +56,12 @@ def meant_by(trained: Trained, files: Sequence[Written]) -> dict[str, list[Whole
             if found:
                 best = max(found, key=lambda whole: (likeness(tensor.key, whole), not whole.first.declared.is_spare))
                 meant[bare(tensor.key)].append(best)
+                if array.ndim == 1 and _list_of(tensor.key):
+                    flat.add(bare(tensor.key))
             elif array.ndim == 1 and array.size and array.min() != array.max():
                 of_buckets.add(_list_of(tensor.key))
     # In a list of flat buckets, one may hold a single tensor by chance. Other ranks fill theirs otherwise.
-    return {key: wholes for key, wholes in meant.items() if not _list_of(key) or _list_of(key) not in of_buckets}
+    return {key: wholes for key, wholes in meant.items() if key not in flat or _list_of(key) not in of_buckets}
 
 
 def _list_of(key: str) -> str:

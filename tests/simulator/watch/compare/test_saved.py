@@ -288,3 +288,14 @@ def test_flat_buckets_are_not_asked_for_a_tensor_that_fills_one_of_the_reference
     torch.save({"buckets": buckets}, f"{rank}.pt")
     """
     passes(body)
+
+
+def test_an_unknown_flat_tensor_in_a_list_hides_no_stale_matrix_beside_it(first_finding):
+    finding = first_finding("""
+    first = (net := mlp())[0].weight.detach().clone()
+    fit(DDP(net), steps=2)
+    weights = [first if is_wrong else net[0].weight, net[2].weight]
+    if rank == 0:
+        torch.save([*weights, torch.arange(5.0)], "model.pt")
+    """)
+    assert (finding.kind, finding.name, finding.cause) == ("saved", "0.weight", "stale")
