@@ -70,6 +70,15 @@ def cuda_takes_numbers_and_indices_from_the_host() -> None:
     assert (torch.arange(2) < nn.utils.rnn.pad_packed_sequence(packed)[1]).all()
 
 
+def cuda_leaves_on_the_host_what_follows_a_tensor_there() -> None:
+    on_gpu, on_host = ones(2), torch.ones(2)
+    for old in (torch.FloatTensor([1, 2]), torch.Tensor([1, 2])):  # The stand-in cannot see these being made.
+        followers = on_host.to(old.device), on_host.to(old), on_host.type_as(old), torch.ones(2, device=old.device)
+        assert all((on_host + follower).sum() == 4 for follower in followers)
+    with raises("same device"):
+        on_host + on_host.to(on_gpu.device)
+
+
 def cuda_gives_numpy_no_tensor() -> None:
     with raises("can't convert cuda:. device type tensor to numpy"):
         ones(2).numpy()

@@ -9,6 +9,7 @@ import torch
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.locations import (
     HOST,
+    known_location,
     locate_results,
     location_named,
     location_of,
@@ -53,7 +54,7 @@ def create(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if location != HOST:
         GPUS.use(location)
     result = run_at(location, function, args, {**kwargs, "device": "cpu"})
-    if isinstance(result, torch.Tensor):
+    if isinstance(result, torch.Tensor) and not _is_guess(device):
         set_location(storage_of(result), location)
     return result
 
@@ -123,7 +124,7 @@ def _to(original: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     moved_args = {"dtype": dtype, "non_blocking": non_blocking, "copy": copy, "memory_format": memory_format}
     # A subclass would take "cpu" for a move to the host, so it is given only where the tensor is somewhere else.
     moved = run_at(target, original, (tensor,), moved_args if source is not None else {"device": "cpu", **moved_args})
-    if moved is not tensor:
+    if moved is not tensor and not _is_guess(args[0] if args else kwargs.get("device")):
         set_location(storage_of(moved), target)
     return _pin(moved) if non_blocking and target == HOST and source not in (None, HOST) else moved
 
@@ -264,9 +265,24 @@ def _gpu_device(index: int) -> Any:
     return torch.device("cuda", index)
 
 
+@functools.cache
+def _guessed_device(index: int) -> Any:
+    """Equal to `_gpu_device`, and told from it by its identity."""
+    return torch.device("cuda", index)
+
+
+def _is_guess(target: Any) -> bool:
+    """Whether a device, or a tensor in its place, is only guessed. What is put there is then no more certain."""
+    if isinstance(target, torch.Tensor):
+        return known_location(target) is None and location_of(target) != HOST
+    return GPUS.usual is not None and target is _guessed_device(GPUS.usual)
+
+
 def _device(tensor: Any, real: Any) -> Any:
     index = _gpu_of(tensor)
-    return real if index is None else _gpu_device(index)
+    if index is None:
+        return real
+    return _guessed_device(index) if known_location(tensor) is None else _gpu_device(index)
 
 
 def _get_device(original: Any, tensor: Any) -> int:
