@@ -100,7 +100,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="where the programs are, or are to be put")
     parser.add_argument("names", nargs="*", help=f"patterns such as zero-*, of: {', '.join(PROGRAMS)}")
     parser.add_argument("--only", choices=["run", "compare", "check"], help="use just one of the commands")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     names = [name for pattern in options.names or ["*"] for name in fnmatch.filter(PROGRAMS, pattern) or [pattern]]
     if unknown := [name for name in names if name not in PROGRAMS]:
         parser.error(f"no program is called {', '.join(unknown)}")
