@@ -49,6 +49,8 @@ class Computation:
     tests_equality: bool = False
     least_roundoff: float = 0.0
     """That of a kernel which rounds its operands further than their dtype does, as to TF32."""
+    cancels_beside: int | None = None
+    """An input that is multiplied by a difference such as 1 - y, and so by all of y's rounding."""
 
 
 class Reference:
@@ -120,6 +122,8 @@ class Reference:
         actual = output.value.astype(working, copy=False)
         dense = self.outputs[position].astype(working, copy=False)
         own_error = 2 * roundoff * output.spread.astype(working, copy=False).real + 4 * step * output.ranks
+        if (factor := self._computation.cancels_beside) is not None:
+            own_error = own_error + 8 * roundoff * np.abs(self._values[factor]).astype(working).real
         wrong = beyond(actual, dense, own_error)
         if wrong.any() and self._computation.is_linear and self._sizes is not None:
             sizes = np.abs(self._sizes[position].astype(working, copy=False))

@@ -1,9 +1,11 @@
 """Padding and strides of shards that are uneven or empty."""
 
+import numpy as np
+
 from refshard.cases.layout import LayoutCase
 from refshard.cases.redistribute import Flaw
 from refshard.defects.dtensor.common import pinned_redistribute
-from refshard.defects.dtensor.strided_shards import has_wrong_strided_boxes
+from refshard.defects.dtensor.strided_shards import evenly_split_boxes
 from refshard.defects.entry import Defect, Reach
 from refshard.defects.symptom import Failure, Observation, Symptom
 from refshard.layout.layout import Layout
@@ -30,7 +32,8 @@ def _scatters_padded_empty_pieces(case: LayoutCase) -> bool:
 def _strides_overlap(case: LayoutCase) -> bool:
     stride = dense_strides(case.layout.shape, case.memory_order)
     # Only 2.7 counts a strided shard's pieces, and its strides matter only where its shapes are right.
-    readings = (False,) if has_wrong_strided_boxes(case.layout) else (False, True)
+    has_right_shapes = np.array_equal(evenly_split_boxes(encode_order(case.layout))[1], case.layout.local_shapes)
+    readings = (False, True) if has_right_shapes else (False,)
     divided = [divided_strides(case.layout, stride, with_strided) for with_strided in readings]
     return any(may_overlap(case.layout.local_shapes, strides) for strides in divided)
 

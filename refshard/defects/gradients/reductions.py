@@ -11,7 +11,7 @@ from refshard.defects.symptom import Failure, Observation, Symptom
 from refshard.layout.layout import Layout
 from refshard.layout.meaning import shard_of, value_of
 from refshard.layout.mesh import Mesh
-from refshard.releases import ALL_RELEASES, until
+from refshard.releases import ALL_RELEASES
 
 
 def _stretches_a_sharded_dim(case: OpGradientCase) -> bool:
@@ -42,7 +42,7 @@ ENTRIES = (
         id="amax-gradient-counts-first-shard",
         area="gradients",
         cause="The backward of amax with no dim counts the maxima of the first shard alone, and divides by that.",
-        releases=until("2.13"),
+        releases=("2.7", "2.13"),
         was_searched_for=True,
         failures=(Failure.WRONG_DATA,),
         symptom=Symptom("NaN and infinity, if the first shard has no maximum", _is_divided_by_the_first_shards_count),

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from refshard import Layout, Mesh
+from refshard.cases.gradients import OpGradientCase
 from refshard.cases.ops import OpCase
 from refshard.cases.redistribute import RedistributeCase
-from refshard.defects import Failure, get_defect, ledger
+from refshard.defects import Failure, LayoutCase, ReadsCase, get_defect, ledger
 from refshard_sim.conformance.areas import get_area
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.conformance.sweep import run_case
@@ -80,6 +81,25 @@ def op(name, mesh, *tensors, **fields):
 def test_no_entry_matches_a_near_miss_that_torch_gets_right(area, case, worlds):
     check = run_case(get_area(area), case, worlds, installed_release())
     assert bool(check.defects) == bool(check.mismatches)
+
+
+@pytest.mark.parametrize(
+    ("area", "case"),
+    [
+        ("layout", LayoutCase(Layout((1, 7, 4), Mesh((2, 3)), "S(2)[1],S(2)[0]"))),
+        ("reads", ReadsCase(*(Layout((13,), Mesh((2, 2)), each) for each in ("R,S(0)", "SS(0,2),SS(0,2)")))),
+        (
+            "gradients",
+            OpGradientCase(
+                OpCase("tanh", (Layout((2, 3), Mesh((2, 2)), "R,P(sum)"),), "float64"),
+                Layout((2, 3), Mesh((2, 2)), "R,R"),
+            ),
+        ),
+    ],
+    ids=["strides beside empty shards", "a box longer than its shard", "a saturated tanh"],
+)
+def test_a_rare_case_is_agreed_on_or_explained(area, case, worlds):
+    assert not run_case(get_area(area), case, worlds, installed_release()).unexcused
 
 
 def test_an_average_over_one_rank_divides_the_sum_that_it_is_merged_with(worlds):

@@ -24,6 +24,9 @@ from refshard_sim.conformance.areas.ops_calls import run_numpy, torch_calls
 from refshard_sim.conformance.areas.redistribute import expected_collectives
 from refshard_sim.conformance.check import Check, Side
 
+_SATURATING = ("tanh", "sigmoid")
+"""Their derivatives are taken from their results, which are near 1."""
+
 
 class _Modelled(NamedTuple):
     tensors: list[DistArray]
@@ -44,7 +47,11 @@ def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _
     operands = [Operand.from_shards(each.locals(), each.layout) for each in (*leaves, arriving)]
 
     def reference(at: int) -> Reference:
-        return Reference(Computation(lambda wholes: [dense.differentiate(wholes[:-1], wholes[-1:])[at]]), operands)
+        computation = Computation(
+            lambda wholes: [dense.differentiate(wholes[:-1], wholes[-1:])[at]],
+            cancels_beside=-1 if case.forward.op in _SATURATING else None,
+        )
+        return Reference(computation, operands)
 
     return _Modelled([*leaves, arriving], gradients, sent, list(map(reference, range(len(leaves)))))
 

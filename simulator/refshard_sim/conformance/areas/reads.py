@@ -67,7 +67,7 @@ def _times_written(reads: list[tuple[Any, ...]], shape: tuple[int, ...]) -> Arra
 def _replay(case: ReadsCase, shards: dict[int, Array], release: Release) -> Replay:
     whole, ranks = replay_save(shards, case.saved, release), range(case.wanted.mesh.world_size)
     blanks = [shard_of(np.zeros_like(whole), case.wanted, rank) for rank in ranks]
-    return Replay([replay_load(whole, blanks[rank], case.wanted, rank, release) for rank in ranks])
+    return Replay([replay_load(whole, blanks[rank], case.saved, case.wanted, rank, release) for rank in ranks])
 
 
 class ReadsArea(Area[ReadsCase]):

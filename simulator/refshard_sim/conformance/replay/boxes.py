@@ -60,9 +60,17 @@ def replay_save(shards: Mapping[int, Array], layout: Layout, release: Release) -
     return whole
 
 
-def replay_load(whole: Array, shard: Array, layout: Layout, rank: int, release: Release) -> Array:
-    """`shard`, once its box of `whole` has been read into it."""
-    loaded = shard.copy()
-    if layout.mesh.on_mesh[rank]:
-        _copy_corner(_region(whole, torch_boxes(layout, release)[rank]), loaded)
+def replay_load(whole: Array, shard: Array, saved: Layout | None, layout: Layout, rank: int, release: Release) -> Array:
+    """`shard`, once each saved chunk's part of its box has been read into it."""
+    loaded, (starts, sizes) = shard.copy(), torch_boxes(layout, release)[rank]
+    if not layout.mesh.on_mesh[rank]:
+        return loaded
+    _copy_corner(_region(whole, (starts, sizes)), loaded)
+    # A read as long as the shard fills it whatever its offset, which shows only where the box is longer than that.
+    if saved and any(np.greater(sizes, shard.shape)):
+        for at, lengths in sorted(set(torch_boxes(saved, release))):
+            first, past = np.maximum(at, starts), np.minimum(np.add(at, lengths), np.add(starts, sizes))
+            read = whole[box_slices(first.tolist(), np.maximum(past - first, 0).tolist())]
+            offsets = np.where(np.less(read.shape, shard.shape), first - starts, 0)
+            _copy_corner(read, loaded[box_slices(offsets.tolist(), read.shape)])
     return loaded

@@ -30,7 +30,7 @@ def _loaded(saved: TensorCase, wanted: TensorCase, rank: int, release: Release) 
     whole = whole.astype(as_dtype(wanted.dtype))
     if not wanted.layout:
         return expected(wanted, rank, whole)
-    shard = replay_load(whole, local_of(wanted, whole_of(wanted), rank), wanted.layout, rank, release)
+    shard = replay_load(whole, local_of(wanted, whole_of(wanted), rank), saved.layout, wanted.layout, rank, release)
     shown = "distributed", wanted.shape, show_array(shard)
     # Where its box is smaller than a shard that was on the meta device, the rest stays as it was allocated.
     is_full = not wanted.layout.mesh.on_mesh[rank] or torch_boxes(wanted.layout, release)[rank][1] == shard.shape
