@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from refshard_sim.standin.lanes import DEFAULT_LANE, Mark
+from refshard_sim.standin.mode import following_the_host
 from refshard_sim.standin.patching import Table, Wrap
 from refshard_sim.standin.streams import THREAD, Stream, current_stream, set_stream, stream_of_node
 
@@ -87,6 +88,11 @@ def _streams_of(roots: list[Any]) -> dict[Any, Stream]:
 
 
 def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    with following_the_host():
+        return _run_on_streams(original, outputs, *args, **kwargs)
+
+
+def _run_on_streams(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     engine, lane = functools.partial(original, outputs, *args, **kwargs), current_stream().lane
     if lane is DEFAULT_LANE and not THREAD.switches:
         return engine()

@@ -68,6 +68,22 @@ class _LocationMode(TorchFunctionMode):
         return result
 
 
+class _HostMode(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, known = function(*args, **kwargs or {}), set[int]()
+        may_be_new = function not in _MAKE_NO_STORAGE and function != _GRAD and not isinstance(function, _OPS)
+        if may_be_new and args and not (kwargs and "device" in kwargs) and RUNNING.location is None:
+            arguments = (*args, *kwargs.values()) if kwargs else args
+            if location_of_op(arguments, known) == HOST and known:
+                locate_results(result, HOST)
+        return result
+
+
+def following_the_host() -> TorchFunctionMode:
+    """For a backward pass, whose hooks the other mode does not see. What they make of CPU tensors stays on the host."""
+    return _HostMode()
+
+
 def follow_locations() -> None:
     """Put the mode under those that are active, so that it outlives their `with` blocks."""
     if threading.current_thread() is not threading.main_thread():

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from checks import GPU, LOCAL_RANK, RANK, WORLD, from_each_rank, run_checks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, StateDictType, fully_shard
+from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -53,6 +53,19 @@ def check_fsdp1():
         assert_gradients(model, expected)
     with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
         model.load_state_dict(model.state_dict())
+
+
+def check_fsdp1_drops_its_offloaded_gradients():
+    model, expected = new_model()
+    options = {"cpu_offload": CPUOffload(offload_params=True), "use_orig_params": True}
+    model = FullyShardedDataParallel(model, device_id=torch.cuda.current_device(), **options)
+    for _ in range(2):
+        model.zero_grad()
+        model(BATCH.chunk(WORLD)[RANK].cuda()).square().mean().backward()
+    squares = sum(each.grad.square().sum() for each in model.parameters() if each.grad is not None)
+    total = torch.as_tensor(squares, dtype=torch.float32).cuda()
+    dist.all_reduce(total)
+    torch.testing.assert_close(total.cpu(), sum(each.square().sum() for each in expected))
 
 
 def check_fsdp2():
