@@ -21,6 +21,8 @@ class Operand:
     values: tuple[Any, ...] = field(default=(), compare=False)
     moved_from: Layout | None = None
     """Where torch redistributed the operand for the op: the layout that it had before."""
+    memory_order: tuple[int, ...] | None = None
+    """Its dims from the largest stride to the smallest, if it is not contiguous."""
 
     @property
     def given(self) -> Layout:
@@ -42,7 +44,8 @@ class Operand:
         return shards_after(self.terms(), self.layout, self.layout)
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{'x'.join(map(str, self.layout.shape))}] {self.layout}"
+        order = f" stored as {self.memory_order}" if self.memory_order else ""
+        return f"{self.dtype}[{'x'.join(map(str, self.layout.shape))}] {self.layout}{order}"
 
 
 def shards_after(terms: Array, source: Layout, target: Layout) -> dict[int, Array]:

@@ -35,13 +35,15 @@ def plain_argument(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _spec(layout: Layout, dtype: str, mesh: Any) -> Any:
-    return spec_of(layout, dtype, mesh, as_strided=True)
+def _spec(layout: Layout, dtype: str, mesh: Any, memory_order: tuple[int, ...] | None = None) -> Any:
+    return spec_of(layout, dtype, mesh, as_strided=True, memory_order=memory_order)
 
 
 def as_dtensor(operand: Operand, shard: Array, mesh: Any) -> DTensor:
     """The operand, on a rank that holds `shard`. Unlike what numpy has seen, a clone can be resized as `out=`."""
-    return DTensor(to_torch(shard).clone(), _spec(operand.layout, operand.dtype, mesh), requires_grad=False)
+    local, order = to_torch(shard).clone(), operand.memory_order
+    local = torch.empty_permuted(local.shape, order, dtype=local.dtype).copy_(local) if order else local
+    return DTensor(local, _spec(operand.layout, operand.dtype, mesh, order), requires_grad=False)
 
 
 def bound(call: AtenCall, tensor_for: Callable[[Operand], torch.Tensor]) -> tuple[Any, list[Any], dict[str, Any]]:

@@ -39,10 +39,12 @@ def strided_placements(layout: Layout, mesh: Any) -> tuple[Any, ...]:
     return tuple(encode(_shard_order(layout), to_torch_placements(layout.placements), mesh))
 
 
-def spec_of(layout: Layout, dtype: str, mesh: Any, as_strided: bool) -> Any:
+def spec_of(
+    layout: Layout, dtype: str, mesh: Any, as_strided: bool, memory_order: tuple[int, ...] | None = None
+) -> Any:
     """Torch's `DTensorSpec`, with a shard order as strided placements or as the spec's own field."""
     spec, meta = private("tensor._dtensor_spec:DTensorSpec"), private("tensor._dtensor_spec:TensorMeta")
-    tensor_meta = meta(torch.Size(layout.shape), dense_strides(layout.shape), torch_dtype(dtype))
+    tensor_meta = meta(torch.Size(layout.shape), dense_strides(layout.shape, memory_order), torch_dtype(dtype))
     if as_strided or layout.has_default_order:
         return spec(mesh, strided_placements(layout, mesh), tensor_meta)
     return spec(mesh, to_torch_placements(layout.placements), tensor_meta, shard_order=_shard_order(layout))

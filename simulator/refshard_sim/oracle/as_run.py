@@ -79,7 +79,7 @@ def observe(parts: Parts, report: str) -> Iterator[CallObservation]:
     layouts = tuple(layout_for(form) for form in results if form.ranks and not form.gap)
     for call in calls_as_run(record):
         inputs = [shards_after(whole, each.given, each.layout) for whole, each in zip(terms, call.operands)]
-        on_shards = [_dense(record, [each[rank] for each in inputs]) for rank in ranks]
+        on_shards = [on_plain_tensors(record, [each[rank] for each in inputs]) for rank in ranks]
         yield CallObservation(
             call, actual=actual, inputs=inputs, report=report, given=given, on_shards=on_shards, results=layouts
         )
@@ -98,7 +98,7 @@ def _terms(shards: dict[int, Array], layout: Layout) -> Array:
     return np.stack(terms_of(shards, layout)).reshape((*sizes, *layout.shape))
 
 
-def _dense(record: Operation, shards: list[Array]) -> tuple[Any, ...] | None:
+def on_plain_tensors(record: Operation, shards: list[Array]) -> tuple[Any, ...] | None:
     """The op on plain tensors, or None if it refuses them."""
     computation = computation_of(record)
     assert computation is not None

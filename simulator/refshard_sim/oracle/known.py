@@ -45,7 +45,7 @@ def _candidates(record: Operation, kind: str) -> Iterator[Defect]:
     release = nearest_release(torch.__version__).name
     # The model refuses some of what torch attempts, and then has no entry to offer.
     with contextlib.suppress(RefshardError):
-        if case := _op_case(record, kind):
+        if case := op_case_of(record, kind):
             yield from matching(case, release)
     for source, target in record.routes:
         with contextlib.suppress(RefshardError):
@@ -53,7 +53,7 @@ def _candidates(record: Operation, kind: str) -> Iterator[Defect]:
             yield from plan_redistribute(*layouts, dtype=source.dtype, torch=release).defects
 
 
-def _op_case(record: Operation, kind: str) -> OpCase | None:
+def op_case_of(record: Operation, kind: str) -> OpCase | None:
     op = find_op(record.name) if record.category == "op" else None
     forms = [each.form for each in record.inputs if each.form.ranks]
     if op is None or any(form.gap or form.dtype not in DTYPES for form in forms):

@@ -11,9 +11,9 @@ from refshard.layout.layout import PlacementsLike
 from refshard.layout.notation import format_placements
 from refshard.layout.splits import piece_count
 
-CLASSES = ("uneven", "empty", "partial", "2-d", "ordered", "integer", "in-place", "out")
+CLASSES = ("uneven", "empty", "partial", "2-d", "ordered", "integer", "in-place", "out", "transposed")
 _DIM_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension")
-_SHARE_RESPELLED = 0.3
+_SHARE_RESPELLED, _SHARE_TRANSPOSED = 0.3, 0.25
 _SHARE_2D = 0.8
 """Of the cases in a world that has a 2-D mesh."""
 
@@ -30,6 +30,7 @@ def classes_of(call: AtenCall) -> list[str]:
         "int" in call.operands[0].dtype,
         call.family.endswith("_"),
         "out" in call.arguments,
+        any(each.memory_order for each in call.operands),
     )
     return [name for name, is_true in zip(CLASSES, holds) if is_true]
 
@@ -98,7 +99,14 @@ class Drawer:
         return placed(call, mesh, list(map(place, call.operands)))
 
     def _call(self) -> AtenCall:
-        return self._respelled(self._chooser.choices(self._calls, self._weights)[0])
+        call = self._respelled(self._chooser.choices(self._calls, self._weights)[0])
+        # What such an op gives depends on the strides, so the same call on whole tensors is another call.
+        is_transposed = "strided" not in call.family and self._chooser.random() < _SHARE_TRANSPOSED
+        return call.map_operands(self._transposed) if is_transposed else call
+
+    def _transposed(self, operand: Operand) -> Operand:
+        order = self._chooser.sample(range(operand.layout.ndim), operand.layout.ndim)
+        return dataclasses.replace(operand, memory_order=None if order == sorted(order) else tuple(order))
 
     def _size(self) -> int:
         # A case costs in proportion to its ranks.

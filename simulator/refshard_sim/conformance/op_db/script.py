@@ -31,6 +31,9 @@ def script_for(call: AtenCall) -> str:
     body += [*mesh_lines(call.mesh), f"wholes = [{', '.join(tensor_code(each.array) for each in call.operands)}]"]
     for at, (name, operand) in enumerate(zip(names, call.operands)):
         body += _distributing(name, f"wholes[{at}]", operand)
+        if order := operand.memory_order:
+            back = [order.index(dim) for dim in range(len(order))]
+            body.append(f"{name} = {name}.permute({order}).contiguous().permute({back})")
     body += [f"dtensors = [{', '.join(names)}]", _COMPARISON]
     return script(call.mesh.size, body, ["from torch.utils._pytree import tree_leaves"])
 

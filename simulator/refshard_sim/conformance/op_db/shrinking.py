@@ -34,6 +34,7 @@ def _key(call: AtenCall) -> object:
 def _smaller(call: AtenCall) -> Iterator[AtenCall]:
     """Some are not valid on whole tensors. The oracle does not judge those, so they are passed over."""
     mesh, rows = call.mesh, [each.layout.placements for each in call.operands]
+    yield call.map_operands(lambda each: dataclasses.replace(each, memory_order=None))
     for mesh_dim, size in enumerate(mesh.shape):
         for fewer in range(2, size + (mesh.ndim > 1)):
             yield placed(call, Mesh(fewer), [[row[mesh_dim]] for row in rows])
@@ -50,7 +51,7 @@ def _smaller(call: AtenCall) -> Iterator[AtenCall]:
 def _cut(operand: Operand, old: int, new: int) -> Operand:
     array = operand.array[tuple(slice(new if length == old else None) for length in operand.layout.shape)]
     layout = Layout(array.shape, operand.layout.mesh, str(operand.layout))
-    return Operand(layout, operand.dtype, tuple(np.ravel(array).tolist()))
+    return dataclasses.replace(operand, layout=layout, values=tuple(np.ravel(array).tolist()))
 
 
 def _rounded(operand: Operand) -> Operand:

@@ -24,6 +24,7 @@ from refshard_sim.bridge.private import RELEASE
 from refshard_sim.bridge.snapshots import layout_for, route_between
 from refshard_sim.capture.recorder import Recorder
 from refshard_sim.capture.records import Operation
+from refshard_sim.conformance.op_db.other_areas import shown_entries
 from refshard_sim.conformance.op_db.trial import Spinning, Status, TorchError, Trial
 from refshard_sim.oracle.as_run import calls_as_run, observe
 from refshard_sim.oracle.judge import Judge
@@ -111,11 +112,16 @@ def judge_failure(call: AtenCall, records: Sequence[bytes | None], kind: str, re
     calls = tuple(calls_as_run(record))
     observations = tuple(Observation(each, failure=Failure(kind), report=report) for each in calls)
     known = known_defects(record, kind, report) if kind == Failure.ERROR else ()
-    return Trial(call, Status.FAILS, kind, report, calls, observations, _ids_in_other_areas(known))
+    others = _ids(_in_other_areas(known))  # An error has been held to their patterns already.
+    return Trial(call, Status.FAILS, kind, report, calls, observations, others, others)
 
 
-def _ids_in_other_areas(known: Sequence[Defect]) -> tuple[str, ...]:
-    return tuple(each.id for each in known if not isinstance(each.pinned, AtenCall))
+def _in_other_areas(known: Sequence[Defect]) -> list[Defect]:
+    return [each for each in known if not isinstance(each.pinned, AtenCall)]
+
+
+def _ids(entries: Sequence[Defect]) -> tuple[str, ...]:
+    return tuple(each.id for each in entries)
 
 
 def _judged(call: AtenCall, parts: Parts) -> Trial:
@@ -126,7 +132,9 @@ def _judged(call: AtenCall, parts: Parts) -> Trial:
     calls = tuple(calls_as_run(parts[0]))
     for finding in oracle.findings.values():
         seen = tuple(observe(parts, finding.message))
-        return Trial(call, Status.FAILS, finding.kind, finding.message, calls, seen, _ids_in_other_areas(finding.known))
+        others = _in_other_areas(finding.known)
+        shown = shown_entries(others, parts[0], finding.kind, seen) if others else []
+        return Trial(call, Status.FAILS, finding.kind, finding.message, calls, seen, _ids(others), _ids(shown))
     for _, reason in report.unchecked:
         return Trial(call, Status.UNCHECKED, message=reason)
     return Trial(call, Status.AGREES, as_run=calls)

@@ -37,6 +37,8 @@ class Trial:
     observations: tuple[Observation, ...] = field(default=(), repr=False)
     known_elsewhere: tuple[str, ...] = ()
     """The entries of other areas that `refshard run` names for this failure."""
+    shown_elsewhere: tuple[str, ...] = ()
+    """Those of them whose symptom it is."""
 
 
 Case = AtenCall | Trial

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from refshard.defects import Defect, Failure, get_defect, matching
-from refshard.defects.aten.entry import CallObservation, ran_on_shards
 from refshard.releases import Release
 from refshard_sim.conformance.check import Check, Mismatch, Side
 from refshard_sim.conformance.op_db.trial import Status, Trial
@@ -23,12 +22,9 @@ def explaining_defects(trial: Trial, release: Release) -> tuple[Defect, ...]:
 
 
 def _explains(entry: Defect, trial: Trial) -> bool:
-    if entry.id not in trial.known_elsewhere:
-        return any(entry.applies_to(seen.case) and entry.explains(seen) for seen in trial.observations)
-    # Another area's symptom is written for that area's cases. What they share is that each rank just ran the op.
-    return trial.kind == Failure.ERROR or any(
-        isinstance(seen, CallObservation) and ran_on_shards(seen) for seen in trial.observations
-    )
+    if entry.id in trial.known_elsewhere:
+        return entry.id in trial.shown_elsewhere
+    return any(entry.applies_to(seen.case) and entry.explains(seen) for seen in trial.observations)
 
 
 @dataclass(frozen=True)
