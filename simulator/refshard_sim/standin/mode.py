@@ -9,7 +9,15 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.kernels import ON_GPU
-from refshard_sim.standin.locations import HOST, RUNNING, known_location, locate_results, location_of_op, run_at
+from refshard_sim.standin.locations import (
+    HOST,
+    RUNNING,
+    known_location,
+    locate_results,
+    location_of,
+    location_of_op,
+    run_at,
+)
 from refshard_sim.standin.mixing import is_host_array, keeps_to_one_device, refuse_mixing, refuse_numpy
 from refshard_sim.standin.tensors import FROM_NUMBERS, create
 
@@ -24,9 +32,16 @@ _MAKE_NO_STORAGE = frozenset(
     + [torch.is_complex]
 )
 _GRAD = vars(torch._C.TensorBase)["grad"].__get__
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _TAKE_NUMBERS = frozenset({"_shape_as_tensor", *(name.replace(".", "_") for name in FROM_NUMBERS)})
 _TAKE_DATA = frozenset({"as_tensor", "asarray", "tensor"})
 _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+def _leave_gradient_behind(tensor: torch.Tensor) -> None:
+    """A tensor is about to move. Its gradient stays where autograd made it."""
+    if tensor.is_leaf and (location := location_of(tensor)) is not None:
+        locate_results(_GRAD(tensor), location)
 
 
 class _LocationMode(TorchFunctionMode):
@@ -34,6 +49,8 @@ class _LocationMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _MAKE_NO_STORAGE or RUNNING.location is not None:
             return function(*args, **kwargs)
+        if function == _SET_DATA:
+            _leave_gradient_behind(args[0])
         if function == _GRAD:  # An optimizer asks for each several times, and only the first needs to locate it.
             gradient = function(*args)
             if gradient is None or known_location(gradient) is not None:
@@ -70,6 +87,8 @@ class _LocationMode(TorchFunctionMode):
 
 class _HostMode(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == _SET_DATA:
+            _leave_gradient_behind(args[0])
         result, known = function(*args, **kwargs or {}), set[int]()
         may_be_new = function not in _MAKE_NO_STORAGE and function != _GRAD and not isinstance(function, _OPS)
         if may_be_new and args and not (kwargs and "device" in kwargs) and RUNNING.location is None:

@@ -1,5 +1,6 @@
 """Each kind of parallel training on GPUs gives the gradients of one GPU. For four ranks."""
 
+import contextlib
 import copy
 import sys
 
@@ -55,13 +56,15 @@ def check_fsdp1():
         model.load_state_dict(model.state_dict())
 
 
-def check_fsdp1_drops_its_offloaded_gradients():
+def check_fsdp1_accumulates_and_drops_offloaded_gradients():
     model, expected = new_model()
     options = {"cpu_offload": CPUOffload(offload_params=True), "use_orig_params": True}
     model = FullyShardedDataParallel(model, device_id=torch.cuda.current_device(), **options)
     for _ in range(2):
         model.zero_grad()
-        model(BATCH.chunk(WORLD)[RANK].cuda()).square().mean().backward()
+        for half, context in zip(BATCH.chunk(WORLD)[RANK].cuda(), (model.no_sync, contextlib.nullcontext)):
+            with context():
+                (model(half).square().mean() / 2).backward()
     squares = sum(each.grad.square().sum() for each in model.parameters() if each.grad is not None)
     total = torch.as_tensor(squares, dtype=torch.float32).cuda()
     dist.all_reduce(total)
