@@ -71,7 +71,7 @@ def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> O
         or unfed_data(measurements, step, gaps)
         or mixed_samples(measurements, step, gaps)
         or stale_count(measurements, gaps)
-        or _update_against_gradient(step, gaps)
+        or _update_against_gradient(measurements.runs, step, gaps)
         or _guessed_order(measurements, gaps)
         or _guessed_blocks(measurements, step)
         or _guessed_numbers(measurements, step, gaps)
@@ -140,11 +140,12 @@ def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) 
     )
 
 
-def _update_against_gradient(step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+def _update_against_gradient(runs: Runs, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
     def is_premade(parts: Parts) -> bool:
         return any(update.is_premade for _, update in parts.updates(step))
 
-    if not gaps or any(is_premade(gap.whole.candidate) == is_premade(gap.whole.reference) for gap in gaps):
+    pairs = ((gap.whole.candidate, gap.whole.reference.in_run(runs.reference)) for gap in gaps)
+    if not gaps or any(is_premade(ours) == is_premade(theirs) for ours, theirs in pairs):
         return None
     names = format_names(list(dict.fromkeys(gap.whole.name for gap in gaps)))
     return Obstacle(
