@@ -10,7 +10,7 @@ REPORT ?= build/gpu
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test test-long lint bench sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs races gpu fuzz setup
+.PHONY: run test test-long lint bench sweep training-sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs races gpu fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
@@ -35,6 +35,10 @@ bench: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep
+
+# Resumes where it stopped.
+training-sweep: $(READY)
+	$(BIN)/python -m tests.training_sweep --jobs $(JOBS)
 
 mutants: $(READY)
 	$(BIN)/python -m tests.simulator.conformance.mutants

@@ -12,9 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from refshard.defects import ledger
+from refshard.defects.training.entry import RELEASES as TRAINING_RELEASES
 from refshard.releases import RELEASES
 from refshard_sim.conformance import conform
-from refshard_sim.conformance.areas import AREA_NAMES, get_area
+from refshard_sim.conformance.areas import AREA_NAMES, TRAINING, get_area
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import Worlds
@@ -29,6 +30,8 @@ def check_pinned_cases(worlds):
     """A pinned case must fail in the way that its entry names on just the listed releases, and never diverge."""
     release, problems = installed_release(), []
     for defect in ledger():
+        if defect.area == TRAINING and release.name not in TRAINING_RELEASES:
+            continue
         check = run_case(get_area(defect.area), defect.pinned, worlds, release)
         listed = release.name in defect.releases
         # Another entry's excuse does not hide a failure of this one's kind, on a release that this one omits.

@@ -52,17 +52,17 @@ def command(
     On a cluster: torchrun --nnodes N --nproc-per-node K -m refshard_sim conform
     """
     require_simulator("conform")
-    from refshard_sim.conformance.areas import OP_DB, default_areas
+    from refshard_sim.conformance.areas import OP_DB, case_counts
     from refshard_sim.conformance.runner import conform
     from refshard_sim.conformance.worlds import open_worlds
 
     areas = [name for listed in area or () for name in listed.split(",")]
     sizes = [size for listed in world or () for size in parse_integers(listed, "world", "4")]
     with _no_hypothesis_litter(), open_worlds(device, scratch) as worlds, progress() as bar:
-        areas = areas or ([OP_DB] if op else default_areas(worlds.device))
-        task = bar.add_task("starting ranks", total=cases * len(areas))
+        asked = areas or ([OP_DB] if op else None)
+        task = bar.add_task("starting ranks", total=sum(case_counts(asked, cases, worlds.device).values()))
         report = conform(
-            areas, cases=cases, seed=seed, world_sizes=sizes, worlds=worlds,
+            asked, cases=cases, seed=seed, world_sizes=sizes, worlds=worlds,
             ops=[glob for listed in op or () for glob in listed.split(",")],
             on_case=lambda name: bar.update(task, advance=1, description=name),
         )  # fmt: skip

@@ -90,7 +90,11 @@ def _print_report(report: "Report", as_json: bool, asked_device: str | None, sto
         "stand-in": [too_few + NOTICE, describe_replaced(report.replaced), describe_lacking(report.lacking)],
         "cuda": [ON_REAL_GPUS],
     }
-    note = "\n".join(filter(None, notes.get(report.device, ())))
+    met = (
+        f"The script met a silent defect of torch's; `refshard compare` shows the harm.\n  {each}"
+        for each in report.met
+    )
+    note = "\n".join(filter(None, [*met, *notes.get(report.device, ())]))
     if as_json:
         print_json(report.to_json() | {"interrupted": stopped_by})
         if note:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from refshard.defects.entry import Defect, Reach, Severity
+from refshard.defects.symptom import Failure
 from refshard.errors import InputError
 from refshard.releases import Release, get_release
 from refshard.text import quoted, suggestion
@@ -33,6 +34,11 @@ def get_defect(defect_id: str) -> Defect:
     if defect_id not in by_id:
         raise InputError(f"the ledger has no entry {quoted(defect_id)}. {suggestion(defect_id, by_id)}")
     return by_id[defect_id]
+
+
+def behind_error(traceback: str, torch: str | Release) -> tuple[Defect, ...]:
+    """The entries about parallel training whose error this is. Their patterns need no case to go with them."""
+    return tuple(each for each in ledger(torch) if each.area == "training" and each.excuses(Failure.ERROR, traceback))
 
 
 def matching(case: object, torch: str | Release) -> tuple[Defect, ...]:

@@ -60,6 +60,18 @@ SHARED = {
         "view-copy-out-takes-global-size",
     ),
     "Collectives follow sorted ranks, and not the mesh's order.": ("unsorted-mesh-collective", "unsorted-mesh-scatter"),
+    "A pipeline schedule divides whatever gradients it finds, at the end of each call.": (
+        "pipeline-evaluation-rescales-gradients",
+        "pipeline-rescales-accumulated-gradients",
+    ),
+    "FSDP keeps gathered weights that the optimizer's step outdates.": (
+        "fsdp1-stale-after-evaluation",
+        "fsdp2-stale-after-evaluation",
+    ),
+    "FSDP takes the end of a nested backward pass for the end of a module's.": (
+        "fsdp1-recomputes-a-repeated-module",
+        "fsdp2-recomputes-a-repeated-module",
+    ),
     "Gloo's reduce-scatter always sums.": ("gloo-reduce-scatter-sums", "op-scatters-as-sum"),
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 from refshard.cases.save_plan import SavePlanCase
 from refshard.cases.state_dict import StateDictCase
 from refshard.cases.tensors import TensorCase
+from refshard.cases.training import Block, Net, Plan, TrainingCase
 from refshard.defects import Defect, LayoutCase, ReadsCase, matching
 from refshard.dtypes import IntArray, same_size_dtype
 from refshard.errors import UnsupportedError
@@ -102,6 +103,8 @@ def _defects_met(layout: Layout, dtype: str, release: Release) -> Iterator[tuple
         *(("distribute_tensor", LayoutCase(layout, dtype, scatter)) for scatter in (False, True)),
         ("broadcast_from_rank0", StateDictCase(size, "broadcast", {"w": TensorCase(layout.shape, dtype)}, tensor)),
     ]
+    if training := _training_case(layout):
+        cases.append(("training under FSDP2 over tensor parallelism", training))
     for call, case in cases:
         yield from ((defect, call) for defect in matching(case, release))
     whole = Layout(layout.shape, layout.mesh, [REPLICATE] * layout.mesh.ndim)
@@ -112,6 +115,17 @@ def _defects_met(layout: Layout, dtype: str, release: Release) -> Iterator[tuple
     except UnsupportedError:
         return  # Torch refuses the call on every rank, which is no defect.
     yield from ((defect, "full_tensor") for defect in gather.defects)
+
+
+def _training_case(layout: Layout) -> TrainingCase | None:
+    """A model with such a weight, if two mesh dims cut it. The last is taken for tensor parallelism's."""
+    cuts = sorted((split, length) for length, chain in zip(layout.shape, layout.splits) for split in chain)
+    is_left_to_right = any(len(chain) > 1 for chain in layout.splits) and layout.has_default_order
+    if len(cuts) != 2 or is_left_to_right or layout.partials:
+        return None
+    (sharded, _), (split, length) = cuts
+    plan = Plan("fsdp2", shards=sharded.parts, tensor=split.parts, tensor_style="local")
+    return TrainingCase(Net((Block(length),), vocabulary=split.parts), plan) if length else None
 
 
 def _is_safe(layout: Layout, dtypes: list[str], release: Release) -> bool:

@@ -2,9 +2,11 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from refshard.defects import Defect
 from refshard.training.records.schema import START, Place
 
 
@@ -49,6 +51,12 @@ class Finding:
     @property
     def message(self) -> str:
         return "\n  ".join(self.lines)
+
+    def with_defects(self, defects: Sequence[Defect], is_certain: bool) -> "Finding":
+        words = "That is a known defect of torch's" if is_certain else "The ranks met a known defect of torch's"
+        lines = [self.explanation, *(f"{words}: {defect}" for defect in defects)]
+        known = (*self.known, *(defect.id for defect in defects))
+        return replace(self, explanation="\n".join(filter(None, lines)), known=known)
 
     def to_json(self) -> dict[str, Any]:
         place = self.parting.place if self.parting else None

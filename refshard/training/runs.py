@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from refshard.defects import Defect
 from refshard.dtypes import DTYPES, is_floating
 from refshard.errors import InputError
 from refshard.numerics.rounding import unit_roundoff
@@ -27,6 +28,8 @@ class Failure:
     ranks: tuple[int, ...]
     text: str
     place: Place | None
+    known: tuple[Defect, ...] = ()
+    """The ledger's entries whose error it is."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,12 @@ def test_fsdp_is_moved_to_another_dim_and_tensor_parallelism_is_kept():
     }
 
 
+def test_a_weight_that_tensor_parallelism_leaves_a_rank_none_of_meets_defects_of_training():
+    held = rs.layout_model({"router": (3, 8), "up": (8, 8)}, rs.PlacementRules(rs.Mesh((2, 4)), "S(0)[1],S(0)[0]"))
+    [hazard] = [each for each in held.hazards if each.defect.id == "fsdp2-over-empty-shard"]
+    assert (hazard.keys, hazard.calls) == (["router"], ["training under FSDP2 over tensor parallelism"])
+
+
 def test_a_stage_with_unsorted_ranks_is_found_among_sorted_ones():
     mesh = rs.Mesh((2, 2), ("pp", "dp"), ranks=[0, 1, 3, 2])
     held = rs.layout_model({"l.0": (4,), "l.1": (4,)}, rs.PlacementRules(mesh, ["l.{0..1}=@pp", "S(0)"]))

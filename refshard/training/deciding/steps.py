@@ -85,7 +85,8 @@ def failure_finding(failure: Failure, reference_nproc: int, steps_taken: int) ->
     )
     parting = Parting("script", None, failure.place, ("`refshard run` checks each op and collective.",))
     step = steps_taken and steps_taken + 1
-    return Finding(failure.kind, None, step, failure.ranks, headline, failure.kind, failure.text, parting)
+    finding = Finding(failure.kind, None, step, failure.ranks, headline, failure.kind, failure.text, parting)
+    return finding.with_defects(failure.known, is_certain=True)
 
 
 def ending_fault(measurements: Measurements) -> Finding | None:

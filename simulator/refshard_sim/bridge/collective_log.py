@@ -1,11 +1,15 @@
-"""Recording the functional collectives that torch really issues."""
+"""Recording the collectives that torch really issues."""
 
+import math
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from refshard.dtypes import DTYPES
+from refshard_sim.bridge.collective_calls import describe_call
+from refshard_sim.bridge.op_facts import facts_of
 from refshard_sim.bridge.private import private
 
 _NAMESPACES = ("_c10d_functional", "_dtensor", "c10d")
@@ -30,7 +34,12 @@ class CollectiveLog(TorchDispatchMode):
             return NotImplemented
         if func.namespace in _NAMESPACES and (name := func.overloadpacket.__name__) not in _NOT_COLLECTIVES:
             if func.namespace == "c10d":
-                self.issued.append((f"c10d.{name}", (), 0))
+                facts = facts_of(func)
+                if call := describe_call(facts, facts.bind(args, kwargs or {})):
+                    size = sum(
+                        math.prod(shape) * DTYPES[dtype].itemsize for dtype, shape in zip(call.dtypes, call.shapes)
+                    )
+                    self.issued.append((call.kind, tuple(sorted(call.members)), size))
             else:
                 group = args[-1]
                 if isinstance(group, str):

@@ -52,7 +52,7 @@ def _shared_group(ranks: list[int], **options: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def device_mesh(mesh: Mesh, device: str = "cpu") -> Any:
+def device_mesh(mesh: Mesh, device: str = "cpu", backend: str | None = None) -> Any:
     """Torch's mesh, flattened as `mesh` is. Every rank of the world must call this with the same arguments.
 
     Torch's caches take meshes that differ only in flattening to be equal, so unnamed ones get names that differ.
@@ -60,8 +60,9 @@ def device_mesh(mesh: Mesh, device: str = "cpu") -> Any:
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
     suffix = "".join("_" + "".join(map(str, dims)) for dims in mesh.flattened)
     names = mesh.names or tuple(f"dim{dim}{suffix}" for dim in range(mesh.ndim))
+    options = {"backend_override": ((backend, None),) * mesh.ndim} if backend else {}
     with mock.patch.object(private("device_mesh"), "new_group", _shared_group):
-        built = DeviceMesh(device, torch.tensor(mesh.ranks.tolist()), mesh_dim_names=names)
+        built = DeviceMesh(device, torch.tensor(mesh.ranks.tolist()), mesh_dim_names=names, **options)
         for dims in mesh.flattened:
             _flatten(built, mesh, tuple(names[dim] for dim in dims), dims)
     return built

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from refshard_sim.bridge.checkpoint_taps import tap_checkpoints
 from refshard_sim.bridge.fsdp_taps import tap_fsdp
 from refshard_sim.bridge.interception import Interception
+from refshard_sim.bridge.silent_defects import watch_for_silent_defects
 from refshard_sim.capture.races.watching import watch_order_in_a_mode
 from refshard_sim.capture.recorder import Recorder
 from refshard_sim.capture.sink import RecordBuffer, Sink
@@ -22,7 +23,8 @@ def capture_ops(sink: Sink, max_elements: int) -> Iterator[None]:
     interception = Interception(recorder, max_elements, ops.run)
     tap_fsdp(recorder)
     tap_checkpoints(recorder, interception.muted)
-    failure = None
+    failure, met = None, list[str]()
+    watch_for_silent_defects(met.append)
     try:
         yield
     except BaseException as error:
@@ -31,4 +33,4 @@ def capture_ops(sink: Sink, max_elements: int) -> Iterator[None]:
     finally:
         interception.stop()
         tracker.stop()
-        recorder.finish(failure)
+        recorder.finish(failure, tuple(met))

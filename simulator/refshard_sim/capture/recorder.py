@@ -201,14 +201,14 @@ class Recorder:
         if not (from_handler or isinstance(error, RecursionError)):
             self._buffer.fail(error)
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, met: tuple[str, ...] = ()) -> None:
         """Report what only the script's end can show, and close the buffer."""
         if error is None:
             self._aliases.finish()
         self._terms.finish()
         failure = self._last_failure
         operation = failure[1] if failure and failure[0] == id(error) else None
-        self._buffer.close(End(self._buffer.next_serial(), error is not None, operation))
+        self._buffer.close(End(self._buffer.next_serial(), error is not None, operation, met=met))
 
     def _site(self) -> Site:
         stack = stack_from(sys._getframe(2))

@@ -124,6 +124,8 @@ class End(NamedTuple):
     """The operation that raised, if one did."""
     records: int = 0
     """How many were sent before this one, which shows whether any was lost."""
+    met: tuple[str, ...] = ()
+    """The silent defects of torch's that the script met, which no single op shows."""
 
 
 Record = Operation | Collective | Alert | CheckpointUse | Hazard | Exchange | End

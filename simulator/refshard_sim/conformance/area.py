@@ -1,7 +1,7 @@
 """What an area of `refshard conform` provides."""
 
 import abc
-from collections.abc import Set
+from collections.abc import Hashable, Iterable, Set
 from typing import Generic, TypeVar
 
 from hypothesis.strategies import SearchStrategy
@@ -39,6 +39,14 @@ class Area(abc.ABC, Generic[Case]):
     @abc.abstractmethod
     def script(self, case: Case, release: Release) -> str:
         """A short program that needs only torch, and fails where torch differs from what is expected of the case."""
+
+    def signature(self, check: Check) -> Hashable:
+        """What a shrunk case must keep of a divergence, so that it does not drift to another fault."""
+        return check.unexcused[0].side, check.unexcused[0].failure
+
+    def simpler(self, case: Case) -> Iterable[Case] | None:
+        """Cases to try in the place of one that diverges. None leaves the shrinking to Hypothesis."""
+        return None
 
     def defects(self, case: Case, release: Release) -> tuple[Defect, ...]:
         """The ledger entries whose predicates hold for the case."""

@@ -137,7 +137,7 @@ class Check:
         elif outcome.ok:
             return outcome.values
         elif (refusal or may_refuse) and _all_refuse(
-            outcome.failures, refusing_ranks or range(self.world_size), saying
+            outcome.failures, range(self.world_size) if refusing_ranks is None else refusing_ranks, saying
         ):
             self.refused = True
         else:
@@ -172,4 +172,5 @@ class Check:
 
 def _all_refuse(failures: Sequence[RankFailure], ranks: Iterable[int], saying: str) -> bool:
     refusing = {failure.rank for failure in failures if failure.kind == "error" and re.search(saying, failure.message)}
-    return refusing >= set(ranks) and all(each.rank in refusing or each.kind == "stranded" for each in failures)
+    others = (each for each in failures if each.rank not in refusing)
+    return bool(refusing) and refusing >= set(ranks) and all(each.kind == "stranded" for each in others)

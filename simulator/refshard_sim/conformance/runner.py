@@ -8,7 +8,7 @@ from importlib.metadata import version
 from refshard.errors import InputError
 from refshard.releases import Release, nearest_release
 from refshard.text import counted
-from refshard_sim.conformance.areas import OP_DB, default_areas, get_area
+from refshard_sim.conformance.areas import OP_DB, TRAINING, case_counts, get_area
 from refshard_sim.conformance.areas.stand_in import StandInArea
 from refshard_sim.conformance.op_db.sample import Sample
 from refshard_sim.conformance.report import AreaReport, Report
@@ -44,7 +44,8 @@ def conform(
         raise InputError(f"cannot run {cases:,} cases per area. Ask for 1 to {MAX_CASES:,}.")
     release = installed_release()
     with contextlib.nullcontext(worlds) if worlds else open_worlds(device) as ranks:
-        chosen = list(dict.fromkeys(map(get_area, default_areas(ranks.device) if areas is None else areas)))
+        counts = case_counts(areas, cases, ranks.device)
+        chosen = list(map(get_area, counts))
         if ops and OP_DB not in [area.name for area in chosen]:
             raise InputError(f"--op picks the ops of the area {OP_DB}. Add --area {OP_DB}.")
         sizes = ranks.sizes(world_sizes)
@@ -64,7 +65,7 @@ def conform(
             if area.name == OP_DB:
                 tallies = Sample(ops, cases, used, release, advance).run(world_sizes, seed)
             else:
-                tallies = Sweep(area, cases, used, release, advance).run(used.sizes(world_sizes), seed)
+                tallies = Sweep(area, counts[area.name], used, release, advance).run(used.sizes(world_sizes), seed)
             report.areas[area.name] = tallies
             tallies.ran_on = {size: used.world(size) for size in tallies.worlds}
         report.ended_early = ranks.lost
@@ -79,6 +80,8 @@ def _notes(report: Report, ranks: Worlds, sizes: Sequence[int]) -> Iterator[str]
             "A divergence may be a deliberate change between the two."
         )
     if ranks.device == "cpu":
+        if TRAINING in report.areas:
+            yield f"About a third of the cases of {TRAINING} took torch's CUDA paths, on a stand-in for GPUs."
         return
     if report.device == STAND_IN:
         yield (

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 {imports}
 
 def main(rank, folder):
-    dist.init_process_group("gloo", f"file://{{folder}}/store", timedelta(seconds=60), {world_size}, rank)
+    dist.init_process_group("{backend}", f"file://{{folder}}/store", timedelta(seconds=60), {world_size}, rank)
     wrong = []
 
     def expect(what, expected, actual):
@@ -42,12 +42,18 @@ if __name__ == "__main__":
 '''
 
 
-def script(world_size: int, body: Sequence[str], imports: Sequence[str] = (), definitions: Sequence[str] = ()) -> str:
+def script(
+    world_size: int,
+    body: Sequence[str],
+    imports: Sequence[str] = (),
+    definitions: Sequence[str] = (),
+    backend: str = "gloo",
+) -> str:
     """A program that runs the lines of `body` on every rank. They can use `rank`, `folder` and `expect`."""
     text = textwrap.indent("\n".join(body), "    ")
     strided = ["from torch.distributed.tensor.placement_types import _StridedShard"] * ("_StridedShard" in text)
     header = "".join(f"{line}\n" for line in [*imports, *strided]) + "".join(f"\n{each}" for each in definitions)
-    return _FRAME.format(world_size=world_size, body=text, imports=header)
+    return _FRAME.format(world_size=world_size, body=text, imports=header, backend=backend)
 
 
 def indented(lines: Sequence[str]) -> list[str]:

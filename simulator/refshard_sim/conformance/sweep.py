@@ -55,11 +55,6 @@ def run_case(area: Area[Any], case: Any, worlds: Worlds, release: Release) -> Ch
     return check
 
 
-def _signature(check: Check) -> tuple[object, ...] | None:
-    """What a shrunk case must keep, so that it does not drift to another fault."""
-    return next(((mismatch.side, mismatch.failure) for mismatch in check.unexcused), None)
-
-
 class Sweep:
     """Runs exactly `count` distinct cases, with each class of hard input getting its share."""
 
@@ -119,12 +114,18 @@ class Sweep:
         check = run_case(self.area, case, self.worlds, self.release)
         self.report.record(check, classes)
         self.advance()
-        signature = _signature(check)
+        signature = self.area.signature(check) if check.unexcused else None
         if signature is None or signature in self._shrunk or len(self._shrunk) >= MAX_DIVERGENCES_SHRUNK:
             return False
         self._shrunk.add(signature)
-        self._shrinker = _Shrinker(case, check, lambda case: run_case(self.area, case, self.worlds, self.release))
-        return True
+        self._shrinker = _Shrinker(
+            self.area, case, check, lambda case: run_case(self.area, case, self.worlds, self.release)
+        )
+        if self.area.simpler(case) is None:
+            return True
+        while any(map(self._is_interesting, self.area.simpler(self._shrinker.smallest[0]) or ())):
+            pass
+        raise _Stop
 
     def _fits_quotas(self, classes: Set[str]) -> bool:
         short = {name: self._quota - seen for name, seen in self.report.classes.items() if seen < self._quota}
@@ -132,10 +133,10 @@ class Sweep:
 
 
 class _Shrinker:
-    """Answers Hypothesis's questions about smaller cases, within a budget, and keeps the last that still failed."""
+    """Tries smaller cases, within a budget, and keeps the last that still failed."""
 
-    def __init__(self, case: Any, check: Check, run: Callable[[Any], Check]) -> None:
-        self.smallest, self._run = (case, check), run
+    def __init__(self, area: Area[Any], case: Any, check: Check, run: Callable[[Any], Check]) -> None:
+        self.smallest, self._signature, self._run = (case, check), area.signature, run
         self._checks = {repr(case): check}
         self._deadline = time.monotonic() + SHRINK_SECONDS
 
@@ -145,7 +146,8 @@ class _Shrinker:
             if len(self._checks) > SHRINK_CHECKS or time.monotonic() > self._deadline:
                 raise _Stop
             self._checks[key] = self._run(case)
-        if _signature(self._checks[key]) != _signature(self.smallest[1]):
+        check = self._checks[key]
+        if not check.unexcused or self._signature(check) != self._signature(self.smallest[1]):
             return False
-        self.smallest = case, self._checks[key]
+        self.smallest = case, check
         return True

@@ -21,6 +21,8 @@ from refshard_sim.ranks.torchrun import Job, JobPool, current_job
 DEFAULT_WORLDS = (4, 6, 8)
 START_SECONDS = 300.0
 STAND_IN = "stand-in"
+BOTH_BACKENDS = "cpu:gloo,cuda:nccl"
+"""For groups that also take offloaded tensors."""
 # Each NCCL group that has been used holds buffers on the GPU until its process ends.
 _MOST_NCCL_GROUPS = 24
 # What a backend says when it has no form of a collective for a device. This tells nothing about sharding.
@@ -116,6 +118,13 @@ class Worlds:
     def on_cpus(self) -> "Worlds":
         """Ranks in the same places, for cases that use no GPU."""
         return self if self.device == "cpu" else self._closing.enter_context(self._new_on_cpus())
+
+    @cached_property
+    def on_gpus(self) -> "Worlds":
+        """Ranks for cases that need GPUs: these, or else local ones with the stand-in."""
+        if self.device != "cpu":
+            return self
+        return self._closing.enter_context(StandInWorlds(self._scratch, BOTH_BACKENDS))
 
     def sizes(self, asked: Sequence[int] | None = None) -> tuple[int, ...]:
         """The world sizes to run: those asked for, and the size that NCCL fits if some have too few GPUs."""
@@ -238,15 +247,15 @@ class JobWorlds(Worlds):
 class StandInWorlds(Worlds):
     """Local CPU ranks that stand in for a host with a GPU for each, joined by NCCL."""
 
-    def __init__(self, scratch: Path | None = None) -> None:
+    def __init__(self, scratch: Path | None = None, backends: str = "nccl") -> None:
         super().__init__("cuda", scratch)
-        self.gpu_count = MAX_RANKS
+        self.gpu_count, self._backends = MAX_RANKS, backends
 
     def world(self, world_size: int) -> World:
         return World(world_size, "a stand-in for nccl", 0, 1)
 
     def _new_pool(self, world_size: int) -> Pool:
-        return Pool(world_size, STAND_IN, "nccl")
+        return Pool(world_size, STAND_IN, self._backends)
 
 
 def _earlier_uses(items: Sequence[object]) -> Iterator[int]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
+from refshard.defects import get_defect
 from refshard.errors import UnavailableError, as_own_fault, own_faults
 from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.records import Alert, CheckpointUse, Collective, End, Operation, Record
@@ -82,6 +83,7 @@ class Checker:
         """Put the earliest `most` findings in the report. With none, all records of `finished` must have come."""
         ordered = sorted(findings, key=lambda finding: finding.order)
         self.report.findings = [_with_forward(finding) for finding in ordered[:most]]
+        self.report.met = list(map(get_defect, sorted({name for end in self.ends.values() for name in end.met})))
         lost = [rank for rank in finished if rank not in self.ends or self.ends[rank].records != self._received[rank]]
         self.report.finished = len(finished) == self.report.nproc and not lost
         if lost and not ordered:

@@ -78,6 +78,8 @@ class Report:
     """The libraries' kernels that the stand-in replaced."""
     lacking: list[str] = field(default_factory=list)
     """The names in the stand-in's tables that this torch does not have."""
+    met: list[Defect] = field(default_factory=list)
+    """Silent defects of torch's parallel training that the script met. Only `compare` can show their harm."""
 
     def note_unchecked(self, category: str, reason: str, site: Site) -> None:
         """Count something that could not be checked."""
@@ -114,4 +116,5 @@ class Report:
             "device": self.device,
             "replaced": self.replaced,
             "lacking": self.lacking,
+            "met": [defect.id for defect in self.met],
         }

@@ -59,8 +59,8 @@ class Call:
             return
         if reply.failure:
             self.failures[rank] = reply.failure
-            if reply.failure.kind == "stranded":  # Pass the news on to the ranks that wait for this one.
-                self._server.kill([process])
+            if reply.failure.kind == "stranded" or reply.has_hung_up:
+                self._server.kill([process])  # This passes the news on to the ranks that wait for it.
 
     def _others_are_stranded(self, deadline: float) -> bool:
         earlier, self._probed = self._probed, self._probe(deadline)

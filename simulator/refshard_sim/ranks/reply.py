@@ -15,3 +15,4 @@ class Reply:
     progress: Progress
     reusable: bool
     imported: list[str]
+    has_hung_up: bool = False

@@ -22,7 +22,7 @@ from refshard_sim.ranks.shipping import pack_value, unpack_call
 
 # Each group keeps threads and sockets until the process ends, so a rank that has gathered this many is replaced.
 _MOST_GROUPS = 128
-_retired = threading.Event()
+_retired, _hung_up = threading.Event(), threading.Event()
 
 
 class _Worker:
@@ -43,7 +43,8 @@ class _Worker:
             failure = _describe(self._rank, error)
         progress = self.progress()
         reusable = dist.is_initialized() and world in (None, dist.group.WORLD) and len(progress.issued) < _MOST_GROUPS
-        return Reply(value, failure, progress, reusable and not _retired.is_set(), self._newly_imported())
+        reusable = reusable and not _retired.is_set()
+        return Reply(value, failure, progress, reusable, self._newly_imported(), _hung_up.is_set())
 
     def progress(self, position: int = 0) -> Progress:
         issued = {name: count - self._issued_before.get(name, 0) for name, count in _issued().items()}
@@ -72,7 +73,7 @@ def _issued() -> dict[str, int]:
 
 
 def _describe(rank: int, error: BaseException) -> RankFailure:
-    kind: FailureKind = "stranded" if is_lost_connection(str(error)) else "error"
+    kind: FailureKind = "stranded" if is_lost_connection(f"{error} {error.__cause__}") else "error"
     summary = traceback.TracebackException.from_exception(error)
     shown = [not frame.f_globals.get("__tracebackhide__") for frame, _ in traceback.walk_tb(error.__traceback__)]
     summary.stack[:] = [frame for frame, is_shown in zip(summary.stack[1:], shown[1:]) if is_shown]
@@ -92,6 +93,12 @@ def retire() -> None:
     _retired.set()
 
 
+def hang_up() -> None:
+    """Have this rank ended once it has replied. Ranks that wait for its messages then fail at once."""
+    retire()
+    _hung_up.set()
+
+
 def reseed() -> None:
     """Give this rank random numbers of its own. Forks would share theirs, and hide a missing seed."""
     torch.default_generator.seed()
@@ -105,7 +112,7 @@ def join_group(store_file: str, device: str, backend: str) -> None:
     reseed()
     if device == "stand-in":
         standin.install_in_pool()
-    if device == "cuda" or backend == "nccl":
+    if device == "cuda" or "nccl" in backend:
         if backend == "nccl" and device == "cuda" and world_size > len(visible_gpus()):
             os.environ.update(sharing_variables(rank))
         backend = take_gpu(rank, backend)

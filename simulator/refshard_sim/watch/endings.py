@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from refshard.defects import Defect, Failure
+from refshard.defects.lookup import behind_error
+from refshard_sim.bridge.private import RELEASE
 from refshard_sim.capture.records import Operation
 from refshard_sim.oracle.checker import Checker
 from refshard_sim.oracle.checkpoints import checkpoint_defects
@@ -43,12 +45,14 @@ def _finding(ending: Ending, ranks: list[int], waiting: list[int], checker: Chec
         checker.serials[ranks[0]],
         operation.name if operation else None,
         layouts_of(operation) if operation else (),
-        _known(operation, ending.traceback) if operation else (),
+        (*_known(operation, ending.traceback), *behind_error(ending.traceback, RELEASE)),
         ending.traceback,
     )
 
 
-def _known(operation: Operation, report: str) -> tuple[Defect, ...]:
+def _known(operation: Operation | None, report: str) -> tuple[Defect, ...]:
+    if operation is None:
+        return ()
     if operation.category in ("save", "load"):
         return checkpoint_defects(operation.category, (each.form for each in operation.inputs), Failure.ERROR, report)
     return known_defects(operation, "error", report)

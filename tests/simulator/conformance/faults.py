@@ -72,12 +72,16 @@ def call_with_fault(fault, name, *args):
 class FaultyWorlds(Worlds):
     """This process's warm ranks, with a fault in their torch if one is given."""
 
-    def __init__(self, fault=None):
+    def __init__(self, fault=None, ranks="cpu"):
         super().__init__()
-        self.fault = fault
+        self.fault, self._ranks = fault, ranks
+
+    @property
+    def on_gpus(self):
+        return FaultyWorlds(self.fault, "stand-in")
 
     def run(self, world_size, name, args, timeout):
-        return shared_pool(world_size).run(call_with_fault, self.fault, name, *args, timeout=timeout)
+        return shared_pool(world_size, self._ranks).run(call_with_fault, self.fault, name, *args, timeout=timeout)
 
 
 def check_with(fault, area, case):
@@ -88,7 +92,7 @@ def check_with(fault, area, case):
 
 
 @functools.cache
-def default_cases(area):
+def default_cases(area, worlds=DEFAULT_WORLDS, seed=0):
     """The cases that `refshard conform` runs with no options, in order. They do not depend on any verdict."""
     cases = []
 
@@ -97,7 +101,7 @@ def default_cases(area):
         return Check(worlds, area.world_size(case), release, ())
 
     with mock.patch.object(sweep, "run_case", note):
-        sweep.Sweep(get_area(area), DEFAULT_CASES, Worlds(), installed_release(), lambda: None).run(DEFAULT_WORLDS, 0)
+        sweep.Sweep(get_area(area), DEFAULT_CASES, Worlds(), installed_release(), lambda: None).run(worlds, seed)
     return cases
 
 

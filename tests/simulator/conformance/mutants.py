@@ -15,6 +15,7 @@ from refshard.arrays.derivatives import elementwise
 from refshard.cases.tensors import values_in
 from refshard.execution import transport
 from refshard.reads import ReadItems
+from tests.simulator.conformance import training_mutants
 from tests.simulator.conformance.faults import Fault, arguments, around, first_divergence, replaced, result
 
 DISTRIBUTED = "torch.distributed"
@@ -214,6 +215,7 @@ MUTANTS = (
            arguments(f"{DISTRIBUTED}.tensor._api:_ToTorchTensor.backward", lambda ctx, grad: (ctx, 2 * grad)), "torch"),
     Mutant("gradients", "a backward that gives zeros",
            result(f"{DISTRIBUTED}.tensor._redistribute:redistribute_local_tensor", zeros), "torch"),
+    *(Mutant("training", name, fault, "torch behaviour") for name, fault in training_mutants.FAULTS.items()),
 )
 # fmt: on
 
@@ -233,16 +235,16 @@ def case_that_reports(mutant):
     return number if first.side in mutant.side.split() and not is_accident else None
 
 
-def main():
-    missed = 0
-    for mutant in MUTANTS:
+def main(areas):
+    missed, mutants = 0, [mutant for mutant in MUTANTS if mutant.area in areas or not areas]
+    for mutant in mutants:
         number = case_that_reports(mutant)
         missed += number is None
         print(f"{label(mutant)}: {f'diverged at case {number}' if number else 'MISSED'}", flush=True)
-    inside = sum(bool(mutant.inside) for mutant in MUTANTS)
-    print(f"{len(MUTANTS) - missed} of {len(MUTANTS)} faults reported. {inside} act only inside a ledger predicate.")
+    inside = sum(bool(mutant.inside) for mutant in mutants)
+    print(f"{len(mutants) - missed} of {len(mutants)} faults reported. {inside} act only inside a ledger predicate.")
     return int(missed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -13,6 +13,7 @@ from refshard.cases.gradients import OpGradientCase
 from refshard.cases.ops import OpCase
 from refshard.cases.redistribute import RedistributeCase
 from refshard.defects import Failure, LayoutCase, ReadsCase, get_defect, ledger
+from refshard.defects.training.entry import RELEASES
 from refshard_sim.conformance.areas import get_area
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.conformance.sweep import run_case
@@ -20,6 +21,17 @@ from refshard_sim.conformance.values import source_shards
 from tests.reproducers import run_reproducer
 
 EVERY_ENTRY = pytest.mark.parametrize("defect", ledger(), ids=lambda defect: defect.id)
+QUICK_TRAINING = ("sequence-parallel-unfreezes", "v-schedule-evaluation")
+
+
+def marks_of(defect):
+    """Most cases of training end in an error, which costs new ranks."""
+    if defect.area != "training":
+        return []
+    is_old = pytest.mark.skipif(installed_release().name not in RELEASES, reason="the area needs a newer torch")
+    return [is_old] if defect.id in QUICK_TRAINING else [is_old, pytest.mark.long]
+
+
 WRONG_VALUES = (Failure.WRONG_DATA, Failure.WRONG_METADATA, Failure.WRONG_STRIDES, Failure.WRONG_TIE)
 
 
@@ -38,7 +50,7 @@ def spoilt(value):
     return value + 7 if isinstance(value, int | float) else 7
 
 
-@EVERY_ENTRY
+@pytest.mark.parametrize("defect", [pytest.param(each, marks=marks_of(each), id=each.id) for each in ledger()])
 def test_the_pinned_case_shows_the_symptom_on_the_listed_releases_and_nothing_else_passes_for_it(defect, worlds):
     release = installed_release()
     check = run_case(get_area(defect.area), defect.pinned, worlds, release)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.simulator.conformance.mutants import MUTANTS, SHIFTED_OFFSETS, case_that_reports, label
 
-SLOW_AREAS = ("gradients", "fsdp", "state-dict")
+SLOW_AREAS = ("gradients", "fsdp", "state-dict", "training")
 CASES = [pytest.param(one, marks=[pytest.mark.long] if label(one).startswith(SLOW_AREAS) else []) for one in MUTANTS]
 
 

@@ -18,8 +18,8 @@ _SUMS = {
 }  # fmt: skip
 _SUM_FAMILIES = ("convolution", "attention", "softmax", "_norm", "rnn", "linalg_")
 _CHOICES = {
-    "relu", "leaky_relu", "hardtanh", "sgn", "sign", "topk", "sort", "argmax", "argmin", "max", "min",
-    "max_pool2d_with_indices", "max_pool3d_with_indices",
+    "relu", "leaky_relu", "rrelu_with_noise", "hardtanh", "sgn", "sign", "topk", "sort", "argmax", "argmin", "max",
+    "min", "max_pool2d_with_indices", "max_pool3d_with_indices",
 }  # fmt: skip
 _REDUCTIONS = {"linalg_vector_norm", "norm", "_foreach_norm", "sum", "mean", "dot", "cumsum", "var", "std"}
 _CASTS = {"to_copy", "copy"}

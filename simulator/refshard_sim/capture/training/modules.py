@@ -80,6 +80,9 @@ class Models:
         self._has_new_modules = False
         self.modules: list[tuple[str, nn.Module]] = []
         """A module that is in a tree twice is listed under both names."""
+
+    def install(self) -> None:
+        """Note each module as it is made."""
         intercept(nn.Module, "__init__", self._note)
         intercept(nn.Module, "__setstate__", self._note)
 

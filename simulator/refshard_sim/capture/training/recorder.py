@@ -68,6 +68,7 @@ class Recorder:
             randomness.turn_dropout_off(self._note_dropout)
         torch.compiler.set_stance("force_eager")
         keep_backward_on_this_thread()
+        self._weights.models.install()
         on_module_call(self._call)
         on_batch(self._batch)
         intercept(DataLoader, "__len__", lambda length, loader: journal.data.length(loader.dataset, length(loader)))

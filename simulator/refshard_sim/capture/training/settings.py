@@ -26,6 +26,13 @@ class Lacking(NamedTuple):
     name: str
 
 
+@dataclass(frozen=True)
+class Met:
+    """A rank's word that it has met a silent defect of torch's."""
+
+    defect: str
+
+
 class Leg(Enum):
     """The two runs of a check of resuming."""
 

@@ -1,10 +1,12 @@
 """One module per area, each with an `AREA`. They import no torch: their torch side is in the bridge."""
 
 import importlib
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from refshard.defects.aten.verdicts import published_verdicts
+from refshard.defects.training.entry import RELEASES
 from refshard.errors import InputError
 from refshard.releases import nearest_release
 from refshard.text import quoted, suggestion
@@ -23,14 +25,26 @@ AREA_NAMES = (
     "gradients",
 )
 _GPU_AREA_NAMES = ("offload", "stand-in")
-OP_DB = "op-db"
-_ALL_NAMES = (*AREA_NAMES, OP_DB, *_GPU_AREA_NAMES)
+OP_DB, TRAINING = "op-db", "training"
+_ALL_NAMES = (*AREA_NAMES, OP_DB, TRAINING, *_GPU_AREA_NAMES)
 
 
 def default_areas(device: str) -> list[str]:
-    """Every area. `offload` and `stand-in` are about GPUs, and `op-db` needs a release that has been swept."""
-    is_swept = bool(published_verdicts(nearest_release(version("torch")).name))
-    return [*AREA_NAMES, *([OP_DB] if is_swept else []), *(_GPU_AREA_NAMES if device == "cuda" else [])]
+    """Every area. `offload` and `stand-in` are about GPUs. `op-db` and `training` need a release that was swept."""
+    release = nearest_release(version("torch")).name
+    swept = [
+        name
+        for name, is_swept in {OP_DB: published_verdicts(release), TRAINING: release in RELEASES}.items()
+        if is_swept
+    ]
+    return [*AREA_NAMES, *swept, *(_GPU_AREA_NAMES if device == "cuda" else [])]
+
+
+def case_counts(areas: Sequence[str] | None, cases: int, device: str) -> dict[str, int]:
+    """A case of `training` costs as much as twenty others, so it gets that many fewer unless it is asked for."""
+    if areas is not None:
+        return {get_area(name).name: cases for name in areas}
+    return {name: -(-cases // 20) if name == TRAINING else cases for name in default_areas(device)}
 
 
 def get_area(name: str) -> Area[Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from refshard.cases.redistribute import RedistributeCase
 from refshard.defects import Defect, Failure, Observation
 from refshard.defects.aten.entry import CallObservation, is_alike
@@ -27,13 +29,13 @@ def _as_other_areas_see(seen: CallObservation, record: Operation, kind: str) -> 
         return
     as_op = Observation(
         op_case_of(record, kind),
-        actual=[results[0] for results in seen.actual],
+        actual=[np.asarray(results[0]) for results in seen.actual],
         inputs=seen.given,
         layout=next(iter(seen.results), None),
         same=is_alike,
         report=seen.report,
         replay=_replayed(seen, record),
-        compute=lambda arrays: (on_plain_tensors(record, arrays) or [None])[0],  # type: ignore[arg-type, return-value]
+        compute=lambda arrays: np.asarray((on_plain_tensors(record, arrays) or [None])[0]),
     )
     yield from (replace(as_op, failure=failure) for failure in (Failure.WRONG_DATA, Failure.WRONG_METADATA))
 
@@ -45,4 +47,4 @@ def _replayed(seen: CallObservation, record: Operation) -> Replay:
         move = RedistributeCase(operand.given, operand.layout, operand.dtype)
         moved.append(replay_redistribute(move, shards, RELEASE).values if operand.moved_from else list(shards.values()))
     results = [on_plain_tensors(record, list(shards)) for shards in zip(*moved)]
-    return Replay([each[0] for each in results if each] if all(results) else ())
+    return Replay([np.asarray(each[0]) for each in results if each] if all(results) else ())

@@ -5,9 +5,13 @@ import io
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from typing import TextIO
 
+from refshard.defects import Defect, get_defect
+from refshard.defects.lookup import behind_error
 from refshard.errors import StoppedError, UnavailableError
+from refshard.releases import nearest_release
 from refshard.text import counted
 from refshard.training.comparison import Finding, Parting
 from refshard.training.following import Following
@@ -18,7 +22,7 @@ from refshard.training.runs import Failure
 from refshard.training.wording import format_place
 from refshard_sim import standin
 from refshard_sim.capture.races.records import Exchange, Hazard
-from refshard_sim.capture.training.settings import Fact, Jitter, Lacking, Leg, Recording
+from refshard_sim.capture.training.settings import Fact, Jitter, Lacking, Leg, Met, Recording
 from refshard_sim.oracle.order import Order
 from refshard_sim.ranks.script import Job, JobResult, run_job
 from refshard_sim.views import Snapshot, View, Workspace
@@ -51,10 +55,15 @@ class Run:
     view: View
     record: Record | None
     failure: Failure | None
-    facts: frozenset[Fact | Lacking | str]
+    facts: frozenset[Fact | Lacking | Met | str]
     """With the names of the kernels that were replaced."""
     hazards: tuple[Finding, ...] = ()
     """Its races and deadlocks, earliest first."""
+
+    @property
+    def defects(self) -> list[Defect]:
+        """The silent ones of torch's that it met."""
+        return [get_defect(name) for name in sorted(fact.defect for fact in self.facts if isinstance(fact, Met))]
 
     def notes_on_stand_ins(self) -> list[str]:
         replaced = standin.describe_replaced(sorted(fact for fact in self.facts if isinstance(fact, str)))
@@ -137,11 +146,11 @@ class Launcher:
         job = replace(
             spec.job, view=view, wrapper=f"{WRAPPERS}:record_rank", options=(recording, view), preload=preload
         )
-        facts: set[Fact | Lacking | str] = set()
+        facts: set[Fact | Lacking | Met | str] = set()
         unfinished, order = set(range(job.nproc)), Order()
         printed, failure = io.StringIO(), None
 
-        def note(rank: int, fact: Fact | Lacking | str | Hazard | Exchange) -> None:
+        def note(rank: int, fact: Fact | Lacking | Met | str | Hazard | Exchange) -> None:
             if isinstance(fact, Hazard | Exchange):
                 order.add(rank, fact)
                 return
@@ -216,7 +225,8 @@ def _failure(result: JobResult, printed: str) -> Failure:
     ending = next(iter(result.failures.values()))
     frame = ending.site.own_frame
     kind = ending.kind if ending.kind in ("error", "exit", "crash") else "hang"
-    return Failure(kind, tuple(result.failures), text, frame and Place(*frame[:2]))
+    known = behind_error(ending.traceback, nearest_release(version("torch")))
+    return Failure(kind, tuple(result.failures), text, frame and Place(*frame[:2]), known)
 
 
 def _with_last_lines(summary: str, printed: str) -> str:

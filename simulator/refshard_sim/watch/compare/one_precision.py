@@ -58,6 +58,7 @@ def compare_once(launcher: Launcher, request: Request, output: TextIO | None = N
         notes += [*planner.notes_on(verdict, plan), *notes_on_feeding(plan, request.same_data)]
         comparison = report(verdict, [*notes, *run.notes_on_stand_ins()])
     first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
+    first = [finding.with_defects(run.defects, is_certain=False) for finding in first]
     comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
     return Result(comparison, _failure_behind(verdict), steps, plan.hints)
 

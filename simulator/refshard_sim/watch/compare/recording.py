@@ -10,11 +10,12 @@ from typing import NoReturn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from refshard_sim import standin
+from refshard_sim.bridge.silent_defects import watch_for_silent_defects
 from refshard_sim.capture.ops import capture_ops
 from refshard_sim.capture.races.watching import watch_order
 from refshard_sim.capture.training import randomness, widening
 from refshard_sim.capture.training.recorder import Recorder
-from refshard_sim.capture.training.settings import Fact, Lacking, Leg, Recording
+from refshard_sim.capture.training.settings import Fact, Lacking, Leg, Met, Recording
 from refshard_sim.ranks.script import Link
 from refshard_sim.views import View
 
@@ -73,6 +74,7 @@ def record_rank(link: Link, options: tuple[Recording, View]) -> Iterator[None]:
     recorder = Recorder(recording, launcher)
     if recording.watches_order:
         watch_order(_OrderListener(link, recorder))
+        watch_for_silent_defects(lambda defect: link.send(Met(defect)))
     recorder.install()
     if recording.leg is Leg.UNINTERRUPTED:
         recorder.interrupt_after_a_save(launcher.keep_files)

@@ -1,9 +1,8 @@
-"""Hypothesis strategies for meshes, layouts and pairs of them. They lean to hard cases and shrink to plain ones."""
+"""Meshes, layouts and pairs of them."""
 
 import itertools
 from collections.abc import Sequence
 from functools import cache
-from typing import TypeVar
 
 from hypothesis import strategies as st
 
@@ -12,31 +11,9 @@ from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.placements import REDUCE_OPS, REPLICATE, Partial, Placement, Shard, StridedShard
 from refshard.layout.shard_order import encode_order
+from refshard.strategies.choices import one_in, pick, shuffled
 
-__all__ = ["dtypes", "layout_pairs", "layouts", "meshes", "shapes"]
-
-_T = TypeVar("_T")
 _OP_FAMILIES = (("sum",),) * 5 + (("sum", "avg"),) * 3 + tuple((op,) for op in REDUCE_OPS[1:])
-
-
-@cache
-def _index(count: int) -> st.SearchStrategy[int]:
-    return st.integers(0, count - 1)
-
-
-def pick(draw: st.DrawFn, choices: Sequence[_T]) -> _T:
-    """One of `choices`, shrinking towards the first. Repeat a choice to make it likelier."""
-    return choices[draw(_index(len(choices)))]
-
-
-def one_in(draw: st.DrawFn, odds: int) -> bool:
-    """True once in `odds` draws, shrinking towards False."""
-    return draw(_index(odds)) == odds - 1
-
-
-def _shuffled(draw: st.DrawFn, items: Sequence[_T]) -> list[_T]:
-    left = list(items)
-    return [left.pop(draw(_index(len(left)))) for _ in items]
 
 
 @cache
@@ -64,7 +41,7 @@ def meshes(
         for _ in range(pick(draw, range(1, world // 2 + 1))):
             ranks.remove(pick(draw, ranks[::-1]))
     if permuted and one_in(draw, 7):
-        ranks = _shuffled(draw, ranks)
+        ranks = shuffled(draw, ranks)
     ndim = min(pick(draw, (1, 2, 2, 2, 3, 3, *range(4, max_dims + 1))), max_dims)
     smallest = 1 if one_in(draw, 6) else 2
     options = _mesh_shapes(len(ranks), ndim, smallest) or _mesh_shapes(len(ranks), min(ndim, 2), 2)
@@ -116,7 +93,7 @@ def _layout(
     style = pick(draw, ("plain",) * 6 + ("ordered",) * 2 * ordered + ("strided", "strided", "encoded") * strided)
     layout = Layout(shape, mesh, _placements(draw, len(shape), mesh, ops, style))
     if style in ("ordered", "encoded"):
-        chains = tuple(tuple(_shuffled(draw, chain) if one_in(draw, 3) else chain[::-1]) for chain in layout.splits)
+        chains = tuple(tuple(shuffled(draw, chain) if one_in(draw, 3) else chain[::-1]) for chain in layout.splits)
         layout = Layout.from_splits(shape, mesh, layout.placements, chains)
     return encode_order(layout) if style == "encoded" else layout
 

@@ -1,0 +1,158 @@
+"""Area `training`: a few steps of a generated model under a generated plan, held to dense torch."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from refshard.cases.training import Plan, TrainingCase
+from refshard.defects import Defect, Failure, Observation, ReadsCase, matching
+from refshard.defects.training.entry import RELEASES
+from refshard.errors import CheckerError, UnavailableError
+from refshard.parallel import Holding, holdings, refusals, step_collectives, tensors_of, why_not_predicted
+from refshard.parallel.collectives import Issued
+from refshard.parallel.shards import layout_of
+from refshard.releases import Release
+from refshard.strategies import training_cases
+from refshard.training import Comparison
+from refshard.training.records.reader import Record
+from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.check import CASE_SECONDS, Check, Side, equal
+from refshard_sim.conformance.training.reproducer import reproducer
+from refshard_sim.conformance.training.shrinking import simpler
+from refshard_sim.ranks.outcome import describe_failures
+
+
+class TrainingArea(Area[TrainingCase]):
+    name = "training"
+    classes = ("ddp", "fsdp1", "fsdp2", "hybrid", "tensor", "context", "pipeline", "product", "uneven", "empty", "save")
+
+    def cases(self, world_size: int, device: str) -> st.SearchStrategy[TrainingCase]:
+        return training_cases(world_size, ("cpu", "cpu", "cuda") if device == "cpu" else ("cuda",))
+
+    def world_size(self, case: TrainingCase) -> int:
+        return case.plan.world_size
+
+    def classify(self, case: TrainingCase) -> set[str]:
+        plan = case.plan
+        sizes = [{each.size for each in holding.elements.values()} for holding in holdings(case, plan)]
+        ways = plan.batches > 1, plan.context > 1, plan.tensor > 1, plan.stages > 1
+        holds = {
+            plan.data: bool(plan.data),
+            "hybrid": plan.replicas > 1 and plan.shards > 1,
+            "tensor": plan.tensor > 1,
+            "context": plan.context > 1,
+            "pipeline": plan.stages > 1,
+            "product": sum(ways) > 1,
+            "uneven": any(len(each) > 1 for each in sizes),
+            "empty": any(0 in each for each in sizes),
+            "save": bool(case.save),
+        }
+        return {name for name, is_true in holds.items() if is_true}
+
+    def check(self, case: TrainingCase, check: Check) -> None:
+        if check.release.name not in RELEASES:
+            raise UnavailableError(f"its program needs torch {RELEASES[0]} or newer")
+        predicted = [holdings(case, plan) for plan in case.plans]
+        for holding in (holding for leg in predicted for holding in leg):
+            _hold_model_to_meaning(holding, check)
+        home = check.worlds
+        check.worlds = home.on_gpus if case.device == "cuda" else home.on_cpus
+        unmodelled, allowed = why_not_predicted(case, case.plan), "|".join(refusals(case))
+        with check.shared_folder() as folder:
+            folders = [Path(folder, f"leg{leg}") for leg in range(len(case.legs))]
+            call = "conformance.training.records:train_on_ranks", case, folders, unmodelled is None
+            # Only the ranks of one stage may have what torch refuses.
+            refusing = () if any(plan.stages > 1 for plan in case.plans) else None
+            issued = check.on_ranks(*call, may_refuse=allowed, saying=allowed, refusing_ranks=refusing)
+            if issued is None:
+                return
+            outcome = home.on_cpus.run(1, "conformance.training.judging:judge_case", (case, folders), CASE_SECONDS)
+            if outcome.failures:
+                raise CheckerError("the dense runs", describe_failures(outcome.failures))
+            for leg, (comparison, reference, is_blurred) in enumerate(outcome.values[0]):
+                _enter(comparison, is_blurred, leg, case, check)
+                if check.mismatches:
+                    return
+                _hold_shards(predicted[leg], Record(folders[leg]), Record(reference), check)
+        if unmodelled:
+            check.unchecked.add(f"the collectives, which are not modelled for {unmodelled}")
+        else:
+            _hold_collectives(issued, case, case.plan, check)
+
+    def defects(self, case: TrainingCase, release: Release) -> tuple[Defect, ...]:
+        """The area's own entries, and those that a save or a load of its DTensors meets."""
+        plans = [plan for plan in case.plans if case.save and plan.data == "fsdp2" and plan.tensor_style]
+        layouts = {layout_of(tensor, plan) for plan in plans for tensor in tensors_of(case.net, plan)}
+        of_reads = (defect for layout in layouts for defect in matching(ReadsCase(layout, layout), release))
+        return tuple(dict.fromkeys([*matching(case, release), *of_reads]))
+
+    def signature(self, check: Check) -> Hashable:
+        """A simpler case may raise for another reason, so an error keeps its first words too."""
+        first = check.unexcused[0]
+        words = re.findall("[A-Za-z]{2,}", first.message.partition(" raised ")[2].partition("\n")[0])
+        return first.side, first.failure, *words[:5]
+
+    def simpler(self, case: TrainingCase) -> Iterator[TrainingCase]:
+        return simpler(case)
+
+    def script(self, case: TrainingCase, release: Release) -> str:
+        return reproducer(case)
+
+
+def _hold_model_to_meaning(holding: Holding, check: Check) -> None:
+    held = np.concatenate([each.ravel() for each in holding.elements.values()])
+    if (np.bincount(held, minlength=math.prod(holding.tensor.shape)) != holding.copies).any():
+        check.fail(Side.MODEL, Failure.WRONG_DATA, f"the shards of {holding.tensor.name} do not tile it")
+
+
+def _enter(comparison: Comparison, is_blurred: bool, leg: int, case: TrainingCase, check: Check) -> None:
+    """Each finding must be some entry's symptom by itself."""
+    when = "after the load, " if leg else ""
+    for finding in comparison.findings:
+        with check.observing(Observation(case, expected=[case.plans[leg]], actual=[finding.to_json()])):
+            check.fail(Side.TORCH, Failure.WRONG_DATA, when + finding.message)
+    if comparison.uncompared or comparison.uncompared_buffers:
+        left_out = comparison.uncompared | comparison.uncompared_buffers
+        check.fail(Side.TORCH, Failure.WRONG_METADATA, f"{when}these cannot be compared: {left_out}")
+    elif is_blurred:
+        check.unchecked.add("the values, for which rounding leaves no verdict")
+    elif comparison.inconclusive:
+        check.fail(Side.TORCH, Failure.WRONG_METADATA, when + comparison.inconclusive)
+
+
+def _hold_shards(predicted: list[Holding], ranks: Record, reference: Record, check: Check) -> None:
+    """Each rank starts with the predicted elements, and its optimizer's state is cut as their parameter is."""
+    last = ranks.step(ranks.steps)
+    for tensor, elements, _ in predicted:
+        whole = reference.load(0, reference.start[0].values[tensor.name]).ravel()
+        expected = [np.asarray(whole[elements[rank]]) if rank in elements else None for rank in ranks.ranks]
+        stored = [part.values.get(tensor.name) for part in ranks.start]
+        actual = [each and ranks.load(rank, each) for rank, each in enumerate(stored)]
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, f"the shard of {tensor.name}", expected, actual, _same)
+        states = [part.states[tensor.name].tensors if tensor.name in part.states else {} for part in last]
+        if tensor.has_gradient:
+            sizes = [{math.prod(parts[0].shape) for parts in state.values()} - {0} for state in states]
+            wanted = [set() if each is None else {each.size} - {0} for each in expected]
+            check.compare(Side.BEHAVIOUR, Failure.WRONG_METADATA, f"the size of {tensor.name}'s state", wanted, sizes)
+
+
+def _same(expected: Any, actual: Any) -> bool:
+    """A shard with no elements may have any shape."""
+    return equal(expected, actual) or (
+        expected is not None and actual is not None and expected.size == actual.size == 0
+    )
+
+
+def _hold_collectives(issued: list[Counter[Issued]], case: TrainingCase, plan: Plan, check: Check) -> None:
+    expected = [sorted(step_collectives(case, plan, rank).items()) for rank in range(plan.world_size)]
+    actual = [sorted(each.items()) for each in issued]
+    check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the collectives of a step, with their counts", expected, actual)
+
+
+AREA = TrainingArea()

@@ -1,0 +1,1 @@
+"""The parts of the area `training`: the program that ranks run, its records, their verdict, and reproducers."""
