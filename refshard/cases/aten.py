@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refshard.dtypes import DTYPES, Array
-from refshard.layout import Layout, Mesh
+from refshard.layout import Layout, Mesh, Replicate
 from refshard.layout.reductions import partition, reduce_terms
 
 
@@ -57,14 +57,25 @@ def shards_after(terms: Array, source: Layout, target: Layout) -> dict[int, Arra
         else:
             reduction = ("sum", sizes[mesh_dim]) if reduce_op == "avg" else (reduce_op, 1)
             terms = np.asarray(reduce_terms(list(np.moveaxis(terms, len(kept), 0)), *reduction))
+    padded = [dim for dim, op in target.partials.items() if op == "sum" and source.placements[dim].is_shard()]
     for mesh_dim, reduce_op in target.partials.items():
-        if mesh_dim not in kept:
+        if mesh_dim not in kept and mesh_dim not in padded:
             terms = partition(terms, reduce_op, sizes[mesh_dim])
     shards = {}
     for rank, coordinate in zip(target.mesh.members, np.ndindex(sizes)):
         term = terms[tuple(coordinate[mesh_dim] for mesh_dim in kept)]
+        for mesh_dim in padded:
+            term = _own_piece_among_zeros(term, source, mesh_dim, rank)
         shards[rank] = np.asarray(term[np.ix_(*target.indices(rank))] if any(target.splits) else term)
     return shards
+
+
+def _own_piece_among_zeros(whole: Array, source: Layout, mesh_dim: int, rank: int) -> Array:
+    """How a shard becomes a term of a sum."""
+    placements = [each if dim == mesh_dim else Replicate() for dim, each in enumerate(source.placements)]
+    piece, term = np.ix_(*Layout(source.shape, source.mesh, placements).indices(rank)), np.zeros_like(whole)
+    term[piece] = whole[piece]
+    return term
 
 
 def _split_into_terms(value: Array, reduce_op: str, count: int) -> Array:

@@ -140,7 +140,7 @@ ENTRIES = (
         releases=("2.11", "2.13"),
         was_searched_for=True,
         symptom=Symptom("the rank's piece of the gradient, in a shard of the wrong dim", _writes_within_each_shard),
-        raises=r"select\(\): index|must match the existing size|doesn't match the broadcast shape",
+        raises=r"select\(\): index|must match the (existing )?size|doesn't match the broadcast shape",
         pinned=call("select_backward", grad_output=operand((2,), "S(0)"), input_sizes=[2, 2], dim=-1, index=0),
         when=_has_a_shard_before_the_negative_dim,
     ),

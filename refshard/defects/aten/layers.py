@@ -39,6 +39,7 @@ def _has_an_indivisible_shard(call: AtenCall) -> bool:
 
 
 _CONVOLUTION_ERRORS = (
+    "kernel size should be greater than zero|"
     "Given (groups|weight|transposed)|Expected a tensor of dimension|Kernel size can't be greater|Calculated "
     "padded input"
     "|could not create|[Ee]xpected .* but got|zero batch or zero channel|must match the size|too many indices"

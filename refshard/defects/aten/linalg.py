@@ -2,14 +2,18 @@
 
 from refshard.cases.aten import AtenCall, Operand, operand
 from refshard.defects.aten.entry import (
+    PARTIALS,
     SHARDS,
     aten_defect,
     call,
     cut_dims,
     has_empty_shard,
     on_shards,
+    pending,
+    ran_on_shards,
     stays_sharded,
 )
+from refshard.defects.symptom import Symptom
 from refshard.layout import Layout
 from refshard.releases import since
 
@@ -110,6 +114,36 @@ ENTRIES = (
         when=_has_tolerances_per_matrix,
     ),
     aten_defect(
+        id="pinv-takes-partial-tolerances",
+        cause="pinv's rule wants its tolerances whole, but keyword arguments are not redistributed.",
+        ops="linalg_pinv",
+        placements=PARTIALS,
+        rule="_dispatch.py: OpDispatcher.redistribute_local_args",
+        releases=since("2.13"),
+        was_searched_for=True,
+        symptom=Symptom("the pseudo-inverse under the rank's own term of the tolerance", ran_on_shards),
+        pinned=call("linalg_pinv.atol_rtol_tensor", self=operand((1, 1), "R", [2]), atol=operand((), "P(sum)", [1.5])),
+        when=lambda call: any(pending(each) for name in ("atol", "rtol") if (each := call.arguments.get(name))),
+    ),
+    aten_defect(
+        id="empty-out-keeps-its-shape",
+        cause="An out= tensor with no elements is resized on each rank, and its DTensor keeps the old shape.",
+        ops="_linalg_det",
+        placements=SHARDS + PARTIALS,
+        rule="_dispatch.py: OpDispatcher",
+        releases=("2.13",),
+        was_searched_for=True,
+        symptom=Symptom("shards of the right shape, under the shape that out= had", ran_on_shards),
+        pinned=call(
+            "_linalg_det.result",
+            A=operand((0, 1, 1)),
+            result=operand((0,)),
+            LU=operand((0,)),
+            pivots=operand((0,), dtype="int32"),
+        ),
+        when=lambda call: "LU" in call.arguments and not call.layout("A").numel,
+    ),
+    aten_defect(
         id="fft-of-empty-shard",
         cause="A Fourier transform raises on the ranks whose shard of the batch is empty.",
         ops="_fft_c2c _fft_r2c _fft_c2r",
@@ -127,11 +161,17 @@ ENTRIES = (
         ops="addmv",
         placements=SHARDS,
         rule="_decompositions.py: DecompShardingStrategy, whose rows are run by the op's own kernel",
-        releases=("2.11", "2.13"),
+        releases=since("2.11"),
         was_searched_for=True,
         symptom=on_shards("one element where the shard should be empty", stays_sharded),
+        # From 2.16 on, only integers with fractional factors go this way.
         pinned=call(
-            "addmv", self=operand((1,), mesh=3), mat=operand((4, 1), "S(0)", mesh=3), vec=operand((1,), mesh=3)
+            "addmv",
+            self=operand((1,), dtype="int64", mesh=3),
+            mat=operand((4, 1), "S(0)", dtype="int64", mesh=3),
+            vec=operand((1,), dtype="int64", mesh=3),
+            beta=0.2,
+            alpha=0.6,
         ),
         when=lambda call: has_empty_shard(call.layout("mat")) and not cut_dims(call.layout()),
     ),

@@ -23,7 +23,7 @@ def _is_of_repeated_block(finding: dict[str, Any], case: TrainingCase, plan: Pla
 
 
 def _recomputes_twice(case: TrainingCase, plan: Plan) -> bool:
-    return plan.recompute == "reentrant" and plan.units != "root" and has_repeated_block(case)
+    return plan.recompute == "reentrant" and has_repeated_block(case)
 
 
 _LOSES_A_CALL = found("the module's gradient is not the sum over its calls", _is_of_repeated_block)
@@ -65,7 +65,7 @@ ENTRIES = (
         "fsdp2-recomputes-a-repeated-module",
         "A nested backward of reentrant checkpointing ends FSDP2's pass, though the module has a call to come.",
         case_of(Plan("fsdp2", shards=2, units="blocks", **_AROUND), Block(calls=2)),
-        lambda case, plan: plan.data == "fsdp2" and _recomputes_twice(case, plan),
+        lambda case, plan: plan.data == "fsdp2" and plan.units != "root" and _recomputes_twice(case, plan),
         error=error_with("got mixed torch.Tensor and DTensor", r"torch/(nn/utils/clip_grad|optim)"),
         symptom=_LOSES_A_CALL,
         upstream=f"{GITHUB}/issues/153354",

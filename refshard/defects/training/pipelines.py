@@ -94,7 +94,7 @@ ENTRIES = (
         symptom=found(
             "each replica keeps a gradient of its own",
             lambda finding, case, plan: (
-                is_first_gradient(finding) and (case.clips or finding["cause"] in ("averaged", "replicas-differ"))
+                finding["step"] == 1 and (case.clips or finding["cause"] in ("averaged", "replicas-differ"))
             ),
         ),
     ),

@@ -36,4 +36,14 @@ ENTRIES = (
         lambda case, plan: plan.recompute == "selective" and case.precision == "autocast" and has_repeated_block(case),
         error=rf"aten\._to_copy\.default (invocation index \d+ )?{_NOT_KEPT}",
     ),
+    entry(
+        "fsdp1-inside-selective-recomputation",
+        "FSDP1's profiler marks count as ops of the region, and differ when it is rerun.",
+        case_of(
+            Plan("fsdp1", shards=2, units="layers", reshard=False, accumulation=3, skips="sync", recompute="selective"),
+            Block(scale="buffer"),
+        ),
+        lambda case, plan: plan.data == "fsdp1" and plan.recompute == "selective" and plan.units != "root",
+        error=error_with(_NOT_KEPT, "fsdp/_runtime_utils"),
+    ),
 )

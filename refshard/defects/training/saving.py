@@ -1,11 +1,19 @@
 """Saving in mid-run, and loading."""
 
-from refshard.cases.training import Block, Plan
+from typing import Any
+
+from refshard.cases.training import Block, Net, Plan, TrainingCase
 from refshard.defects.symptom import Failure, Symptom, hangs_in
 from refshard.defects.training.entry import case_of, entry, error_with, found
 from refshard.defects.training.tensor_parallel import thawed
 
 _FLAT, _FSDP2 = Plan("fsdp1", shards=2, flattens=True), Plan("fsdp2", shards=2)
+_DTENSORS = Plan(tensor=2, tensor_style="dtensor", embedding_dim=1)
+
+
+def _is_of_loaded_state(finding: dict[str, Any], case: TrainingCase, plan: Plan) -> bool:
+    return plan == case.next_plan and finding["step"] == 1 and finding["kind"] in ("optimizer-state", "parameter")
+
 
 ENTRIES = (
     entry(
@@ -15,12 +23,7 @@ ENTRIES = (
         lambda case, plan: (
             case.plan.flattens and (case.save == "full" or case.is_broadcast) and case.optimizer != "SGD"
         ),
-        symptom=found(
-            "after the load, the optimizer's count is too high",
-            lambda finding, case, plan: (
-                plan == case.next_plan and finding["step"] == 1 and finding["kind"] in ("optimizer-state", "parameter")
-            ),
-        ),
+        symptom=found("after the load, the optimizer's count is too high", _is_of_loaded_state),
     ),
     entry(
         "broadcast-of-model-and-optimizer",
@@ -52,6 +55,33 @@ ENTRIES = (
         "Loading an optimizer into FSDP1's flat parameter looks for names that still have the checkpoint wrapper's.",
         case_of(_FLAT, save="full", next_plan=Plan("fsdp1", shards=2, flattens=True, recompute="plain")),
         lambda case, plan: case.save and plan.flattens and plan.recompute and not plan.recomputes_outside,
-        error=error_with(r"_checkpoint_wrapped_module\S*' in checkpoint", "_split_optim_state_dict"),
+        error=error_with(
+            r"(KeyError:|parameter) '\S*_checkpoint_wrapped_module", "_(split|rekey_sharded)_optim_state_dict"
+        ),
+    ),
+    entry(
+        "fsdp1-offloads-moments-from-the-cpu",
+        "On CPUs, FSDP1's optimizer state with cpu_offload is no copy, so the next state to be gathered overwrites it.",
+        case_of(Plan("fsdp1", shards=2), optimizer="AdamW", save="broadcast", next_plan=_FSDP2),
+        lambda case, plan: case.plan.data == "fsdp1" and case.is_broadcast and case.device == "cpu",
+        symptom=found(
+            "after the load, the optimizer's state is wrong and the gradients are right", _is_of_loaded_state
+        ),
+        releases=("2.16",),
+    ),
+    entry(
+        "broadcast-of-tied-flat-parameter",
+        "A broadcast into FSDP1's flat parameters looks for a tied weight under its second name, and finds none.",
+        case_of(_FLAT, net=Net(is_tied=True), save="broadcast", next_plan=_FLAT, device="cuda"),
+        lambda case, plan: case.is_broadcast and case.next_plan.flattens and case.net.is_tied,
+        error=error_with("KeyError", "in _broadcast_state_dict"),
+    ),
+    entry(
+        "momentum-stays-partial",
+        "SGD starts its momentum as a copy of the gradient, so a Partial gradient gives state that no save takes.",
+        case_of(_DTENSORS, Block(8, has_bias=True), length=3, save="sharded", next_plan=_DTENSORS),
+        lambda case, plan: case.save and case.optimizer == "SGD" and case.plan.tensor_style and not case.plan.data,
+        error="checkpointing related operations are not supported for DTensor with partial placements",
+        releases=("2.16",),
     ),
 )

@@ -116,4 +116,11 @@ ENTRIES = (
             "_load_model_state_dict|reset_sharded_param",
         ),
     ),
+    entry(
+        "compiled-block-gives-a-plain-gradient",
+        "Between compiled blocks and eager layers, the backward of a redistribute is handed a plain tensor.",
+        case_of(_split(compiles="blocks"), Block(8, has_bias=True), length=3),
+        lambda case, plan: plan.tensor_style and plan.compiles == "blocks",
+        error=error_with("'Tensor' object has no attribute '_local_tensor'", r"_redistribute\.py.*in backward"),
+    ),
 )

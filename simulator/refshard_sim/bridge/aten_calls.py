@@ -41,9 +41,28 @@ def _spec(layout: Layout, dtype: str, mesh: Any, memory_order: tuple[int, ...] |
 
 def as_dtensor(operand: Operand, shard: Array, mesh: Any) -> DTensor:
     """The operand, on a rank that holds `shard`. Unlike what numpy has seen, a clone can be resized as `out=`."""
-    local, order = to_torch(shard).clone(), operand.memory_order
-    local = torch.empty_permuted(local.shape, order, dtype=local.dtype).copy_(local) if order else local
-    return DTensor(local, _spec(operand.layout, operand.dtype, mesh, order), requires_grad=False)
+    spec = _spec(operand.layout, operand.dtype, mesh, operand.memory_order)
+    return DTensor(_stored_as(operand, shard), spec, requires_grad=False)
+
+
+def _stored_as(operand: Operand, values: Array) -> torch.Tensor:
+    tensor, order = to_torch(values).clone(), operand.memory_order
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor) if order else tensor
+
+
+def takes_its_strides(call: AtenCall) -> bool:
+    """Whether on whole tensors the op gives what it gives on contiguous ones."""
+
+    def results(tensor_for: Callable[[Operand], torch.Tensor]) -> list[Any]:
+        op, args, kwargs = bound(call, tensor_for)
+        return [each for each in leaves(op(*args, **kwargs)) if torch.is_tensor(each)]
+
+    try:
+        plain = results(lambda operand: to_torch(operand.array).clone())
+        torch.testing.assert_close(results(lambda each: _stored_as(each, each.array)), plain, equal_nan=True)
+    except (AssertionError, RuntimeError, IndexError):
+        return False
+    return True
 
 
 def bound(call: AtenCall, tensor_for: Callable[[Operand], torch.Tensor]) -> tuple[Any, list[Any], dict[str, Any]]:

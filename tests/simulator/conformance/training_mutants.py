@@ -24,12 +24,6 @@ def not_averaged_over_replicas(factors, scatter_group, reduce_group, *args, **kw
     return *rest, reduce_op if reduce_group is None else dist.ReduceOp.MAX
 
 
-def accumulated_gradient_dropped(accumulate, parameter):
-    if parameter.unsharded_accumulated_grad is not None and parameter.unsharded_param.grad is not None:
-        parameter.unsharded_accumulated_grad.zero_()
-    return accumulate(parameter)
-
-
 def gathered_twice(unshard, group, *args, **kwargs):
     import torch
     import torch.distributed as dist
@@ -84,10 +78,14 @@ def second_microbatch_has_the_firsts_target(compute, schedule, stage, output, ta
     return compute(schedule, stage, output, targets, index, *args, **kwargs)
 
 
-def bias_on_every_rank(partition, style, name, module, mesh):
-    partition(style, name, module, mesh)
-    if module.bias is not None:
-        module.bias.register_hook(lambda gradient: gradient * mesh.size())
+def biased_output_is_off(prepare, layouts, is_local, module, outputs, mesh):
+    outputs = prepare(layouts, is_local, module, outputs, mesh)
+    return outputs if getattr(module, "bias", None) is None else outputs * 1.001
+
+
+def norm_gradient_unreduced(inner, parameter, gradient):
+    """Sequence parallelism leaves it Partial, and FSDP2 must sum it."""
+    return gradient._local_tensor if hasattr(gradient, "placements") else inner(parameter, gradient)
 
 
 def uneven_logits_unscaled(backward, *args, **kwargs):
@@ -136,8 +134,12 @@ FAULTS = {
         "torch.distributed.pipelining.schedules:_PipelineSchedule._maybe_compute_loss",
         second_microbatch_has_the_firsts_target,
     ),
-    "a row-wise bias counts on every rank": around(
-        f"{TENSOR}.parallel.style:RowwiseParallel._partition_linear_fn", bias_on_every_rank
+    "a row-wise layer with a bias is 0.1% off": Fault(
+        f"{TENSOR}.parallel.style:RowwiseParallel._prepare_output_fn",
+        lambda original: staticmethod(lambda *args: biased_output_is_off(original, *args)),
+    ),
+    "FSDP2 leaves a sequence-parallel gradient unreduced": around(
+        f"{FSDP2}._fsdp_param:FSDPParam._get_grad_inner_tensor", norm_gradient_unreduced
     ),
     "loss parallelism is 1% off on uneven logits": around(
         f"{TENSOR}.parallel.loss:_nll_loss_and_log_softmax_backward", uneven_logits_unscaled
@@ -145,7 +147,4 @@ FAULTS = {
     "a load keeps the new learning rate": around(f"{STATE}:_load_optim_state_dict", rates_not_loaded),
     "a flattened save has no moments": result(f"{STATE}:_flatten_optim_state_dict", flattened_moments_zeroed),
     "a load resets buffers": around(f"{STATE}:_load_model_state_dict", buffers_reset),
-    "FSDP2 drops what it accumulated in a wider type": around(
-        f"{FSDP2}._fsdp_param:FSDPParam.accumulate_unsharded_grad_if_needed", accumulated_gradient_dropped
-    ),
 }

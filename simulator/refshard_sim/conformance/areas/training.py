@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from refshard.cases.training import Plan, TrainingCase
-from refshard.defects import Defect, Failure, Observation, ReadsCase, matching
+from refshard.defects import Defect, Failure, LayoutCase, Observation, ReadsCase, matching
 from refshard.defects.training.entry import RELEASES
 from refshard.errors import CheckerError, UnavailableError
 from refshard.parallel import Holding, holdings, refusals, step_collectives, tensors_of, why_not_predicted
@@ -89,8 +89,8 @@ class TrainingArea(Area[TrainingCase]):
         """The area's own entries, and those that a save or a load of its DTensors meets."""
         plans = [plan for plan in case.plans if case.save and plan.data == "fsdp2" and plan.tensor_style]
         layouts = {layout_of(tensor, plan) for plan in plans for tensor in tensors_of(case.net, plan)}
-        of_reads = (defect for layout in layouts for defect in matching(ReadsCase(layout, layout), release))
-        return tuple(dict.fromkeys([*matching(case, release), *of_reads]))
+        moves = (move for layout in layouts for move in (ReadsCase(layout, layout), LayoutCase(layout, scatter=True)))
+        return tuple(dict.fromkeys(defect for each in (case, *moves) for defect in matching(each, release)))
 
     def signature(self, check: Check) -> Hashable:
         """A simpler case may raise for another reason, so an error keeps its first words too."""

@@ -102,11 +102,12 @@ class Drawer:
         call = self._respelled(self._chooser.choices(self._calls, self._weights)[0])
         # What such an op gives depends on the strides, so the same call on whole tensors is another call.
         is_transposed = "strided" not in call.family and self._chooser.random() < _SHARE_TRANSPOSED
-        return call.map_operands(self._transposed) if is_transposed else call
-
-    def _transposed(self, operand: Operand) -> Operand:
-        order = self._chooser.sample(range(operand.layout.ndim), operand.layout.ndim)
-        return dataclasses.replace(operand, memory_order=None if order == sorted(order) else tuple(order))
+        if not is_transposed:
+            return call
+        orders = [self._chooser.sample(range(each.layout.ndim), each.layout.ndim) for each in call.operands]
+        # A backward kernel trusts what its forward one has left, and may write out of bounds on other strides.
+        remaining = iter(orders[:1] if "backward" in call.family else orders)
+        return call.map_operands(lambda each: _stored_as(each, next(remaining, [])))
 
     def _size(self) -> int:
         # A case costs in proportion to its ranks.
@@ -151,6 +152,10 @@ class Drawer:
             return call
         named = call.arguments.items()
         return AtenCall(call.op, {name: respell(each) if name in _DIM_ARGUMENTS else each for name, each in named})
+
+
+def _stored_as(operand: Operand, order: list[int]) -> Operand:
+    return dataclasses.replace(operand, memory_order=None if order == sorted(order) else tuple(order))
 
 
 def _weight(call: AtenCall) -> int:

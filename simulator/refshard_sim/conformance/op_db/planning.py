@@ -1,12 +1,18 @@
 """Choosing an op's cases. This needs torch, for its samples and for the rows of its rules."""
 
+import dataclasses
 import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from refshard.cases.aten import AtenCall
-from refshard_sim.bridge.aten_calls import decompositions_traced, offered_placements, remembering_shapes
+from refshard_sim.bridge.aten_calls import (
+    decompositions_traced,
+    offered_placements,
+    remembering_shapes,
+    takes_its_strides,
+)
 from refshard_sim.bridge.op_db import is_borrowed, traced_calls
 from refshard_sim.bridge.op_facts import facts_of, find_op
 from refshard_sim.conformance.op_db.drawing import Drawer
@@ -72,9 +78,16 @@ def _turns(op: str) -> int:
     )
 
 
+def _with_strides_that_it_takes(call: AtenCall) -> AtenCall:
+    """Some kernels refuse or misread operands that are not contiguous, sharded or not."""
+    if not any(each.memory_order for each in call.operands) or takes_its_strides(call):
+        return call
+    return call.map_operands(lambda each: dataclasses.replace(each, memory_order=None))
+
+
 def _affordable(draw: Callable[[], AtenCall]) -> Case:
     for _ in range(_MOST_REDRAWS):
-        call = draw()
+        call = _with_strides_that_it_takes(draw())
         if decompositions_traced(call) <= _MOST_DECOMPOSITIONS:
             return call
     return Trial(call, Status.UNCHECKED, message=_TOO_COSTLY)

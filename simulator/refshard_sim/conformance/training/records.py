@@ -6,6 +6,7 @@ patches nothing, and the ranks stay fit for the next case.
 
 import contextlib
 import logging
+import shutil
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from refshard.cases.training import Plan, TrainingCase
 from refshard.layout import Mesh
 from refshard.parallel.collectives import Issued
 from refshard.training.following import Following, Leader
-from refshard.training.records.schema import FORMAT, START, VERSION, Call, Header, Step
+from refshard.training.records.schema import FORMAT, START, VERSION, Call, Header, Step, rank_folder
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.aten_calls import forget_strategies
 from refshard_sim.bridge.collective_log import CollectiveLog
@@ -45,6 +46,7 @@ class _Record:
 
     def __init__(self, trainer: Trainer, folder: Path, steps: int, following: Following | None = None) -> None:
         self._trainer, self._rank, self._steps = trainer, dist.get_rank(), steps
+        shutil.rmtree(rank_folder(folder, self._rank), ignore_errors=True)  # A call that seemed to hang is made again.
         self._writer = RankWriter(folder, self._rank)
         self._writer.step = START + 1
         leader = Leader(following, self._rank) if following else None

@@ -109,8 +109,8 @@ class Trainer:
             run(*inputs, target=labels if self.stages[-1].is_last else None)
 
     def autocast(self) -> Any:
-        case, plan = self.case, self.plan
-        return torch.autocast(case.device, torch.bfloat16, case.precision == "autocast" and plan.is_parallel)
+        case = self.case
+        return torch.autocast(self.device.type, torch.bfloat16, case.precision == "autocast")
 
     @contextlib.contextmanager
     def settings(self, tokens: torch.Tensor, labels: torch.Tensor, is_last: bool) -> Iterator[list[torch.Tensor]]:
