@@ -78,9 +78,12 @@ def second_microbatch_has_the_firsts_target(compute, schedule, stage, output, ta
     return compute(schedule, stage, output, targets, index, *args, **kwargs)
 
 
-def biased_output_is_off(prepare, layouts, is_local, module, outputs, mesh):
-    outputs = prepare(layouts, is_local, module, outputs, mesh)
-    return outputs if getattr(module, "bias", None) is None else outputs * 1.001
+def biased_output_is_off(original):
+    def prepare(layouts, is_local, module, outputs, mesh):
+        outputs = original(layouts, is_local, module, outputs, mesh)
+        return outputs if getattr(module, "bias", None) is None else outputs * 1.001
+
+    return staticmethod(prepare)
 
 
 def norm_gradient_unreduced(inner, parameter, gradient):
@@ -136,7 +139,7 @@ FAULTS = {
     ),
     "a row-wise layer with a bias is 0.1% off": Fault(
         f"{TENSOR}.parallel.style:RowwiseParallel._prepare_output_fn",
-        lambda original: staticmethod(lambda *args: biased_output_is_off(original, *args)),
+        biased_output_is_off,
     ),
     "FSDP2 leaves a sequence-parallel gradient unreduced": around(
         f"{FSDP2}._fsdp_param:FSDPParam._get_grad_inner_tensor", norm_gradient_unreduced
