@@ -219,7 +219,7 @@ def test_the_cuda_cases_pass_on_the_stand_in_and_the_report_says_so(stand_in):
 
 def test_the_stand_in_does_what_we_claim_of_cuda_and_nccl(stand_in):
     area = conform(["stand-in"], world_sizes=[2], worlds=stand_in).areas["stand-in"]
-    assert ([each.mismatches for each in area.divergences], area.agree) == ([], 27)
+    assert ([each.mismatches for each in area.divergences], area.agree) == ([], 28)
 
 
 def test_a_claim_that_does_not_hold_diverges_and_has_a_reproducer(stand_in, monkeypatch):

@@ -46,7 +46,7 @@ def spoilt(value):
     if isinstance(value, bool) or (isinstance(value, np.ndarray) and value.dtype == bool):
         return value ^ True
     if isinstance(value, np.ndarray):
-        return np.asarray(np.nan_to_num(value) + 7, value.dtype)
+        return np.asarray(np.nan_to_num(value) + 7 if value.size else [7], value.dtype)
     return value + 7 if isinstance(value, int | float) else 7
 
 

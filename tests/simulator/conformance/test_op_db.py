@@ -61,6 +61,7 @@ def wrong_rule(*ops):
 def forward_and_backward_ops(name):
     """On a rank: the aten ops that the op's first samples call, and those that only their backward calls."""
     import torch
+    from torch.utils._pytree import tree_leaves
 
     from refshard_sim.bridge import op_db
 
@@ -70,7 +71,12 @@ def forward_and_backward_ops(name):
         forward |= {each.op for each in calls}
         first = result[0] if isinstance(result, tuple | list) else result
         if isinstance(first, torch.Tensor) and first.requires_grad:
-            backward |= {each.op for each in op_db._traced(first.backward, torch.ones_like(first))[1]}
+            # Accumulating into `.grad` would add ops that are not this one's.
+            leaves = [
+                each for each in tree_leaves([sample.input, sample.args]) if getattr(each, "requires_grad", False)
+            ]
+            gradients = functools.partial(torch.autograd.grad, allow_unused=True)
+            backward |= {each.op for each in op_db._traced(gradients, first, leaves, torch.ones_like(first))[1]}
     return sorted(forward), sorted(backward - forward)
 
 
