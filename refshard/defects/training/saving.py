@@ -72,7 +72,7 @@ ENTRIES = (
     entry(
         "broadcast-of-tied-flat-parameter",
         "A broadcast into FSDP1's flat parameters looks for a tied weight under its second name, and finds none.",
-        case_of(_FLAT, net=Net(is_tied=True), save="broadcast", next_plan=_FLAT, device="cuda"),
+        case_of(_FSDP2, net=Net(is_tied=True), save="broadcast", next_plan=_FLAT),
         lambda case, plan: case.is_broadcast and case.next_plan.flattens and case.net.is_tied,
         error=error_with("KeyError", "in _broadcast_state_dict"),
     ),

@@ -123,4 +123,17 @@ ENTRIES = (
         lambda case, plan: plan.tensor_style and plan.compiles == "blocks",
         error=error_with("'Tensor' object has no attribute '_local_tensor'", r"_redistribute\.py.*in backward"),
     ),
+    entry(
+        "compiled-hook-guards-a-lost-size",
+        "Compiling a style's hook again for another shape makes a size dynamic, for which no guard can name a source.",
+        case_of(
+            _split(data="fsdp2", splits_loss=True, embedding_dim=1, units="layers", compiles="whole"),
+            net=Net((Block(8, has_bias=True),), vocabulary=2, width=7),
+            rows=4,
+            length=5,
+        ),
+        lambda case, plan: plan.tensor_style and plan.compiles,
+        error=error_with("IndexError: list index out of range", "in issue_guard"),
+        releases=("2.13",),
+    ),
 )
