@@ -189,6 +189,10 @@ class TrainingCase(Terse):
         return self.save.startswith("broadcast")
 
     @property
+    def has_full_state(self) -> bool:
+        return self.save == "full" or self.is_broadcast
+
+    @property
     def has_flat_state(self) -> bool:
         return self.save == "flattened" or (self.save == "async" and any(plan.stages > 1 for plan in self.plans))
 

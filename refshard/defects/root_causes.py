@@ -69,6 +69,7 @@ SHARED = {
         "fsdp2-stale-after-evaluation",
     ),
     "FSDP takes the end of a nested backward pass for the end of a module's.": (
+        "fsdp1-offloads-before-the-last-recomputation",
         "fsdp1-recomputes-a-repeated-module",
         "fsdp2-recomputes-a-repeated-module",
     ),

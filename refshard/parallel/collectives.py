@@ -86,8 +86,19 @@ def _fsdp1(name: str, unit: list[ModelTensor], case: TrainingCase, plan: Plan, a
     gathers = (not is_kept) + (plan.reshard and name != ROOT)
     yield from [("all_gather", "shard", length * compute_itemsize(case, plan))] * gathers
     if any(tensor.has_gradient for tensor in unit) and (at == plan.accumulation - 1 or not plan.skips):
-        yield "reduce_scatter", "shard", length * plan.shards * _reduce_itemsize(case, plan)
-        yield "all_reduce", "replica", length * _reduce_itemsize(case, plan)
+        for _ in range(1 + _nested_reductions(case, plan)):
+            yield "reduce_scatter", "shard", length * plan.shards * _reduce_itemsize(case, plan)
+            yield "all_reduce", "replica", length * _reduce_itemsize(case, plan)
+
+
+def _nested_reductions(case: TrainingCase, plan: Plan) -> int:
+    """A reentrant recomputation is a backward pass of its own, and each pass that reaches a flat parameter reduces it.
+
+    With `use_orig_params` the first puts the original parameters back, so the later ones do not reach it.
+    """
+    if plan.recompute != "reentrant" or plan.units != "root":
+        return 0
+    return len(case.net.blocks) if plan.flattens else 1
 
 
 def _tensor_parallel(case: TrainingCase, plan: Plan, reduces: bool) -> Iterator[_OnDim]:

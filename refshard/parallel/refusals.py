@@ -25,7 +25,7 @@ def _under(case: TrainingCase, plan: Plan) -> Iterator[str]:
         yield "Resharding to smaller mesh is not supported for DTensor parameters"
     if plan.shard_dim and not isinstance(plan.reshard, bool):
         yield r"Resharding the Shard\(1\) parameter \S+ to \d+ ranks after forward requires dim 0"
-    if case.is_broadcast and plan.offloads and case.net.has_buffers:
+    if case.has_full_state and plan.offloads and case.net.has_buffers:
         yield "Multiple devices found"
     if case.kernel == "fused" and case.optimizer != "AdamW" and (plan.data == "fsdp2" or plan.tensor_style):
         yield r"aten._fused_\w+.default does not have a sharding strategy registered"

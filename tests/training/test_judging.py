@@ -103,6 +103,28 @@ def test_a_difference_at_the_edge_of_the_noise_with_a_pattern_is_a_finding(judge
     assert judged(lambda rank: GRADIENT * factor).findings[0].cause == "scaled"
 
 
+def judged_with_noise(folder, reference, jittered, candidate):
+    one, noisy, two = (
+        write_record(folder / name, [{"weight": (START[: len(gradient), : gradient.shape[1]], gradient)}])
+        for name, gradient in (("one", reference), ("noisy", jittered), ("two", candidate))
+    )
+    return compare_records(one, two, noise=[noisy])
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.00015, 2), (1.0003, 1)])
+def test_a_small_gradient_that_is_scaled_by_about_its_noise_has_no_verdict(tmp_path, factor, status):
+    small = GRADIENT[:2, :4]
+    comparison = judged_with_noise(tmp_path, small, small * np.float32(1.00002), small * np.float32(factor))
+    assert comparison.exit_status == status
+
+
+@pytest.mark.parametrize("jittered", [GRADIENT * np.nan, GRADIENT + OTHER / 100], ids=["overflows", "moves far"])
+def test_where_rounding_blows_the_reference_up_only_a_pattern_is_a_finding(tmp_path, jittered):
+    comparison = judged_with_noise(tmp_path / "noise", GRADIENT, jittered, GRADIENT + OTHER / 2)
+    assert comparison.exit_status == 2 and "the reference is unstable" in comparison.inconclusive
+    assert judged_with_noise(tmp_path / "factor", GRADIENT, jittered, GRADIENT * 3).findings[0].cause == "scaled"
+
+
 def test_replicas_whose_gradients_differ_by_rounding_may_drift_with_a_warning(judged):
     comparison = judged(lambda rank: GRADIENT * np.float32(1 + 1e-6 * rank))
     assert (comparison.exit_status, [warning.kind for warning in comparison.warnings]) == (0, ["replicas-drift"])

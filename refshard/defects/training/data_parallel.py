@@ -26,8 +26,17 @@ def _recomputes_twice(case: TrainingCase, plan: Plan) -> bool:
     return plan.recompute == "reentrant" and has_repeated_block(case)
 
 
+def _recomputes_in_the_root(case: TrainingCase, plan: Plan) -> bool:
+    is_reduced_too_soon = len(case.net.blocks) > 1 or plan.offloads
+    return plan.data == "fsdp1" and plan.units == "root" and plan.recompute == "reentrant" and is_reduced_too_soon
+
+
 _LOSES_A_CALL = found("the module's gradient is not the sum over its calls", _is_of_repeated_block)
-_GOT_A_FLAT_SHARD = "must be a matrix|size mismatch, got input|same shape as normalized_shape"
+_RERUN_ON_SHARDS = error_with(
+    "must be a matrix|size mismatch, got input|same shape as normalized_shape|for storage of size 0"
+    "|to have the same dtype|mixed dtype|Device mismatch when accumulating gradients",
+    r"checkpoint\.py.*in backward|_post_backward_hook",
+)
 _AROUND: dict[str, Any] = {"recompute": "reentrant", "recomputes_outside": True}
 
 ENTRIES = (
@@ -57,7 +66,7 @@ ENTRIES = (
         "FSDP1 reduces and reshards after the first backward of a module that reentrant checkpointing runs twice.",
         case_of(Plan("fsdp1", shards=2, units="blocks", **_AROUND), Block(calls=2), precision="float32"),
         lambda case, plan: plan.data == "fsdp1" and _recomputes_twice(case, plan),
-        error=error_with(_GOT_A_FLAT_SHARD, r"checkpoint\.py.*in backward"),
+        error=_RERUN_ON_SHARDS,
         symptom=_LOSES_A_CALL,
         upstream=f"{GITHUB}/pull/89781",
     ),
@@ -66,7 +75,9 @@ ENTRIES = (
         "A nested backward of reentrant checkpointing ends FSDP2's pass, though the module has a call to come.",
         case_of(Plan("fsdp2", shards=2, units="blocks", **_AROUND), Block(calls=2)),
         lambda case, plan: plan.data == "fsdp2" and plan.units != "root" and _recomputes_twice(case, plan),
-        error=error_with("got mixed torch.Tensor and DTensor", r"torch/(nn/utils/clip_grad|optim)"),
+        error=error_with(
+            "got mixed torch.Tensor and DTensor|must have the same mesh", r"torch/(nn/utils/clip_grad|optim)"
+        ),
         symptom=_LOSES_A_CALL,
         upstream=f"{GITHUB}/issues/153354",
     ),
@@ -105,7 +116,7 @@ ENTRIES = (
         case_of(Plan("fsdp2", shards=4, tensor=2, tensor_style="local", units="blocks", reshard=2)),
         lambda case, plan: not isinstance(plan.reshard, bool) and plan.tensor * plan.stages > 1,
         symptom=hangs_in("ranks wait in making the smaller groups", "_get_post_forward_mesh_info"),
-        failure=Failure.HANG,
+        failures=(Failure.HANG,),
     ),
     entry(
         "static-graph-without-sync",
@@ -120,5 +131,22 @@ ENTRIES = (
         case_of(Plan("ddp", replicas=2, has_small_buckets=True, compiles="blocks")),
         lambda case, plan: plan.has_small_buckets and plan.compiles,
         error="First bucket should be smaller/equal to other buckets",
+    ),
+    entry(
+        "fsdp1-recomputes-twice-in-one-unit",
+        "FSDP1 reshards a unit after the first of its reentrant checkpoints, and the next one is rerun on the shards.",
+        case_of(Plan("fsdp1", shards=2, recompute="reentrant"), Block(), Block()),
+        _recomputes_in_the_root,
+        error=_RERUN_ON_SHARDS,
+    ),
+    entry(
+        "fsdp1-offloads-before-the-last-recomputation",
+        "Unsharded FSDP1 offloads a unit's gradient after its first reentrant checkpoint, and loses the others'.",
+        case_of(Plan("fsdp1", replicas=2, offloads=True, recompute="reentrant"), Block(), Block(), device="cuda"),
+        lambda case, plan: _recomputes_in_the_root(case, plan) and plan.shards == 1 and plan.offloads,
+        symptom=found(
+            "the earlier blocks get zeros, or only a part of their gradients",
+            lambda finding, case, plan: is_first_gradient(finding) and (case.clips or "blocks" in finding["name"]),
+        ),
     ),
 )

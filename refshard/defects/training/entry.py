@@ -39,6 +39,12 @@ def is_first_gradient(finding: dict[str, Any]) -> bool:
     return bool(finding["kind"] == "gradient" and finding["step"] == 1)
 
 
+def is_first_to_show(finding: dict[str, Any], case: TrainingCase) -> bool:
+    """Clipping takes a wrong scale out, and bfloat16's rounding may hide what is left for a step or two."""
+    is_blunt = case.clips and case.precision in ("bfloat16", "autocast")
+    return bool(finding["kind"] == "gradient" and (finding["step"] == 1 or is_blunt))
+
+
 def error_with(*texts: str) -> str:
     """A pattern for a traceback that matches all of these, in any order. `run` and `compare` go by that alone."""
     return rf"\A(?s:{''.join(f'(?=.*({text}))' for text in texts)})"
@@ -61,12 +67,12 @@ def entry(
     *,
     error: str = "",
     symptom: Symptom | None = None,
-    failure: Failure = Failure.WRONG_DATA,
+    failures: tuple[Failure, ...] = (Failure.WRONG_DATA,),
     releases: tuple[str, ...] = RELEASES,
     upstream: str | None = None,
 ) -> Defect:
     """`predicate` holds for a plan that meets the defect. For wrong data, first search torch's tracker."""
-    failures = ((failure,) if symptom else ()) + ((Failure.ERROR,) if error else ())
+    failures = (failures if symptom else ()) + ((Failure.ERROR,) if error else ())
 
     def applies(case: TrainingCase) -> bool:
         return any(predicate(case, plan) for plan in case.plans)

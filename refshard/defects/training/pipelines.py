@@ -1,7 +1,15 @@
 """Pipeline schedules."""
 
 from refshard.cases.training import SPLITTING_SCHEDULES, V_SCHEDULES, Block, Net, Plan, TrainingCase, stage_layers
-from refshard.defects.training.entry import case_of, entry, error_with, found, has_repeated_block, is_first_gradient
+from refshard.defects.training.entry import (
+    case_of,
+    entry,
+    error_with,
+    found,
+    has_repeated_block,
+    is_first_gradient,
+    is_first_to_show,
+)
 
 _TWO_BLOCKS = Block(), Block()
 
@@ -33,8 +41,8 @@ ENTRIES = (
         case_of(_pipeline(accumulation=2)),
         lambda case, plan: _scales_gradients(plan) and plan.accumulation > 1,
         symptom=found(
-            "the first step's gradients lack most of all calls but the last",
-            lambda finding, case, plan: is_first_gradient(finding) and finding["cause"] != "replicas-differ",
+            "the gradients lack most of all calls but the last",
+            lambda finding, case, plan: is_first_to_show(finding, case) and finding["cause"] != "replicas-differ",
         ),
         upstream="https://github.com/pytorch/torchtitan/issues/1733",
     ),

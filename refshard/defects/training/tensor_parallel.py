@@ -3,6 +3,7 @@
 from typing import Any
 
 from refshard.cases.training import Block, Net, Plan, TrainingCase
+from refshard.defects.entry import GITHUB
 from refshard.defects.training.entry import (
     case_of,
     entry,
@@ -135,5 +136,37 @@ ENTRIES = (
         lambda case, plan: plan.tensor_style and plan.compiles,
         error=error_with("IndexError: list index out of range", "in issue_guard"),
         releases=("2.13",),
+    ),
+    entry(
+        "compiled-block-drops-its-input-gradient",
+        "Compiling unwraps an input that awaits its collective, and the tensor inside is no part of the graph.",
+        case_of(_split(compiles="blocks"), Block(frozen="all")),
+        lambda case, plan: plan.tensor_style == "local" and plan.compiles == "blocks",
+        symptom=found(
+            "the embedding gets no gradient from the blocks",
+            lambda finding, case, plan: is_first_gradient(finding) and (case.clips or "embedding" in finding["name"]),
+        ),
+        upstream=f"{GITHUB}/pull/191113",
+    ),
+    entry(
+        "compiled-block-marks-a-lost-tensor",
+        "Compiling a recomputed block for a second shape marks a saved tensor as dynamic by an index past the last.",
+        case_of(
+            _split(recompute="plain", compiles="whole"),
+            net=Net(
+                (
+                    Block(activation="attention", scale="vector"),
+                    Block(activation="gelu", norm="rms", ends_in_rrelu=True),
+                    Block(activation="gelu", scale="vector"),
+                ),
+                vocabulary=31,
+                width=5,
+            ),
+            rows=4,
+            length=3,
+        ),
+        lambda case, plan: plan.tensor_style and plan.compiles,
+        error=error_with("IndexError: list index out of range", "in _codegen_save_from_forward"),
+        releases=("2.16",),
     ),
 )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from refshard.numerics.noise import MARGIN
 from refshard.numerics.rounding import unit_roundoff
 from refshard.training.alignment import Alignment
 from refshard.training.comparison import Obstacle
@@ -26,6 +27,8 @@ from refshard.training.wording import format_names, format_share
 
 SHARP, BLUNT = 1e-3, 0.5
 """Relative allowances: one within which no other samples come, and one within which almost anything does."""
+MOST_ROUNDINGS = 2**17
+"""How many of the dtype's roundings a typical gradient's allowance may be: about 1% in float32."""
 _OF_RIGHT_VALUES = ("factor", "scaled", "summed", "averaged")
 
 
@@ -77,6 +80,7 @@ def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> O
         or _guessed_numbers(measurements, step, gaps)
         or _without_a_place(measurements, step, gaps)
         or _unseen_samples(measurements, step, gaps)
+        or _unstable(measurements, step, gaps)
     )
 
 
@@ -138,6 +142,29 @@ def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) 
         "argument, so the runs may just see different samples. Pass each batch to an nn.Module, where it can be "
         "compared.",
     )
+
+
+def _unstable(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
+    """A model that has blown up magnifies rounding by a factor that one more run cannot measure."""
+    runs, gradients = measurements.runs, [gap for gap in gaps if gap.kind == "gradient"]
+    most = MOST_ROUNDINGS * runs.roundoff
+    if not gradients or not all(
+        gap.overflows_under_jitter or MARGIN * gap.jitter > most * gap.size for gap in gradients
+    ):
+        return None
+    if any(gap.mismatch or gap.drift or _is_telling(measurements, gap) for gap in gradients):
+        return None
+    return Obstacle(
+        "edge",
+        f"the gradient of {gradients[0].whole.name} differs at step {step}, but by then the reference is unstable: "
+        f"one rounding in each op moves it too far to be measured. {sharper(runs)}",
+    )
+
+
+def _is_telling(measurements: Measurements, gap: Gap) -> bool:
+    """Whether it has a pattern that a blow-up does not leave."""
+    pattern = measurements.pattern(gap)
+    return pattern is not None and pattern.cause != "not-finite"
 
 
 def _update_against_gradient(runs: Runs, step: int, gaps: Sequence[Gap]) -> Obstacle | None:

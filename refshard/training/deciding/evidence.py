@@ -10,7 +10,7 @@ from refshard.numerics.noise import MARGIN
 from refshard.text import counted
 from refshard.training.alignment import has_overflowed
 from refshard.training.comparison import Caution, Obstacle
-from refshard.training.deciding.doubts import BLUNT, SHARP, other_samples, own_randomness, sharper
+from refshard.training.deciding.doubts import BLUNT, MOST_ROUNDINGS, SHARP, other_samples, own_randomness, sharper
 from refshard.training.deciding.steps import is_length_explained
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.gaps import Gap
@@ -19,8 +19,6 @@ from refshard.training.measuring.replicas import Reduction
 from refshard.training.records.reader import Ending
 from refshard.training.wording import format_names, format_share
 
-_MOST_ROUNDINGS = 2**17
-"""How many of the dtype's roundings a typical gradient's allowance may be: about 1% in float32."""
 _EMPTY = "it is empty between steps, and its values are kept elsewhere"
 _UNMOVED = "its gradient reaches the optimizer unreduced, and it never moves, which would show a reduction there"
 _UNTRACED = "its gradient reaches the optimizer in a tensor that could not be traced to it"
@@ -258,7 +256,7 @@ def _blurred(measurements: Measurements) -> Obstacle | None:
     runs = measurements.runs
     allowances = list(typical_allowances(measurements, is_untipped=bool(runs.tipped)).values())
     typical = statistics.median_low(allowances) if runs.is_followed else allowances[0]
-    if typical <= min(BLUNT, max(_MOST_ROUNDINGS * runs.roundoff, SHARP)):
+    if typical <= min(BLUNT, max(MOST_ROUNDINGS * runs.roundoff, SHARP)):
         return None
     way_on = (
         sharper(runs) if runs.is_followed or runs.is_narrow else "Seed all that the script draws, and record again."

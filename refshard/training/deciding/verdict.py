@@ -13,6 +13,7 @@ from refshard.training.comparison import Caution, Finding, Obstacle, Outcome
 from refshard.training.deciding.doubts import doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of
 from refshard.training.deciding.steps import ending_fault, ending_obstacle, failure_of, skipped_step
+from refshard.training.measuring.allowances import is_small
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.outputs import Output
@@ -118,7 +119,11 @@ def _first(of_evidence: Obstacle | None, of_ending: Obstacle | None) -> Obstacle
 
 def _is_clear(measurements: Measurements, gap: Gap) -> bool:
     is_exact = gap.mismatch is not None and not gap.mismatch.is_harmless
-    return is_exact or gap.error > EDGE * gap.whole_allowance or measurements.pattern(gap) is not None
+    if is_exact or gap.error > EDGE * gap.whole_allowance:
+        return True
+    # Behind a narrow layer, rounding moves all of a small gradient by one factor.
+    pattern = measurements.pattern(gap)
+    return pattern is not None and not (pattern.cause == "scaled" and is_small(gap))
 
 
 def could_be_ties(verdict: Verdict) -> bool:

@@ -62,6 +62,10 @@ def largest_in_module(gaps: Iterable[Gap]) -> dict[str, float]:
     return largest
 
 
+def is_small(gap: Gap) -> bool:
+    return math.prod(gap.whole.shape) < _FEW_ELEMENTS
+
+
 def root_count(gap: Gap) -> float:
     return math.sqrt(max(1, math.prod(gap.whole.shape)))
 
@@ -70,7 +74,7 @@ def _widened(gaps: Sequence[Gap]) -> Iterator[Gap]:
     """A few elements can move little by chance, so a small tensor takes the largest noise of the steps around."""
     noises = {(gap.whole, gap.kind, gap.key, gap.step): gap.noise for gap in gaps}
     for gap in gaps:
-        if math.prod(gap.whole.shape) < _FEW_ELEMENTS:
+        if is_small(gap):
             around = (noises.get((gap.whole, gap.kind, gap.key, gap.step + shift), 0) for shift in range(-2, 3))
             yield replace(gap, noise=max(around))
         else:

@@ -88,6 +88,8 @@ class Gap:
     """The most that any further run of the reference moved it."""
     jitter: float = 0.0
     """How far the first did, in which no ties are tipped."""
+    overflows_under_jitter: bool = False
+    """Whether a further run has a NaN or an infinity in it. The noise is then only that of the other elements."""
     least_relative_noise: float = 0.0
     slack: float = 0.0
     """An allowance that comes from the dtype or from the gradients' own rounding, and takes no margin."""
@@ -240,6 +242,7 @@ class Tensor:
             bool(np.isfinite(sides.expected).all()),
             noise=max(noises, default=0.0),
             jitter=noises[0] if noises else 0.0,
+            overflows_under_jitter=kind == "gradient" and not all(np.isfinite(move).all() for move in moves),
         )
         return self._with_pieces(gap, sides, largest), sides
 

@@ -40,7 +40,8 @@ _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 def _leave_gradient_behind(tensor: torch.Tensor) -> None:
     """A tensor is about to move. Its gradient stays where autograd made it."""
-    if tensor.is_leaf and (location := location_of(tensor)) is not None:
+    # Asked whether it is a leaf, a view whose base was since written to raises.
+    if not tensor._is_view() and tensor.is_leaf and (location := location_of(tensor)) is not None:
         locate_results(_GRAD(tensor), location)
 
 

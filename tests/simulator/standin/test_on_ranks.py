@@ -35,6 +35,18 @@ def test_the_stand_in_can_be_turned_off():
     assert not standin.is_installed()
 
 
+@ranks(1)
+def test_a_view_whose_base_was_written_to_can_be_given_new_data():
+    import torch
+
+    base = torch.ones(4, device="cuda", requires_grad=True)
+    view = base.split(2)[0]
+    with torch.no_grad():
+        base.mul_(2)
+    view.data = torch.zeros(2, device="cuda")
+    assert view.is_cuda
+
+
 def test_what_has_no_stand_in_is_named():
     with pytest.raises(NoStandInError, match="no stand-in for Transformer Engine"):
         ranks(2)(lambda: __import__("transformer_engine"))()

@@ -20,7 +20,9 @@ from refshard.parallel.shards import layout_of
 from refshard.releases import Release
 from refshard.strategies import training_cases
 from refshard.training import Comparison
+from refshard.training.comparison import Finding
 from refshard.training.records.reader import Record
+from refshard.training.records.schema import START
 from refshard_sim.conformance.area import Area
 from refshard_sim.conformance.check import CASE_SECONDS, Check, Side, equal
 from refshard_sim.conformance.training.reproducer import reproducer
@@ -75,8 +77,8 @@ class TrainingArea(Area[TrainingCase]):
             outcome = home.on_cpus.run(1, "conformance.training.judging:judge_case", (case, folders), CASE_SECONDS)
             if outcome.failures:
                 raise CheckerError("the dense runs", describe_failures(outcome.failures))
-            for leg, (comparison, reference, is_blurred) in enumerate(outcome.values[0]):
-                _enter(comparison, is_blurred, leg, case, check)
+            for leg, (comparison, reference, obstacle) in enumerate(outcome.values[0]):
+                _enter(comparison, obstacle, leg, case, check)
                 if check.mismatches:
                     return
                 _hold_shards(predicted[leg], Record(folders[leg]), Record(reference), check)
@@ -111,18 +113,21 @@ def _hold_model_to_meaning(holding: Holding, check: Check) -> None:
         check.fail(Side.MODEL, Failure.WRONG_DATA, f"the shards of {holding.tensor.name} do not tile it")
 
 
-def _enter(comparison: Comparison, is_blurred: bool, leg: int, case: TrainingCase, check: Check) -> None:
+def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: TrainingCase, check: Check) -> None:
     """Each finding must be some entry's symptom by itself."""
     when = "after the load, " if leg else ""
-    for finding in comparison.findings:
+    findings = comparison.findings
+    if obstacle == "start":  # A script may have reasons to start from other weights. This program has none.
+        findings = [Finding("parameter", "", START, (), str(comparison.inconclusive).partition(". ")[0], "unknown")]
+    for finding in findings:
         with check.observing(Observation(case, expected=[case.plans[leg]], actual=[finding.to_json()])):
             check.fail(Side.TORCH, Failure.WRONG_DATA, when + finding.message)
     if comparison.uncompared or comparison.uncompared_buffers:
         left_out = comparison.uncompared | comparison.uncompared_buffers
         check.fail(Side.TORCH, Failure.WRONG_METADATA, f"{when}these cannot be compared: {left_out}")
-    elif is_blurred:
+    elif obstacle in ("edge", "evidence"):
         check.unchecked.add("the values, for which rounding leaves no verdict")
-    elif comparison.inconclusive:
+    elif comparison.inconclusive and not findings:
         check.fail(Side.TORCH, Failure.WRONG_METADATA, when + comparison.inconclusive)
 
 

@@ -19,8 +19,8 @@ from refshard_sim.capture.training.settings import Jitter
 from refshard_sim.conformance.training.records import train_densely
 
 
-def judge_case(case: TrainingCase, folders: Sequence[Path]) -> list[tuple[Comparison, Path, bool]]:
-    """For each of the ranks' records: the report, its reference's folder, and whether rounding leaves no verdict."""
+def judge_case(case: TrainingCase, folders: Sequence[Path]) -> list[tuple[Comparison, Path, str | None]]:
+    """For each of the ranks' records: the report, its reference's folder, and the kind of any obstacle to a verdict."""
     candidates, hints = list(map(Record, folders)), read_hints(None)
 
     def dense(name: str, followed: Sequence[Following] = (), jitter: Jitter | None = None) -> list[Record]:
@@ -42,6 +42,5 @@ def judge_case(case: TrainingCase, folders: Sequence[Path]) -> list[tuple[Compar
             ways = (replace(jitter, seed=1, tie_direction=direction) for direction in (1, -1))
             tipped = tipped or [dense(f"tipped{way.tie_direction}", followed, way) for way in ways]
             verdict = judge(replace(runs, tipped=tuple(records[leg] for records in tipped)), start)
-        is_blurred = verdict.obstacle is not None and verdict.obstacle.kind in ("edge", "evidence")
-        reports.append((report(verdict), reference.folder, is_blurred))
+        reports.append((report(verdict), reference.folder, verdict.obstacle and verdict.obstacle.kind))
     return reports

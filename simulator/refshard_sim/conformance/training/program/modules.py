@@ -74,8 +74,10 @@ class Model(nn.Module):
         elif net.has_frozen_embedding:
             self.embedding.requires_grad_(False)
         generator = torch.Generator().manual_seed(seed)
+        # A model that blows up magnifies rounding until no fault would show.
         for tensor in self.state_dict().values():
-            tensor.normal_(0.0 if tensor.ndim > 1 else 1.0, 0.4, generator=generator)
+            mean, spread = (0.0, min(0.4, tensor.shape[1] ** -0.5)) if tensor.ndim > 1 else (1.0, 0.4)
+            tensor.normal_(mean, spread, generator=generator)
 
     def keep_only(self, layers: list[str]) -> None:
         self.embedding = self.embedding if "embedding" in layers else None

@@ -33,7 +33,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
 
 def save(trainer: Trainer, path: str) -> None:
     case, state = trainer.case, state_of(trainer)
-    if case.save == "full" or case.is_broadcast:
+    if case.has_full_state:
         if dist.get_rank() == 0:
             torch.save(state, path)
         dist.barrier()
@@ -46,7 +46,7 @@ def save(trainer: Trainer, path: str) -> None:
 
 def load(trainer: Trainer, path: str) -> None:
     case = trainer.case
-    if case.save == "full" or case.is_broadcast:
+    if case.has_full_state:
         has_file = case.save == "full" or dist.get_rank() == 0
         state = torch.load(path, "cpu") if has_file else {"model": {}, "optimizer": {}}
     else:

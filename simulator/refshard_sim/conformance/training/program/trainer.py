@@ -77,6 +77,8 @@ class Trainer:
         # A large eps keeps a gradient that is only rounding from becoming a whole step.
         options = {"momentum": 0.9} if case.optimizer == "SGD" else {"eps": 1e-3}
         options[case.kernel or "foreach"] = bool(case.kernel) and plan.is_parallel
+        if case.optimizer == "RMSprop":  # Its first step is ten times its rate.
+            rate /= 10
         return getattr(torch.optim, case.optimizer)(model.parameters(), lr=rate, weight_decay=0.1, **options)
 
     def loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
