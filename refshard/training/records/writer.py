@@ -42,7 +42,7 @@ class RankWriter:
         """Take an array that nothing else will change, unless it is large enough to be written at once."""
         key = str(len(self._pending))
         stored = Stored(self.step, self._file, key, array.shape, array.dtype.name, sharding)
-        self._pending[key] = _as_written(array)
+        self._pending[key] = np.asarray(_as_written(array), order="C")  # The library writes raw memory.
         self._pending_bytes += array.nbytes
         self.bytes_stored += array.nbytes
         is_full = self._pending_bytes >= _FILE_BYTES or len(self._pending) >= _FILE_TENSORS

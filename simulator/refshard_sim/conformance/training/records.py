@@ -80,7 +80,7 @@ class _Record:
         self._optimizers.begin_step()
         modules = [name for name, _ in self._weights.models.modules]
         for tokens, _ in trainer.samples(number).numpy():
-            step.calls.append(Call("", {"tokens": self._writer.store(tokens.copy())}, modules))
+            step.calls.append(Call("", {"tokens": self._writer.store(tokens)}, modules))
         step.groups = process_groups([trainer.mesh]) if trainer.mesh is not None else {}
         step.groups = {name: ranks for name, ranks in step.groups.items() if not name.startswith("#")}
         step.narrow_types = [_NARROW_TYPES[trainer.case.precision]] if trainer.case.precision else []
