@@ -11,7 +11,7 @@ from refshard.arrays.graph import LEAF, Source, connect, leaf_source
 from refshard.arrays.operators import Operators
 from refshard.arrays.shards import ShardsLike, by_rank, checked_shards, copied
 from refshard.arrays.tracing import record
-from refshard.cases.gradients import Conversion
+from refshard.cases.ops import Conversion
 from refshard.drawable import Drawable
 from refshard.dtypes import Array, DType, is_floating
 from refshard.errors import InputError, UnsupportedError

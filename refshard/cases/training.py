@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from refshard.cases.tensors import Terse
+from refshard.cases.state import Terse
 from refshard.layout.mesh import Mesh
 
 SINGLE_STAGE_SCHEDULES = ("GPipe", "1F1B")

@@ -10,7 +10,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO, cast
 
 import typer
@@ -18,22 +18,24 @@ import typer
 from refshard.errors import CheckerError, InputWarning, RefshardError
 from refshard.text import printable, shown_url, without_secrets
 
-# Each is a module of this package with a `command`: a function, or a Typer app of further subcommands.
-_COMMANDS = (
-    "compare", "check", "run", "record", "layout", "redistribute", "reads", "shapes", "op", "conform", "defects",
-    "ckpt", "calibrate",
-)  # fmt: skip
+# Each is a module of that folder with a `command`: a function, or a Typer app of further subcommands.
+_COMMANDS = {
+    **dict.fromkeys(("compare", "check", "run", "record"), "scripts"),
+    **dict.fromkeys(("layout", "redistribute", "reads", "shapes", "op"), "sharding"),
+    **dict.fromkeys(("conform", "defects", "calibrate"), "conformance"),
+    "ckpt": "checkpoints",
+}
 _COMMANDS_WITH_RANKS = ("conform", "run", "compare", "check", "record", "calibrate")
 
 
-def build_app(names: Sequence[str] = _COMMANDS) -> typer.Typer:
+def build_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
     """The Typer app with the named subcommands."""
     from refshard.cli.pastes import PasteCommand  # It loads numpy, which must wait for _prepare_process.
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in names:
-        module = importlib.import_module(f"refshard.cli.{name}")
+        module = importlib.import_module(f"refshard.cli.{_COMMANDS[name]}.{name}")
         if isinstance(module.command, typer.Typer):
             app.add_typer(module.command, name=name)
         else:

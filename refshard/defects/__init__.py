@@ -1,8 +1,6 @@
 """The ledger: where torch gives wrong data, hangs, or fails on valid input. It needs no torch."""
 
-from refshard.cases.layout import LayoutCase
-from refshard.cases.reads import ReadsCase
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import LayoutCase, ReadsCase, RedistributeCase
 from refshard.defects.entry import Defect, Reach, Severity
 from refshard.defects.lookup import get_defect, ledger, matching
 from refshard.defects.symptom import Failure, Observation, Symptom

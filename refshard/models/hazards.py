@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from refshard.cases.save_plan import SavePlanCase
-from refshard.cases.state_dict import StateDictCase
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import SavePlanCase, StateDictCase, TensorCase
 from refshard.cases.training import Block, Net, Plan, TrainingCase
 from refshard.defects import Defect, LayoutCase, ReadsCase, matching
 from refshard.dtypes import IntArray, same_size_dtype

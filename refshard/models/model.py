@@ -2,27 +2,37 @@
 
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from refshard.errors import InputError
-from refshard.layout.braces import parse_ranks
+from refshard.layout.braces import format_ranges, parse_ranks
 from refshard.layout.globs import KeyGlob
 from refshard.layout.mesh import Mesh
 from refshard.layout.notation import parse_mesh
 from refshard.layout.patterns import PlacementRules
+from refshard.models.fields import Doubts, read_fields
 from refshard.models.modules import module_tensors
-from refshard.models.named import NamedPlacements, read_named, write_named
 from refshard.models.shapes_file import Described, TensorShape, format_document, load_json, read_document
 from refshard.text import counted, format_bytes, quoted, suggestion
 
 ModelLike: TypeAlias = Any
 """What `read_model` takes."""
+_FIELDS = ("description", "mesh", "ranks", "rules")
+
+
+class NamedPlacements(NamedTuple):
+    """The texts that `--placements`, `--mesh` and `--ranks` would be given."""
+
+    rules: list[str]
+    mesh: str | None = None
+    ranks: str | None = None
 
 
 class Model(Mapping[str, TensorShape]):
@@ -71,7 +81,7 @@ class Model(Mapping[str, TensorShape]):
         if name not in self._named:
             choices = suggestion(str(name), self._named) if self._named else "It names none: give PlacementRules."
             raise InputError(f"the model has no placements named {quoted(name)}. {choices}")
-        return read_named(name, self._named[name])
+        return _read_named(name, self._named[name])
 
     def placements(self, name: str, mesh: Mesh | None = None) -> PlacementRules:
         """The placements that the file keeps under `name`, on their own mesh or on `mesh`."""
@@ -92,7 +102,7 @@ class Model(Mapping[str, TensorShape]):
 
     def to_json(self, placements: Mapping[str, PlacementRules] | None = None, description: str | None = None) -> str:
         """The text of a shapes file, with these `placements` beside any that the model already names."""
-        named = self._named | {name: write_named(rules) for name, rules in (placements or {}).items()}
+        named = self._named | {name: _write_named(rules) for name, rules in (placements or {}).items()}
         return format_document(Described(self.tensors, named), description)
 
 
@@ -132,3 +142,30 @@ def _open_checkpoint(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     from refshard.storage import open_checkpoint
 
     return open_checkpoint(path)
+
+
+def _read_named(name: str, written: Any) -> NamedPlacements:
+    """An object with `rules` and perhaps `mesh` and `ranks`, or the rules alone."""
+    place, doubts = f"placements {quoted(name)}", Doubts()
+    is_object = isinstance(written, Mapping) and any(str(field).lower() in _FIELDS for field in written)
+    fields = read_fields(written, _FIELDS, place, doubts) if is_object else {"rules": written}
+    doubts.warn()
+    rules = fields.get("rules")
+    if isinstance(rules, Mapping):
+        rules = [isinstance(value, str) and f"{pattern}={value}" for pattern, value in rules.items()]
+    rules = [rules] if isinstance(rules, str) else rules
+    if not isinstance(rules, list) or not all(isinstance(rule, str) for rule in rules):
+        raise InputError(f'{place} need a list of texts under "rules", like ["*.wo.weight=S(1)", "S(0)"].')
+    mesh, ranks = fields.get("mesh"), fields.get("ranks")
+    if isinstance(mesh, Mapping):
+        mesh = ",".join(f"{dim}={size}" for dim, size in mesh.items())
+    return NamedPlacements(rules, *(None if each is None else str(each) for each in (mesh, ranks)))
+
+
+def _write_named(rules: PlacementRules) -> dict[str, object]:
+    """What `read_named` reads."""
+    mesh = rules.mesh
+    if mesh.flattened or any(re.search(r"[=,]", name) for name in mesh.names or ()):
+        raise InputError(f"a shapes file cannot hold {mesh!r}. Use plain names, and give --flatten with the command.")
+    ranks = {} if mesh.members == list(range(mesh.size)) else {"ranks": ",".join(format_ranges(mesh.members))}
+    return {"mesh": str(mesh), **ranks, "rules": rules.texts}

@@ -13,12 +13,11 @@ from refshard.errors import InputError, UnsupportedError
 from refshard.layout.boxes import overlapping_pairs
 from refshard.layout.integers import check_byte_count
 from refshard.layout.layout import Layout
-from refshard.layout.overlap import Blocks, LayoutOverlap, box_slices, check_same_shape
+from refshard.layout.overlap import Blocks, LayoutOverlap, box_slices, check_block_count, check_same_shape
 from refshard.layout.pasted import FLOAT32, agreed_dtype
 from refshard.layout.segments import sum_by
-from refshard.layout.splits import to_global
+from refshard.layout.splits import Chain, Ints, chunk_length, local_length, locate, piece_length, to_global
 from refshard.reads.chunks import ReadItems, read_items_between
-from refshard.reads.one_rank import chunk_strides, touched_chunks
 from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import format_shape
 
@@ -128,7 +127,7 @@ class ReadPlan(Drawable):
         if self._chunk_strides is None or coordinate is None or 0 in shape:
             return self._from_tables(rank, fqn)
         box = [to_global(length, chain, coordinate, 0) for length, chain in zip(self.wanted.shape, self.wanted.splits)]
-        chunks, saved_at, saved_sizes = touched_chunks(self.saved, self._chunk_strides, rank, box, shape)
+        chunks, saved_at, saved_sizes = _touched_chunks(self.saved, self._chunk_strides, rank, box, shape)
         wanted_at = np.array(box, np.int64)
         starts = np.maximum(saved_at, wanted_at)
         lengths = np.minimum(saved_at + saved_sizes, wanted_at + np.array(shape, np.int64)) - starts
@@ -204,3 +203,55 @@ def plan_reads(saved: Layout, wanted: Layout, *, dtype: object = FLOAT32, torch:
                 f"{layout} is Partial, and a checkpoint holds values, not terms. Redistribute it to R or a shard first."
             )
     return ReadPlan(saved, wanted, agreed_dtype(dtype, saved, wanted), get_release(torch))
+
+
+def chunk_strides(saved: Layout) -> dict[int, int] | None:
+    """How far a step along each sharding mesh dim moves in the list of saved chunks. None if the list is no grid.
+
+    The list is in rank order with one chunk per offset, and a dim's empty pieces all have the same offset.
+    """
+    if saved.is_strided or not saved.mesh.is_ascending(range(saved.mesh.ndim)):
+        return None
+    counts = {}
+    for length, chain in zip(saved.shape, saved.splits):
+        if len(chain) == 1 and length:
+            filled = chunk_length(length, chunk_length(length, chain[0].parts))
+            counts[chain[0].mesh_dim] = min(filled + 1, chain[0].parts)
+        elif _has_empty_piece(length, chain):
+            return None
+        else:
+            counts |= {split.mesh_dim: split.parts for split in chain}
+    strides, stride = {}, 1
+    for mesh_dim in sorted(counts, reverse=True):
+        strides[mesh_dim], stride = stride, stride * counts[mesh_dim]
+    return strides
+
+
+def _has_empty_piece(length: int, chain: Chain) -> bool:
+    lengths = {length}
+    for split in chain:
+        lengths = {piece_length(each, split.parts, index) for each in lengths for index in (0, split.parts - 1)}
+    return 0 in lengths
+
+
+def _touched_chunks(
+    saved: Layout, strides: dict[int, int], rank: int, offsets: list[int], sizes: tuple[int, ...]
+) -> tuple[IntArray, IntArray, IntArray]:
+    """The list index, offsets and sizes of each chunk that meets `rank`'s box, which has elements."""
+    spans = [
+        range(locate(length, chain, start)[0], locate(length, chain, start + size - 1)[0] + 1)
+        for length, chain, start, size in zip(saved.shape, saved.splits, offsets, sizes)
+    ]
+    count = check_block_count(rank, spans)
+    chunks, (starts, lengths) = np.zeros(count, np.int64), np.empty((2, count, saved.ndim), np.int64)
+    rest = np.arange(count)
+    for dim, (length, chain, span) in enumerate(zip(saved.shape, saved.splits, spans)):
+        rest, pieces = np.divmod(rest, len(span))
+        pieces += span.start
+        coordinate: list[Ints] = [0] * saved.mesh.ndim
+        for split in reversed(chain):
+            pieces, coordinate[split.mesh_dim] = np.divmod(pieces, split.parts)
+            chunks += coordinate[split.mesh_dim] * strides[split.mesh_dim]
+        starts[:, dim] = to_global(length, chain, coordinate, 0)
+        lengths[:, dim] = local_length(length, chain, coordinate)
+    return chunks, starts, lengths

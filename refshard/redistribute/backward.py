@@ -7,7 +7,7 @@ in which it arrives to one that suits the forward's input.
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from refshard.cases.gradients import BackwardCase, Conversion
+from refshard.cases.ops import BackwardCase, Conversion
 from refshard.defects import Defect, matching
 from refshard.dtypes import is_integral
 from refshard.errors import InputError, UnsupportedError

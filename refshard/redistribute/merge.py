@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from refshard.cases.redistribute import Flaw
+from refshard.cases.layouts import Flaw
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.placements import LINEAR_OPS, REPLICATE, AnyShard, Partial, StridedShard

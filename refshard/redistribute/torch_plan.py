@@ -3,13 +3,15 @@
 import dataclasses
 from dataclasses import dataclass
 
-from refshard.cases.redistribute import Flaw, RedistributeCase
+import numpy as np
+
+from refshard.cases.layouts import Flaw, RedistributeCase
 from refshard.dtypes import DType
 from refshard.errors import UnsupportedError
-from refshard.layout.layout import Layout
-from refshard.layout.placements import REPLICATE, Partial, StridedShard
-from refshard.layout.shard_order import UnevenCut, encode_order, uneven_cut
-from refshard.redistribute.audit import as_believed, is_sound
+from refshard.layout.layout import Layout, split_of
+from refshard.layout.placements import REPLICATE, AnyShard, Partial, Shard, StridedShard
+from refshard.layout.segments import same_split
+from refshard.layout.shard_order import UnevenCut, encode_order, same_ownership, uneven_cut
 from refshard.redistribute.merge import merge_steps
 from refshard.redistribute.refusals import check_step, refusal_of
 from refshard.redistribute.route import Route, torch_route
@@ -54,7 +56,7 @@ def plan_like_torch(
             flaws.add(Flaw.OWNERSHIP)
         route = dataclasses.replace(route, moves=executed_moves(route.moves))
     strided = src.is_strided or dst.is_strided or route.strided_is_shard
-    start = as_believed(src, route.start) if strided else src
+    start = _as_believed(src, route.start) if strided else src
     lay_out = dtype, topology.device_type, release.skips_one_rank_steps
     attempted = make_steps(start, route.moves, *lay_out)
     if strided and not is_sound(route, attempted, start, dst):
@@ -131,3 +133,36 @@ def _with_ends(steps: list[Step], src: Layout, dst: Layout) -> tuple[Step, ...]:
     if steps and steps[-1].dst != dst:
         steps[-1] = dataclasses.replace(steps[-1], dst=dst)
     return tuple(steps)
+
+
+def _as_believed(actual: Layout, believed: Layout) -> Layout:
+    """`actual`, but with the splits that torch believes in on each tensor dim where the two own the same indices."""
+    placements, chains = list(actual.placements), list(actual.splits)
+    for dim, chain in enumerate(believed.splits):
+        if same_split(actual.shape[dim], actual.mesh, actual.splits[dim], chain):
+            chains[dim] = chain
+            for split in chain:
+                placements[split.mesh_dim] = believed.placements[split.mesh_dim]
+    return Layout.from_splits(actual.shape, actual.mesh, tuple(placements), tuple(chains))
+
+
+def is_sound(route: Route, steps: list[Step], start: Layout, dst: Layout | None) -> bool:
+    """Whether each step undoes the split that it thinks it does, and the last one reaches `dst`, if given."""
+    for index, step in enumerate(steps):
+        undoes_a_split = isinstance(step.before, AnyShard) and step.group_size > 1
+        if undoes_a_split and not _undoes_innermost_split(step, route.believed_whole(index)):
+            return False
+    return dst is None or same_ownership(steps[-1].dst if steps else start, dst)
+
+
+def _undoes_innermost_split(step: Step, believed: Layout) -> bool:
+    assert isinstance(step.before, AnyShard)
+    dim, mesh = step.before.dim, step.src.mesh
+    as_innermost = (*step.whole.splits[dim], split_of(step.before, mesh, step.mesh_dims[0]))
+    if not same_split(step.src.shape[dim], mesh, step.src.splits[dim], as_innermost):
+        return False
+    if not (isinstance(step.before, Shard) and isinstance(step.after, Shard)):
+        return np.array_equal(step.whole.local_shapes[:, dim], believed.local_shapes[:, dim])
+    # An all-to-all uses the lengths only to pad, so a wrong length does no harm where neither needs padding.
+    ours, theirs = (layout.local_shapes[:, [dim, step.after.dim]] for layout in (step.whole, believed))
+    return bool(np.all((ours == theirs) | ((ours % step.group_size == 0) & (theirs % step.group_size == 0))))

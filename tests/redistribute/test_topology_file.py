@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from refshard.cli.topology_option import read_topology
+from refshard.cli.sharding.topology_option import read_topology
 from refshard.errors import InputError, InputWarning
 from refshard.layout import Layout, Mesh
 from refshard.redistribute import Topology, plan_redistribute, redistribute_cost

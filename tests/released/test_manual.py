@@ -5,8 +5,8 @@ import json
 import pytest
 
 import refshard
-from refshard.cli import compare as compare_command
-from refshard.cli import record as record_command
+from refshard.cli.scripts import compare as compare_command
+from refshard.cli.scripts import record as record_command
 from tests.pages import ROOT
 from tests.released import record, stored
 from tests.released.surface import (

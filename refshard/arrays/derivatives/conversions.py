@@ -9,7 +9,7 @@ from refshard.arrays.dist_array import DistArray, on_one_rank
 from refshard.arrays.graph import Node
 from refshard.arrays.shards import checked_shards
 from refshard.arrays.tracing import record
-from refshard.cases.gradients import Conversion
+from refshard.cases.ops import Conversion
 from refshard.errors import InputError
 from refshard.execution.steps import run_steps
 from refshard.redistribute.backward import BackwardPlan, plan_backward, plan_from_local_backward

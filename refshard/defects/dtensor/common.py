@@ -1,6 +1,6 @@
 """What the entries about distributing and redistributing share."""
 
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
 from refshard.defects.symptom import Failure
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from refshard.cases.redistribute import Flaw, RedistributeCase
+from refshard.cases.layouts import Flaw, RedistributeCase
 from refshard.defects.dtensor.common import LENGTH_ERRORS, WRONG_LENGTHS, pinned_redistribute
 from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.symptom import Failure, as_replayed

@@ -1,6 +1,6 @@
 """Reducing a Partial, or changing its reduce op."""
 
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
 from refshard.defects.dtensor.common import pinned_redistribute
 from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.symptom import ACCEPTED, Failure, as_replayed

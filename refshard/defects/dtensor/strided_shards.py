@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from refshard.cases.layout import LayoutCase
-from refshard.cases.redistribute import Flaw, RedistributeCase
+from refshard.cases.layouts import Flaw, LayoutCase, RedistributeCase
 from refshard.defects.dtensor.common import LENGTH_ERRORS, WRONG_LENGTHS, pinned_redistribute
 from refshard.defects.entry import Defect, Reach
 from refshard.defects.symptom import Failure, as_replayed

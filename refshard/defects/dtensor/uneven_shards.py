@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from refshard.cases.layout import LayoutCase
-from refshard.cases.redistribute import Flaw
+from refshard.cases.layouts import Flaw, LayoutCase
 from refshard.defects.dtensor.common import pinned_redistribute
 from refshard.defects.dtensor.strided_shards import evenly_split_boxes
 from refshard.defects.entry import Defect, Reach

@@ -1,7 +1,6 @@
 """Meshes whose ranks are not in ascending order."""
 
-from refshard.cases.layout import LayoutCase
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import LayoutCase, RedistributeCase
 from refshard.defects.dtensor.common import LENGTH_ERRORS, WRONG_LENGTHS, pinned_redistribute
 from refshard.defects.dtensor.strided_shards import scatters_unequal_strided_pieces
 from refshard.defects.entry import GITHUB, Defect

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from refshard.cases.state_dict import StateDictCase
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import StateDictCase, TensorCase
 from refshard.defects.dtensor.strided_shards import LATE_SHARD, has_wrong_strided_boxes
 from refshard.defects.entry import Defect, Reach
 from refshard.defects.state_dict.common import PAIR, distributed

@@ -1,6 +1,6 @@
 """What the entries about state dicts share."""
 
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import TensorCase
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from refshard.cases.fsdp import FsdpCase
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import FsdpCase, TensorCase
 from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.state_dict.sharded_tensors import has_empty_twins
 from refshard.defects.symptom import Failure, Observation, Symptom, hangs_in

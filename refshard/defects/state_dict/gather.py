@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 
-from refshard.cases.state_dict import StateDictCase
-from refshard.cases.tensors import TensorCase, tensors_in
+from refshard.cases.state import StateDictCase, TensorCase, tensors_in
 from refshard.defects.entry import Defect, Reach
 from refshard.defects.symptom import Failure, as_replayed
 from refshard.releases import ALL_RELEASES, since

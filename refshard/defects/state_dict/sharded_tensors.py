@@ -2,8 +2,7 @@
 
 import math
 
-from refshard.cases.sharded_tensor import ShardedCase
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import ShardedCase, TensorCase
 from refshard.defects.entry import GITHUB, Defect, Reach
 from refshard.defects.symptom import Failure, Observation, Symptom, as_replayed
 from refshard.releases import ALL_RELEASES, until

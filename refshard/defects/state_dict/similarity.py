@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from refshard.cases.state_dict import StateDictCase
-from refshard.cases.tensors import TensorCase, paired
+from refshard.cases.state import StateDictCase, TensorCase, paired
 from refshard.defects.entry import Defect, Reach
 from refshard.defects.state_dict.common import PAIR, distributed
 from refshard.defects.symptom import Failure, as_replayed, exactly

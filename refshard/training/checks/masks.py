@@ -1,4 +1,4 @@
-"""Faults that turning dropout off would hide: another rate or mode, and masks that should be equal or should differ."""
+"""Faults in random numbers, which dropout turned off and replayed draws would hide: rates, modes, masks and noise."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from refshard.training.measuring.measurements import Measurements
 from refshard.training.pieces import copies, ranks_of
 from refshard.training.records.masks import MASKS, RECOMPUTATIONS, Mask, Recomputation, evaluating, has_dropout
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Place
+from refshard.training.records.schema import NO_GRAD, Given, Place
 from refshard.training.wording import format_module, format_place
 
 
@@ -123,3 +123,19 @@ def _same_masks(measurements: Measurements, record: Record) -> Iterator[Caution]
                     "the model is made, seed each data-parallel rank differently."
                 )
                 yield Caution("same-random-numbers", message, module)
+
+
+def check_noise(measurements: Measurements) -> Outcome:
+    """Data-parallel ranks that draw the same noise for their samples. Replaying it in the reference hides that."""
+    reference = measurements.runs.reference
+    inputs = (one for step in measurements.by_step for one in reference.step(step)[0].inputs)
+    repeated = (one.occasion for one in inputs if one.given == Given.REPEATED and one.occasion.is_drawn)
+    # An evaluation may well fix its noise.
+    draw = next((occasion for occasion in repeated if not occasion.site.endswith(NO_GRAD)), None)
+    if draw is None or all(len(ranks) == 1 for ranks in data_parallel_sets(measurements.alignment.matching)):
+        return Outcome()
+    message = (
+        f"The data-parallel ranks have different samples, but draw the same random numbers for them"
+        f"{format_place(draw.place)}. Once the model is made, seed each of them differently."
+    )
+    return Outcome(warnings=(Caution("same-random-numbers", message),))

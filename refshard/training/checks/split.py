@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+from refshard.text import counted
 from refshard.training.checks import epochs as rules
 from refshard.training.checks.epochs import Stream, epochs_of
 from refshard.training.checks.replicas import data_parallel_sets, grouped, inputs_of
 from refshard.training.checks.twins import Twins
 from refshard.training.comparison import Caution, Finding, Outcome
+from refshard.training.feeding import is_at_an_epochs_end
 from refshard.training.matching.matcher import Matching
 from refshard.training.measuring.measurements import Measurements
+from refshard.training.measuring.samples import data_of, rows_of
 from refshard.training.records.split import TRAFFIC, Traffic
 
 Result = Finding | Caution | str | None
@@ -89,3 +92,22 @@ def _in_use(matching: Matching, streams: Sequence[Stream]) -> list[Stream]:
     first_stage = next((ranks for ranks in holders if 0 in ranks), set(record.ranks))
     groups = grouped(sorted(first_stage), lambda rank: inputs_of(record, rank) or rank)
     return [stream for stream in streams if stream.rank in {group[0] for group in groups}]
+
+
+def check_missed(measurements: Measurements) -> Outcome:
+    """Ranks that share out a batch must miss none of it. A fed reference would miss the same samples, and agree.
+
+    So this reads the record that the tensors were matched with, whose reference was not fed.
+    """
+    runs, matching = measurements.runs, measurements.alignment.matching
+    if runs.feed is None or measurements.alignment.last_step < 2 or is_at_an_epochs_end(runs.candidate, 1):
+        return Outcome()
+    first = data_of(matching, matching.reference, 1)
+    ours, theirs, later = map(rows_of, (first.candidate, first.reference, measurements.data(2).candidate))
+    are_distinct = len(theirs) == sum(len(call.samples) for call in first.reference)
+    # Ranks that take fewer samples in a step come to the rest in the next.
+    if not (ours and ours < theirs and are_distinct and later.isdisjoint(theirs)):
+        return Outcome()
+    headline = f"step 1: {len(theirs - ours):,} of the batch's {counted(len(theirs), 'sample')} reach no rank"
+    why = "One rank trains on all of them. Is the batch cut by the ranks twice, or is a remainder left over?"
+    return Outcome((Finding("samples", None, 1, tuple(runs.candidate.ranks), headline, "dropped-samples", why),))

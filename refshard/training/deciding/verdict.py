@@ -3,12 +3,10 @@
 from dataclasses import dataclass, replace
 
 from refshard.training.checks.logged import check_logged
-from refshard.training.checks.masks import check_masks, recomputation_faults
-from refshard.training.checks.missed import check_missed
-from refshard.training.checks.noise import check_noise
+from refshard.training.checks.masks import check_masks, check_noise, recomputation_faults
 from refshard.training.checks.rollouts import check_rollouts
 from refshard.training.checks.saved import check_saved
-from refshard.training.checks.split import check_split
+from refshard.training.checks.split import check_missed, check_split
 from refshard.training.comparison import Caution, Finding, Obstacle, Outcome
 from refshard.training.deciding.doubts import doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of

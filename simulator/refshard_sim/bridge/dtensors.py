@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from refshard.cases.layout import LayoutCase
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import LayoutCase, RedistributeCase
 from refshard.dtypes import Array
 from refshard.layout import Layout
 from refshard.layout.shard_order import encode_order

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from refshard.cases.gradients import BackwardCase, Conversion
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
+from refshard.cases.ops import BackwardCase, Conversion
 from refshard.dtypes import Array
 from refshard_sim.bridge.collective_log import CollectiveLog
 from refshard_sim.bridge.convert import from_torch_placement, to_numpy, to_torch, torch_dtype

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from refshard.cases.reads import Box, ReadsCase
+from refshard.cases.layouts import Box, ReadsCase
 from refshard.dtypes import Array
 from refshard_sim.bridge.convert import to_numpy
 from refshard_sim.bridge.dtensors import from_shards

@@ -5,7 +5,7 @@ import dataclasses
 from hypothesis import strategies as st
 
 from refshard import strategies
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
 from refshard.dtypes import as_dtype
 from refshard.layout import Layout
 from refshard.layout.shard_order import decode_order, encode_order

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from refshard.cases.reads import ReadsCase
+from refshard.cases.layouts import ReadsCase
 from refshard.defects import Defect, Failure, matching
 from refshard.errors import RefshardError
 from refshard.layout import Layout

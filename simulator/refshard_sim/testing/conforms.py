@@ -16,8 +16,7 @@ from refshard_sim.bridge.snapshots import take_snapshot
 from refshard_sim.oracle.assembly import Discrepancy, Sharded, group_ranks, replicated_form
 from refshard_sim.oracle.causes import likely_cause, wrong_value
 from refshard_sim.ranks.outcome import name_ranks
-from refshard_sim.testing.boxes import check_holdings
-from refshard_sim.testing.comparison import as_expected
+from refshard_sim.testing.boxes import as_expected, check_holdings
 
 __tracebackhide__ = True
 

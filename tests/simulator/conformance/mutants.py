@@ -12,7 +12,7 @@ import numpy as np
 
 from refshard import Layout
 from refshard.arrays.derivatives import elementwise
-from refshard.cases.tensors import values_in
+from refshard.cases.state import values_in
 from refshard.execution import transport
 from refshard.reads import ReadItems
 from tests.simulator.conformance import training_mutants

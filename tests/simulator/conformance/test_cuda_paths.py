@@ -9,7 +9,7 @@ from hypothesis.errors import NoSuchExample
 
 import refshard_sim.conformance.runner
 import refshard_sim.conformance.worlds
-from refshard.cases.layout import LayoutCase
+from refshard.cases.layouts import LayoutCase
 from refshard.cases.ops import OpCase
 from refshard.layout import Layout, Mesh
 from refshard.redistribute import Collective, Topology, plan_redistribute

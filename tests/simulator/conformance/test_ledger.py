@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from refshard import Layout, Mesh
-from refshard.cases.gradients import OpGradientCase
-from refshard.cases.ops import OpCase
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
+from refshard.cases.ops import OpCase, OpGradientCase
 from refshard.defects import Failure, LayoutCase, ReadsCase, get_defect, ledger
 from refshard.defects.training.entry import RELEASES
 from refshard_sim.conformance.areas import get_area

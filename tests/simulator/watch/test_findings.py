@@ -246,7 +246,7 @@ def test_keep_going_lists_each_place_once(watch):
 
 
 def test_a_rank_that_runs_far_ahead_alone_is_not_held_up(watch, monkeypatch):
-    monkeypatch.setattr("refshard_sim.watch.supervisor._MOST_BACKLOG_BYTES", 2**20)
+    monkeypatch.setattr("refshard_sim.watch.run.supervisor._MOST_BACKLOG_BYTES", 2**20)
     report = watch("""
         x = spread(torch.ones(2**14), Replicate())
         for _ in range(50 * (rank == 0)):

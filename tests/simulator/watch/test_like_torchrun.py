@@ -59,7 +59,7 @@ def test_the_same_surroundings(command, seed, cli, tmp_path, monkeypatch, standa
 
     standard_input()
     # Quiet for long enough that stacks are sampled.
-    monkeypatch.setattr("refshard_sim.watch.stalls.GROUP_STALL_SECONDS", 0.1)
+    monkeypatch.setattr("refshard_sim.watch.run.stalls.GROUP_STALL_SECONDS", 0.1)
     monkeypatch.setenv("QUIET_SECONDS", "2")
     monkeypatch.setenv("LAUNCHER", str(os.getpid()))
     ours = cli("run", "--nproc-per-node", 2, *command)

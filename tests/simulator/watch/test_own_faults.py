@@ -32,7 +32,7 @@ IN_THE_ORACLE = {
     "oracle.collectives._misfit": "",
     "oracle.collectives.Collectives.findings": "",
     "oracle.checker.check_checkpoint": SAVE,
-    "watch.stalls.StallDetector.diagnose": "",
+    "watch.run.stalls.StallDetector.diagnose": "",
 }
 ON_THE_RANKS = {
     "capture.recorder.take_snapshot": "",
@@ -71,7 +71,7 @@ def test_a_fault_on_a_rank(cli, script, target):
 
 
 def test_a_fault_in_printing_the_report(script, monkeypatch, capsys):
-    monkeypatch.setattr("refshard.cli.run._verdict", planted)
+    monkeypatch.setattr("refshard.cli.scripts.run._verdict", planted)
     monkeypatch.setattr("refshard.cli.main._prepare_process", lambda _: None)
     monkeypatch.setattr("sys.argv", ["refshard", "run", "--nproc", "1", str(script(""))])
     with pytest.raises(SystemExit) as exit:

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from refshard import strategies
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
 from refshard.defects import Defect, Failure
 from refshard.dtypes import as_dtype
 from refshard.errors import UnsupportedError

@@ -7,9 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from refshard import strategies
-from refshard.cases.fsdp import FsdpCase
-from refshard.cases.redistribute import RedistributeCase
-from refshard.cases.tensors import TensorCase
+from refshard.cases.layouts import RedistributeCase
+from refshard.cases.state import FsdpCase, TensorCase
 from refshard.defects import Defect, matching
 from refshard.dtypes import Array
 from refshard.layout import Layout, Mesh, Replicate, Shard

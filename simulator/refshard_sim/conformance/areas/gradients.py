@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from hypothesis import strategies as st
 
-from refshard.cases.gradients import BackwardCase, Conversion, OpGradientCase
+from refshard.cases.ops import BackwardCase, Conversion, OpGradientCase
 from refshard.defects import Defect
 from refshard.releases import Release
 from refshard_sim.conformance.area import Area

@@ -6,9 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from refshard import strategies
-from refshard.cases.gradients import BackwardCase, Conversion, OpGradientCase
 from refshard.cases.op_names import Op
-from refshard.cases.ops import OpCase
+from refshard.cases.ops import BackwardCase, Conversion, OpCase, OpGradientCase
 from refshard.layout import Layout, Partial, Replicate
 from refshard.layout.shard_order import decode_order, encode_order
 from refshard.ops.facts import TORCHS_BACKWARDS

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from refshard.arrays import DistArray
-from refshard.cases.gradients import BackwardCase, Conversion
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
+from refshard.cases.ops import BackwardCase, Conversion
 from refshard.defects import Defect, Failure, matching
 from refshard.defects.symptom import Observation, Replay
 from refshard.errors import UnsupportedError

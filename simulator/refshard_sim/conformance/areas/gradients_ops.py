@@ -6,7 +6,7 @@ import numpy as np
 
 from refshard.arrays import DistArray, Trace, trace
 from refshard.arrays.autograd import grad
-from refshard.cases.gradients import OpGradientCase
+from refshard.cases.ops import OpGradientCase
 from refshard.defects import Failure, matching
 from refshard.defects.symptom import Observation
 from refshard.dtypes import as_dtype

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from refshard import strategies
 from refshard.arrays import distribute
-from refshard.cases.layout import LayoutCase
-from refshard.cases.reads import Box
+from refshard.cases.layouts import Box, LayoutCase
 from refshard.defects import Failure
 from refshard.defects.symptom import Observation, Replay
 from refshard.dtypes import Array

@@ -11,7 +11,7 @@ from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.op_db.checking import check_on_ranks
 from refshard_sim.conformance.op_db.drawing import CLASSES, classes_of
 from refshard_sim.conformance.op_db.script import script_for
-from refshard_sim.conformance.op_db.verdicts import enter
+from refshard_sim.conformance.op_db.trial import enter
 
 
 class OpDbArea(Area[AtenCall]):

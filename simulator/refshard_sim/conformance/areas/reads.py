@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from refshard import strategies
-from refshard.cases.reads import Box, ReadsCase
+from refshard.cases.layouts import Box, ReadsCase
 from refshard.defects import Failure
 from refshard.defects.dtensor.strided_shards import has_wrong_strided_boxes
 from refshard.defects.symptom import Observation, Replay

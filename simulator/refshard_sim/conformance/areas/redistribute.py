@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from refshard import strategies
 from refshard.arrays import DistArray
-from refshard.cases.redistribute import Flaw, RedistributeCase
+from refshard.cases.layouts import Flaw, RedistributeCase
 from refshard.defects import Defect, Failure, matching
 from refshard.defects.symptom import Observation
 from refshard.dtypes import Array, as_dtype

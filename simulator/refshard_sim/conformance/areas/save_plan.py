@@ -8,19 +8,18 @@ from typing import Any
 from hypothesis import strategies as st
 
 from refshard import checkpoint
-from refshard.cases.reads import ReadsCase
-from refshard.cases.save_plan import SavePlanCase
-from refshard.cases.tensors import TensorCase, is_expanded, leaves_of, tensors_in
+from refshard.cases.layouts import ReadsCase
+from refshard.cases.state import SavePlanCase, TensorCase, is_expanded, leaves_of, tensors_in
 from refshard.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, LoadPlan, Metadata, SavePlan
 from refshard.defects import Defect, matching
-from refshard.defects.checkpoint.chunks import changed_dtype, hides_a_shard, saves_an_empty_twin
+from refshard.defects.checkpoint import changed_dtype, hides_a_shard, saves_an_empty_twin
 from refshard.defects.symptom import Replay
 from refshard.dtypes import as_dtype
 from refshard.layout import Layout, Mesh
 from refshard.reads import MetadataIndex
 from refshard.releases import Release
 from refshard.strategies import one_in, pick
-from refshard_sim.conformance.replay.checkpoints import replay_checkpoint_load
+from refshard_sim.conformance.replay.state import replay_checkpoint_load
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea
 from refshard_sim.conformance.state.reproducers import save_plan_lines

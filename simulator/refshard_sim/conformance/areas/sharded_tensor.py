@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from refshard.cases.sharded_tensor import ShardedCase
-from refshard.cases.tensors import PlacedBox, TensorCase
+from refshard.cases.state import PlacedBox, ShardedCase, TensorCase
 from refshard.defects.symptom import Replay
 from refshard.layout import Layout, Mesh, Shard
 from refshard.layout.meaning import owned_indices
@@ -22,7 +21,7 @@ from refshard.sharded.sharding_specs import (
     infer_sharding_spec_from_shards_metadata,
 )
 from refshard.strategies import one_in, pick
-from refshard_sim.conformance.replay.sharded_tensors import replay_sharded_tensor
+from refshard_sim.conformance.replay.state import replay_sharded_tensor
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea, attempt
 from refshard_sim.conformance.state.reproducers import sharded_tensor_lines

@@ -7,9 +7,8 @@ from typing import Any
 from hypothesis import strategies as st
 
 from refshard import checkpoint, state_dict
-from refshard.cases.layout import LayoutCase
-from refshard.cases.state_dict import StateDictCase
-from refshard.cases.tensors import TensorCase, tensors_in
+from refshard.cases.layouts import LayoutCase
+from refshard.cases.state import StateDictCase, TensorCase, tensors_in
 from refshard.defects import Defect, Failure, matching
 from refshard.defects.symptom import Replay
 from refshard.dtypes import Array
@@ -19,7 +18,7 @@ from refshard.releases import Release
 from refshard.strategies import one_in, pick
 from refshard_sim.conformance.areas import redistribute
 from refshard_sim.conformance.check import Check
-from refshard_sim.conformance.replay.state_dicts import gathering, replay_state_dict
+from refshard_sim.conformance.replay.state import gathering, replay_state_dict
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea, attempt
 from refshard_sim.conformance.state.reproducers import state_dict_lines

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
 from refshard.defects import Defect, Failure, Observation
 from refshard.defects.aten.entry import CallObservation, is_alike
 from refshard.defects.symptom import Replay

@@ -1,21 +1,24 @@
 """The area's part in `refshard conform`: a number of cases, each on real ranks, from all ops or from chosen ones."""
 
+import dataclasses
 import itertools
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
+from refshard.cases.aten import AtenCall, Operand
 from refshard.defects.aten.verdicts import matching_names
 from refshard.errors import InputError, UnavailableError
+from refshard.layout import Layout, Mesh, Replicate
 from refshard.releases import Release
 from refshard.text import quoted, suggestion
 from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.op_db.checking import ask, check_on_ranks
-from refshard_sim.conformance.op_db.drawing import CLASSES, classes_of
+from refshard_sim.conformance.op_db.drawing import CLASSES, classes_of, placed
 from refshard_sim.conformance.op_db.script import script_for
-from refshard_sim.conformance.op_db.shrinking import shrink
-from refshard_sim.conformance.op_db.trial import Case, Status, Trial
-from refshard_sim.conformance.op_db.verdicts import enter, explaining_defects
+from refshard_sim.conformance.op_db.trial import Case, Status, Trial, enter, explaining_defects
 from refshard_sim.conformance.report import AreaReport, Divergence
 from refshard_sim.conformance.worlds import JobWorlds, Worlds
 
@@ -23,6 +26,7 @@ WORLD_SIZES = (2, 3, 4, 6)
 """Most dims of the samples are 5 long, which these cut unevenly. The last two leave a shard empty."""
 _LEAST_CASES_PER_OP = 4
 _MOST_SHRUNK = 3
+MOST_CHECKS = 40
 
 
 def select_ops(worlds: Worlds, globs: Sequence[str]) -> list[str]:
@@ -96,3 +100,50 @@ class Sample:
         if check.unexcused and cause not in self._shrunk and len(self._shrunk) < _MOST_SHRUNK:
             self._shrunk.add(cause)
             self.report.divergences.append(divergence_of(trial, self.worlds, self.release))
+
+
+def shrink(trial: Trial, check: Callable[[AtenCall], Trial], still_fails: Callable[[Trial], bool]) -> Trial:
+    """The smallest trial found that fails with the same kind of finding."""
+    tried: set[object] = {_key(trial.call)}
+    while len(tried) <= MOST_CHECKS:
+        call = next((each for each in _smaller(trial.call) if _key(each) not in tried), None)
+        if call is None:
+            break
+        tried.add(_key(call))
+        smaller = check(call)
+        if smaller.kind == trial.kind and still_fails(smaller):
+            trial = smaller
+    return trial
+
+
+def _key(call: AtenCall) -> object:
+    return repr((call, [each.values for each in call.operands]))
+
+
+def _smaller(call: AtenCall) -> Iterator[AtenCall]:
+    """Some are not valid on whole tensors. The oracle does not judge those, so they are passed over."""
+    mesh, rows = call.mesh, [each.layout.placements for each in call.operands]
+    yield call.map_operands(lambda each: dataclasses.replace(each, memory_order=None))
+    for mesh_dim, size in enumerate(mesh.shape):
+        for fewer in range(2, size + (mesh.ndim > 1)):
+            yield placed(call, Mesh(fewer), [[row[mesh_dim]] for row in rows])
+    for at, row in enumerate(rows):
+        if any(each != Replicate() for each in row):
+            texts = [str(each.layout) for each in call.operands]
+            yield placed(call, mesh, [*texts[:at], [Replicate()] * mesh.ndim, *texts[at + 1 :]])
+    for length in sorted({length for each in call.operands for length in each.layout.shape}, reverse=True):
+        for shorter in sorted({each for each in (2, 3, length // 2) if 0 < each < length}):
+            yield call.map_operands(lambda each, old=length, new=shorter: _cut(each, old, new))  # type: ignore[misc]
+    yield call.map_operands(_rounded)
+
+
+def _cut(operand: Operand, old: int, new: int) -> Operand:
+    array = operand.array[tuple(slice(new if length == old else None) for length in operand.layout.shape)]
+    layout = Layout(array.shape, operand.layout.mesh, str(operand.layout))
+    return dataclasses.replace(operand, layout=layout, values=tuple(np.ravel(array).tolist()))
+
+
+def _rounded(operand: Operand) -> Operand:
+    if not operand.dtype.startswith("float"):
+        return operand
+    return dataclasses.replace(operand, values=tuple(np.round(operand.values).tolist()))

@@ -13,8 +13,7 @@ from refshard.defects.aten.verdicts import FORMAT_VERSION, OpVerdict
 from refshard.releases import Release
 from refshard_sim.conformance.op_db.checking import ask, check_screened
 from refshard_sim.conformance.op_db.sample import WORLD_SIZES, divergence_of
-from refshard_sim.conformance.op_db.trial import Status, Trial
-from refshard_sim.conformance.op_db.verdicts import explaining_defects
+from refshard_sim.conformance.op_db.trial import Status, Trial, explaining_defects
 from refshard_sim.conformance.worlds import Worlds
 
 # How torch refuses an op whatever its placements: it has no rule, or its shape depends on its values.

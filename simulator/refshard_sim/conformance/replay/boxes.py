@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from refshard.cases.layout import LayoutCase
-from refshard.cases.reads import Box
+from refshard.cases.layouts import Box, LayoutCase
 from refshard.defects.dtensor.strided_shards import evenly_split_boxes
 from refshard.dtypes import Array
 from refshard.layout import Layout, Partial

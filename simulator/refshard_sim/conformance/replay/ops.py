@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from refshard.arrays import DistArray
+from refshard.cases.layouts import RedistributeCase
 from refshard.cases.op_names import Op
 from refshard.cases.ops import OpCase
-from refshard.cases.redistribute import RedistributeCase
 from refshard.defects.symptom import Replay
 from refshard.dtypes import Array
 from refshard.layout import Layout, Placement, Replicate

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refshard.cases.redistribute import RedistributeCase
+from refshard.cases.layouts import RedistributeCase
 from refshard.defects.symptom import Observation, Replay
 from refshard.dtypes import Array
 from refshard.errors import UnsupportedError

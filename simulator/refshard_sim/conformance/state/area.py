@@ -12,7 +12,7 @@ from refshard.errors import InputError, RefshardError, UnavailableError, Unsuppo
 from refshard.releases import Release
 from refshard_sim.conformance.area import Area, Case
 from refshard_sim.conformance.check import Check, Side
-from refshard_sim.conformance.replay.answers import fits
+from refshard_sim.conformance.replay.state import fits
 from refshard_sim.conformance.scripts import indented
 from refshard_sim.conformance.state.scripts import state_script
 

@@ -8,7 +8,7 @@ from typing import Any
 from hypothesis.strategies import DrawFn, permutations
 
 from refshard import strategies
-from refshard.cases.tensors import PlacedBox, TensorCase, tensors_in, values_in
+from refshard.cases.state import PlacedBox, TensorCase, tensors_in, values_in
 from refshard.layout import Partial
 from refshard.strategies import one_in, pick
 from refshard_sim.conformance.classes import layout_classes

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from refshard.cases.fsdp import FsdpCase
-from refshard.cases.save_plan import SavePlanCase
-from refshard.cases.sharded_tensor import ShardedCase
-from refshard.cases.state_dict import StateDictCase
+from refshard.cases.state import FsdpCase, SavePlanCase, ShardedCase, StateDictCase
 from refshard_sim.conformance import scripts
 from refshard_sim.conformance.state.scripts import distributed_code, shards_code, spec_code, value_code
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import TensorCase
 from refshard.dtypes import Array
 from refshard.layout import Layout
 from refshard_sim.conformance import scripts

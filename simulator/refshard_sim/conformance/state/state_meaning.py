@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.cases.state_dict import StateDictCase
-from refshard.cases.tensors import TensorCase, paired, values_in
+from refshard.cases.state import StateDictCase, TensorCase, paired, values_in
 from refshard.dtypes import Array, as_dtype
 from refshard_sim.conformance.state.tensors import expected, map_cases, show_array, whole_of
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refshard.arrays.dist_array import DistArray, from_locals
-from refshard.cases.tensors import TensorCase
+from refshard.cases.state import TensorCase
 from refshard.checkpoint import TensorWriteData, WriteItem, WriteItemType
 from refshard.dtypes import Array, as_dtype
 from refshard.layout.meaning import shard_of

@@ -1,1 +1,0 @@
-"""Defects in saving and loading a distributed checkpoint."""

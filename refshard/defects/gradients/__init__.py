@@ -1,1 +1,0 @@
-"""Defects in the backward pass."""
