@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from refshard.render.any_view import ElementTrace, IndexLike, View
+    from refshard.render.any_view import ElementTrace, IndexLike, ValueView
 
 
 class Drawable:
     """A value that has a picture. Where a method takes a `rank`, that keeps the buffers or numbers to one rank."""
 
-    def _view(self, rank: int | None = None) -> "View":
+    def _view(self, rank: int | None = None) -> "ValueView":
         # The renderer is built on the classes that inherit from this one, so it can only be loaded on use.
         from refshard.render.any_view import view_of
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from refshard.arrays.derivatives import differentiate
 from refshard.arrays.dist_array import DistArray, distribute
-from refshard.arrays.graph import LEAF, Node, Source
+from refshard.arrays.graph import LEAF, Node, NodeResult
 from refshard.arrays.tracing import backward_of
 from refshard.errors import InputError
 from refshard.redistribute.backward import gradient_layout
@@ -43,7 +43,7 @@ def _listed(arrays: Any) -> list[Any]:
     return list(arrays) if isinstance(arrays, list | tuple) else [arrays]
 
 
-def _source_of(array: Any, role: str) -> Source:
+def _source_of(array: Any, role: str) -> NodeResult:
     if not isinstance(array, DistArray):
         raise InputError(f"an {role} to differentiate must be a DistArray, not {quoted(array)}.")
     if array.source is None:
@@ -54,7 +54,7 @@ def _source_of(array: Any, role: str) -> Source:
     return array.source
 
 
-def _seeds(outputs: Any, grad_outputs: Any) -> list[tuple[Source, DistArray]]:
+def _seeds(outputs: Any, grad_outputs: Any) -> list[tuple[NodeResult, DistArray]]:
     """Each output's source and gradient. Ranks off a mesh have None for a local tensor, and are passed over."""
     arrays = _listed(outputs)
     is_many = isinstance(outputs, list | tuple)
@@ -81,7 +81,7 @@ def _seed(output: DistArray, given: Any) -> DistArray:
     return given.detach() if given.dtype == output.dtype else given.detach().astype(output.dtype)
 
 
-def _ancestors(sources: Iterable[Source]) -> list[Node]:
+def _ancestors(sources: Iterable[NodeResult]) -> list[Node]:
     """Every node that the sources depend on, oldest first."""
     waiting, seen = [each.node for each in sources], set()
     while waiting:
@@ -92,23 +92,23 @@ def _ancestors(sources: Iterable[Source]) -> list[Node]:
 
 
 def _propagate(
-    seeds: Sequence[tuple[Source, DistArray]], is_wanted: Callable[[Source], bool]
-) -> dict[Source, DistArray]:
+    seeds: Sequence[tuple[NodeResult, DistArray]], is_wanted: Callable[[NodeResult], bool]
+) -> dict[NodeResult, DistArray]:
     """The gradients of the wanted sources. As in torch, the newest op goes first, and nothing unwanted is computed."""
     needed: dict[Node, list[int]] = {}
     for node in _ancestors(source for source, _ in seeds):
         if positions := [at for at, each in node.sources.items() if is_wanted(each) or each.node in needed]:
             needed[node] = positions
-    gradients: dict[Source, DistArray] = {}
+    gradients: dict[NodeResult, DistArray] = {}
 
-    def accumulate(source: Source, gradient: DistArray) -> None:
+    def accumulate(source: NodeResult, gradient: DistArray) -> None:
         gradients[source] = gradients[source] + gradient if source in gradients else gradient
 
     for seed in seeds:
         with backward_of(seed[0].node.op):
             accumulate(*seed)
     for node, positions in reversed(needed.items()):
-        results = [Source(node, position) for position in range(len(node.results))]
+        results = [NodeResult(node, position) for position in range(len(node.results))]
         arrived = [gradients.get(each) if is_wanted(each) else gradients.pop(each, None) for each in results]
         if any(each is not None for each in arrived):
             with backward_of(node.op):

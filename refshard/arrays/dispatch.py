@@ -45,7 +45,7 @@ def as_operands(values: Sequence[Any], *others: object, keep_scalars: bool = Fal
     ]
 
 
-class Call:
+class PlacedOp:
     """An op whose strategy is chosen and whose inputs are in place. Its derivative is `op`'s, or else `like`'s."""
 
     def __init__(
@@ -113,7 +113,7 @@ class Call:
 
 def call_registered(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Run a function under a user's rule, and check that the results fit what the rule claims."""
-    call, results = Call(function, args, kwargs), {}
+    call, results = PlacedOp(function, args, kwargs), {}
     for rank in call.ranks:
         local_args, local_kwargs = call.local_arguments(rank)
         results[rank] = function(*local_args, **local_kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard.arrays.graph import LEAF, Source, connect, leaf_source
+from refshard.arrays.graph import LEAF, NodeResult, connect, leaf_source
 from refshard.arrays.operators import Operators
 from refshard.arrays.shards import ShardsLike, by_rank, checked_shards, copied
 from refshard.arrays.tracing import record
@@ -41,7 +41,7 @@ class DistArray(Operators, Drawable):
 
     grad: "DistArray | None" = None
     """What `backward()` has added up for a leaf, in the placements that the backward ops left it in."""
-    source: Source | None = None
+    source: NodeResult | None = None
     """The op that made this array, if it requires a gradient. Torch calls it `grad_fn`."""
 
     def __init__(self, layout: Layout, shards: Buffers, topology: Topology = CPU, torch: str = DEFAULT_RELEASE) -> None:

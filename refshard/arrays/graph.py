@@ -21,7 +21,7 @@ class Node:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     results: Sequence["DistArray"]
-    sources: Mapping[int, "Source"]
+    sources: Mapping[int, "NodeResult"]
     """Where each argument that requires a gradient came from, by position."""
     sequence_number: int = field(default_factory=itertools.count().__next__)
 
@@ -30,16 +30,16 @@ class Node:
         return self.results[0]
 
 
-class Source(NamedTuple):
+class NodeResult(NamedTuple):
     """One result of a node."""
 
     node: Node
     position: int = 0
 
 
-def leaf_source(array: "DistArray") -> Source:
+def leaf_source(array: "DistArray") -> NodeResult:
     """A leaf's node holds the array itself, to give it its `grad`."""
-    return Source(Node(LEAF, (), {}, [array], {}))
+    return NodeResult(Node(LEAF, (), {}, [array], {}))
 
 
 def connect(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence["DistArray"]) -> None:
@@ -51,4 +51,4 @@ def connect(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], results: Se
     node = Node(op, saved, kwargs, [each.detach() for each in results], sources)
     for position, result in enumerate(results):
         if not is_integral(result.dtype):
-            result.source = Source(node, position)
+            result.source = NodeResult(node, position)

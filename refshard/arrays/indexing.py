@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.arrays.dispatch import Call, as_operands
+from refshard.arrays.dispatch import PlacedOp, as_operands
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.graph import connect
 from refshard.cases.op_names import Op
@@ -37,7 +37,7 @@ def get_item(array: DistArray, key: Any) -> Any:
     leading = all(isinstance(part, slice) and part == slice(None) for part in parts[:-1])
     if parts and leading and isinstance(parts[-1], DistArray | np.ndarray | list):
         return take(array, parts[-1], len(parts) - 1)
-    result = Call(Op.SLICE, [array], {"key": _basic(key, array)}).run(lambda shard: shard[local_key(key, array)])
+    result = PlacedOp(Op.SLICE, [array], {"key": _basic(key, array)}).run(lambda shard: shard[local_key(key, array)])
     result.is_view = True
     return result
 
@@ -65,7 +65,7 @@ def take(a: Any, indices: Any, axis: int | None = None) -> DistArray:
     table, ids = as_operands([a, indices])
     if ids.dtype.kind not in "iu":
         raise InputError(f"ids must be integers, and {ids!r} is not. Cast them, or use np.where for a mask.")
-    call = Call(Op.EMBEDDING, [table.ravel() if axis is None else table, ids], {"dim": axis or 0})
+    call = PlacedOp(Op.EMBEDDING, [table.ravel() if axis is None else table, ids], {"dim": axis or 0})
     (table, ids), dim = call.inputs, checked_dim(call.choice.op_schema, 0)
     length = table.shape[dim]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refshard.arrays import reducing
-from refshard.arrays.dispatch import Call, arrays_in, as_operands, call_registered
+from refshard.arrays.dispatch import PlacedOp, arrays_in, as_operands, call_registered
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.graph import connect
 from refshard.arrays.indexing import get_item, item, set_item, take
@@ -26,7 +26,7 @@ __all__ = ["call_function", "call_ufunc", "get_item", "item", "set_item", "softm
 
 
 def _pointwise(name: str, kernel: Callable[..., Any], *values: Any) -> Any:
-    return Call(name, as_operands(values, keep_scalars=True)).run(kernel)
+    return PlacedOp(name, as_operands(values, keep_scalars=True)).run(kernel)
 
 
 def _elementwise(
@@ -38,12 +38,14 @@ def _elementwise(
     exact = dtype is None and not any(is_integral(each.dtype) and each is not operands[0] for each in arrays_in(out))
     name = own if UFUNCS.get(own) is ufunc and exact else Op.POINTWISE
     if not out:
-        return Call(name, operands, {"num_outputs": ufunc.nout}, own).run(partial(ufunc, dtype=dtype, casting=casting))
+        return PlacedOp(name, operands, {"num_outputs": ufunc.nout}, own).run(
+            partial(ufunc, dtype=dtype, casting=casting)
+        )
     if len(out) > 1 or not isinstance(out[0], DistArray):
         raise UnsupportedError(f"out={quoted(out)} is not one DistArray, and nothing is gathered unasked. Drop out=.")
     (target,) = out
     in_place = target is operands[0]
-    call = Call(f"{name}_", operands, {}, own) if in_place else Call(name, operands, {"out": target}, own)
+    call = PlacedOp(f"{name}_", operands, {}, own) if in_place else PlacedOp(name, operands, {"out": target}, own)
 
     def write(rank: int) -> Any:
         shard = np.empty(call.choice.outputs[0].local_shape(rank), target.dtype)
@@ -62,7 +64,7 @@ def _product(op: str, function: Callable[..., Any], equation: list[str], values:
         shards = [shard.astype(accumulator(dtype), copy=False) for shard in arguments[len(equation) :]]
         return function(*equation, *shards).astype(dtype, copy=False)
 
-    return Call(op, [*equation, *operands]).run(kernel)
+    return PlacedOp(op, [*equation, *operands]).run(kernel)
 
 
 def _matmul(x1: Any, x2: Any) -> Any:
@@ -89,7 +91,7 @@ def _view(result: DistArray) -> DistArray:
 
 
 def _transpose(a: DistArray, axes: Any = None) -> DistArray:
-    return _view(Call(Op.PERMUTE, [a], {"dim": axes}).run(lambda shard: shard.transpose(axes)))
+    return _view(PlacedOp(Op.PERMUTE, [a], {"dim": axes}).run(lambda shard: shard.transpose(axes)))
 
 
 def _dims(name: str, array: DistArray, dims: Any) -> tuple[int, ...]:
@@ -111,12 +113,12 @@ def _moveaxis(a: DistArray, source: Any, destination: Any) -> DistArray:
 
 
 def _reshape(a: DistArray, shape: Any) -> DistArray:
-    call = Call(Op.RESHAPE, [a], {"shape": shape})
+    call = PlacedOp(Op.RESHAPE, [a], {"shape": shape})
     return _view(call.result(lambda rank: call.inputs[0].local(rank).reshape(call.choice.outputs[0].local_shape(rank))))
 
 
 def _broadcast_to(array: DistArray, shape: Any) -> DistArray:
-    call = Call(Op.EXPAND, [array], {"shape": shape})
+    call = PlacedOp(Op.EXPAND, [array], {"shape": shape})
     (source,), (layout,) = call.inputs, call.choice.outputs
     return _view(call.result(lambda rank: np.broadcast_to(source.local(rank), layout.local_shape(rank))))
 
@@ -137,7 +139,7 @@ def _squeeze(a: DistArray, axis: Any = None) -> Any:
 def _astype(x: DistArray, dtype: Any, copy: bool = True) -> Any:
     # Numpy's reading of `float` and `int` wins here; torch's names, such as `bf16`, are the fallback.
     target = as_dtype(np.dtype(dtype) if dtype in ("float", "int") or isinstance(dtype, type) else dtype)
-    return Call(Op.TO, [x], {"dtype": target}).run(lambda shard: shard.astype(target, copy=False))
+    return PlacedOp(Op.TO, [x], {"dtype": target}).run(lambda shard: shard.astype(target, copy=False))
 
 
 def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
@@ -145,7 +147,7 @@ def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
     dtype = np.result_type(*(each.dtype for each in operands))
     operands = [each if each.dtype == dtype else _astype(each, dtype) for each in operands]
     operands = [each.ravel() for each in operands] if axis is None else operands
-    return Call(Op.CAT, operands, {"dim": axis or 0}).run(lambda *shards: np.concatenate(shards, axis))
+    return PlacedOp(Op.CAT, operands, {"dim": axis or 0}).run(lambda *shards: np.concatenate(shards, axis))
 
 
 def _full_like(a: DistArray, fill_value: Any, dtype: Any = None) -> DistArray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.arrays.dispatch import Call
+from refshard.arrays.dispatch import PlacedOp
 from refshard.arrays.dist_array import DistArray
 from refshard.cases.op_names import Op
 from refshard.dtypes import DTYPES, Array, DType, accumulator, as_dtype, is_integral
@@ -16,8 +16,8 @@ from refshard.ops.rules.reductions import reduced_dims
 from refshard.text import quoted
 
 
-def _start(op: str, array: DistArray, axis: Any, keepdims: bool, **more: Any) -> tuple[Call, tuple[int, ...]]:
-    call = Call(op, [array], {"dim": axis, "keepdim": keepdims, **more})
+def _start(op: str, array: DistArray, axis: Any, keepdims: bool, **more: Any) -> tuple[PlacedOp, tuple[int, ...]]:
+    call = PlacedOp(op, [array], {"dim": axis, "keepdim": keepdims, **more})
     return call, reduced_dims(call.choice.op_schema)
 
 
@@ -137,7 +137,7 @@ def variance(a: DistArray, axis: Any = None, *, ddof: float = 0, keepdims: bool 
 
 def standard_deviation(a: DistArray, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
     """As in torch, its gradient is 0 where it is 0, and not the infinite slope of the root."""
-    return Call("sqrt", [variance(a, axis, ddof=ddof, keepdims=keepdims)], like=Op.STD).run(np.sqrt)
+    return PlacedOp("sqrt", [variance(a, axis, ddof=ddof, keepdims=keepdims)], like=Op.STD).run(np.sqrt)
 
 
 def softmax(array: DistArray, axis: int = -1) -> Any:
@@ -148,4 +148,4 @@ def softmax(array: DistArray, axis: int = -1) -> Any:
         powers = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
         return (powers / powers.sum(axis, keepdims=True)).astype(dtype)
 
-    return Call(Op.SOFTMAX, [array], {"dim": axis}).run(kernel)
+    return PlacedOp(Op.SOFTMAX, [array], {"dim": axis}).run(kernel)

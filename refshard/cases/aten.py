@@ -13,7 +13,7 @@ from refshard.layout.reductions import partition, reduce_terms
 
 
 @dataclass(frozen=True)
-class Operand:
+class TensorArgument:
     """A tensor argument. `values` is the whole tensor in row-major order, or empty where only the layout matters."""
 
     layout: Layout
@@ -120,7 +120,7 @@ class AtenCall:
         return self.op.split(".")[1]
 
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[TensorArgument]:
         return list(_operands(list(self.arguments.values())))
 
     @property
@@ -132,13 +132,13 @@ class AtenCall:
         layout: Layout = self.arguments[name].layout
         return layout
 
-    def map_operands(self, change: Callable[[Operand], Any]) -> "AtenCall":
+    def map_operands(self, change: Callable[[TensorArgument], Any]) -> "AtenCall":
         """The call with each operand changed, in the order of `operands`."""
 
         def visit(value: Any) -> Any:
             if isinstance(value, list):
                 return [visit(item) for item in value]
-            return change(value) if isinstance(value, Operand) else value
+            return change(value) if isinstance(value, TensorArgument) else value
 
         return AtenCall(self.op, {name: visit(value) for name, value in self.arguments.items()})
 
@@ -147,18 +147,18 @@ class AtenCall:
         return f"{self.op}({listed}) on mesh {self.mesh}"
 
 
-def _operands(value: object) -> Iterator[Operand]:
+def _operands(value: object) -> Iterator[TensorArgument]:
     if isinstance(value, list):
         for item in value:
             yield from _operands(item)
-    elif isinstance(value, Operand):
+    elif isinstance(value, TensorArgument):
         yield value
 
 
 def operand(
     shape: tuple[int, ...], placements: str = "R", values: Any = None, dtype: str = "float32", mesh: Any = 2
-) -> Operand:
+) -> TensorArgument:
     """An operand for a pinned case. By default it counts 1, -2, 3, -4 and so on, on a mesh of two ranks."""
     counting = [number if number % 2 else -number for number in range(1, math.prod(shape) + 1)]
     flat = np.ravel(counting if values is None else values).astype(DTYPES[dtype])
-    return Operand(Layout(shape, Mesh(mesh), placements), dtype, tuple(flat.tolist()))
+    return TensorArgument(Layout(shape, Mesh(mesh), placements), dtype, tuple(flat.tolist()))

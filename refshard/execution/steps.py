@@ -9,7 +9,7 @@ from refshard.execution.transport import IN_PROCESS, Buffers, Pair, Transport, n
 from refshard.layout.placements import AnyShard, Partial, Shard, StridedShard
 from refshard.layout.reductions import partition
 from refshard.layout.splits import Split, chunk_length, local_length
-from refshard.redistribute.exchange import Exchange
+from refshard.redistribute.exchange import Routing
 from refshard.redistribute.steps import Collective, Step
 
 
@@ -23,7 +23,7 @@ def run_steps(steps: Iterable[Step], shards: Buffers, transport: Transport = IN_
 def run_step(step: Step, shards: Buffers, transport: Transport = IN_PROCESS) -> Buffers:
     """Carry out one step, group by group."""
     if step.collective is Collective.EXCHANGE:
-        return _exchange(Exchange(step.src, step.dst), shards, step.dtype, transport)
+        return _exchange(Routing(step.src, step.dst), shards, step.dtype, transport)
     if step.group_size == 1 and not step.divides:
         return shards
     result = run_steps(step.unmerged, {rank: shards[rank] for rank in step.unmerged_ranks if rank in shards}, transport)
@@ -159,7 +159,7 @@ _RUNNERS = {
 }
 
 
-def _exchange(exchange: Exchange, shards: Buffers, dtype: DType, transport: Transport) -> Buffers:
+def _exchange(exchange: Routing, shards: Buffers, dtype: DType, transport: Transport) -> Buffers:
     result: Buffers = {}
     outbox: dict[Pair, Array] = {}
     awaited = {}

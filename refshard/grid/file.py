@@ -12,7 +12,7 @@ from typing import Any
 
 from refshard.errors import InputError
 from refshard.grid.covering import simplest
-from refshard.grid.settings import Acceptance, Axis, Choice, Grid, Pattern, Resuming
+from refshard.grid.settings import Acceptance, Axis, AxisChoice, Grid, Pattern, Resuming
 from refshard.text import counted, format_bytes, quoted, suggestion
 
 VERSION = 1
@@ -139,9 +139,9 @@ def _axis(name: str, listed: object) -> Axis:
     return Axis(name, choices)
 
 
-def _choice(value: object, where: str) -> Choice:
+def _choice(value: object, where: str) -> AxisChoice:
     if isinstance(value, str | list):
-        return Choice(read_words(value, where))
+        return AxisChoice(read_words(value, where))
     if not isinstance(value, dict):
         raise ValueError(
             f'{where} is {quoted(value)}. A choice is arguments, as in "--tp 2", or a table, as in {{ nproc = 2 }}.'
@@ -150,7 +150,7 @@ def _choice(value: object, where: str) -> Choice:
     env = _of_type(value.get("env", {}), dict, f"env of {where}")
     if odd := [name for name in env if not (name.isidentifier() and name.isascii())]:
         raise ValueError(f"env of {where} has {quoted(odd[0])}, which is no variable's name.")
-    return Choice(
+    return AxisChoice(
         read_words(value.get("args", ""), f"args of {where}"),
         _of_type(value["nproc"], int, f"nproc of {where}") if "nproc" in value else None,
         {name: _text(text, f"{name} of {where}") for name, text in env.items()},

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from refshard.grid.settings import Acceptance, Combination, Grid, chosen
-from refshard.training.comparison import Caution, Comparison, Finding
+from refshard.training.comparison import Caution, Comparison, TrainingFinding
 
 _OF_A_RUN_THAT_DIES = ("error", "exit", "crash", "hang")
 
@@ -18,7 +18,7 @@ class Status(Enum):
     ACCEPTED = "ACCEPTED"
 
 
-class Shard(NamedTuple):
+class GridPart(NamedTuple):
     """Counted from 1."""
 
     number: int = 1
@@ -41,7 +41,7 @@ class Trial:
         return self.grid.title(self.combination)
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[TrainingFinding]:
         """Those that nobody has accepted."""
         return [
             finding
@@ -93,7 +93,7 @@ class Trial:
 @dataclass(frozen=True)
 class Results:
     grid: Grid
-    shard: Shard
+    shard: GridPart
     planned: Sequence[Combination]
     """This shard's."""
     trials: Sequence[Trial]

@@ -7,14 +7,14 @@ from typing import Protocol
 
 from refshard.errors import InputError
 from refshard.grid.covering import Pair, cover, pairs_in, plan, simplest, without_resuming
-from refshard.grid.results import Results, Shard, Status, Trial
+from refshard.grid.results import GridPart, Results, Status, Trial
 from refshard.grid.settings import Acceptance, Combination, Grid, Pattern, chosen
 from refshard.text import printable, quoted
 from refshard.training.comparison import Comparison
 
 _FEW = 4
 """Of so few choices every subset is tried. Of more, those that lack one."""
-_WHOLE = Shard()
+_WHOLE = GridPart()
 
 
 class Comparer(Protocol):
@@ -24,14 +24,14 @@ class Comparer(Protocol):
         """The shell line that makes the same comparison."""
 
 
-def read_shard(text: str) -> Shard:
+def read_shard(text: str) -> GridPart:
     number, _, total = (part.strip() for part in text.partition("/"))
     if not (number.isdecimal() and total.isdecimal() and len(text) < 20 and 1 <= int(number) <= int(total)):
         raise InputError(f"Cannot read --shard {quoted(text)}. Give I/N, with I from 1 to N, as in 2/4.")
-    return Shard(int(number), int(total))
+    return GridPart(int(number), int(total))
 
 
-def share_of(grid: Grid, is_exhaustive: bool, shard: Shard) -> tuple[list[Combination], set[Pair]]:
+def share_of(grid: Grid, is_exhaustive: bool, shard: GridPart) -> tuple[list[Combination], set[Pair]]:
     """A shard's combinations, and the pairs that it answers for: those that one of its own is the first to have."""
     combinations, own, seen = [], set(), pairs_in(grid, grid.reference)
     for at, combination in enumerate(plan(grid, is_exhaustive)):
@@ -47,7 +47,7 @@ def search(
     grid: Grid,
     comparer: Comparer,
     is_exhaustive: bool = False,
-    shard: Shard = _WHOLE,
+    shard: GridPart = _WHOLE,
     say: Callable[[str], None] = lambda line: None,
 ) -> Results:
     """`say` gets a line for each comparison that has ended."""

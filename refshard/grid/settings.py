@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from refshard.text import counted
-from refshard.training.comparison import Finding
+from refshard.training.comparison import TrainingFinding
 
 Combination: TypeAlias = tuple[int, ...]
 """The index of a choice on each axis. All zeros is the reference."""
@@ -33,16 +33,16 @@ class Resuming(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class AxisChoice:
     args: tuple[str, ...] = ()
     nproc: int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     resume: Resuming | None = None
     name: str = field(default="", compare=False)
 
-    def __or__(self, other: "Choice") -> "Choice":
+    def __or__(self, other: "AxisChoice") -> "AxisChoice":
         env = {**self.env, **other.env}
-        return Choice(self.args + other.args, other.nproc or self.nproc, env, other.resume or self.resume)
+        return AxisChoice(self.args + other.args, other.nproc or self.nproc, env, other.resume or self.resume)
 
     def __str__(self) -> str:
         parts = [counted(self.nproc, "rank")] if self.nproc else []
@@ -55,7 +55,7 @@ class Choice:
 
 class Axis(NamedTuple):
     name: str
-    choices: tuple[Choice, ...]
+    choices: tuple[AxisChoice, ...]
 
     def label(self, index: int) -> str:
         first = self.choices[0]
@@ -72,7 +72,7 @@ class Acceptance:
     cause: str = "*"
     name: str = "*"
 
-    def covers(self, combination: Combination, finding: Finding) -> bool:
+    def covers(self, combination: Combination, finding: TrainingFinding) -> bool:
         asked = (finding.kind, self.kind), (finding.cause, self.cause), (finding.name or "", self.name)
         return matches(self.choices, combination) and all(
             text == glob or fnmatchcase(text, glob) for text, glob in asked
@@ -85,7 +85,7 @@ class Grid:
     """Where the script starts."""
     line: str | tuple[str, ...]
     """A launch line, or its words."""
-    common: Choice
+    common: AxisChoice
     """What every run has, under its choices."""
     axes: tuple[Axis, ...]
     excluded: tuple[Pattern, ...] = ()
@@ -100,9 +100,9 @@ class Grid:
     def allows(self, combination: Combination) -> bool:
         return not any(matches(pattern, combination) for pattern in self.excluded)
 
-    def merged(self, combination: Combination) -> Choice:
+    def merged(self, combination: Combination) -> AxisChoice:
         """A combination's choices as one, in the order of the axes."""
-        whole = Choice()
+        whole = AxisChoice()
         for axis, index in zip(self.axes, combination):
             whole |= axis.choices[index]
         return whole

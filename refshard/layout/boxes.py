@@ -15,7 +15,7 @@ MAX_CUT_DIMS = 16
 
 
 @dataclass(frozen=True)
-class Fault:
+class TilingFault:
     """A region that is not covered exactly once. `boxes` lists those that cover it: none, for a gap."""
 
     offsets: tuple[int, ...]
@@ -23,7 +23,7 @@ class Fault:
     boxes: tuple[int, ...]
 
 
-def tiling_faults(shape: Sequence[int], offsets: IntArray, sizes: IntArray, limit: int = 10) -> list[Fault]:
+def tiling_faults(shape: Sequence[int], offsets: IntArray, sizes: IntArray, limit: int = 10) -> list[TilingFault]:
     """The first `limit` gaps and overlaps inside `shape`, in row-major order. Empty boxes cover nothing.
 
     Differencing the coverage count along every dim leaves signed corners, which all cancel just when the boxes
@@ -33,7 +33,7 @@ def tiling_faults(shape: Sequence[int], offsets: IntArray, sizes: IntArray, limi
     if not extent.all():
         return []
     if not len(extent):
-        return [] if len(offsets) == 1 else [Fault((), (), tuple(range(len(offsets))))]
+        return [] if len(offsets) == 1 else [TilingFault((), (), tuple(range(len(offsets))))]
     lows, highs = np.clip(offsets, 0, extent), np.clip(offsets + sizes, 0, extent)
     solid = np.flatnonzero((highs > lows).all(axis=1))
     lows, highs = lows[solid], highs[solid]
@@ -42,13 +42,13 @@ def tiling_faults(shape: Sequence[int], offsets: IntArray, sizes: IntArray, limi
         raise InputError(f"the chunks are cut along {cut_dims} dims, above the limit of {MAX_CUT_DIMS}.")
     weights = np.append(np.ones(len(solid), np.int64), -1)
     corners, weights = _corners(np.vstack([lows, extent * 0]), np.vstack([highs, extent]), weights, extent)
-    faults: list[Fault] = []
+    faults: list[TilingFault] = []
     while len(corners) and len(faults) < limit:
         low = corners[0]
         covering = ((lows <= low) & (low < highs)).all(axis=1)
         high = _grow(low, np.vstack([highs[covering], extent]).min(axis=0), lows[~covering], highs[~covering])
         boxes = solid[covering[: len(solid)]]
-        faults.append(Fault(tuple(low.tolist()), tuple((high - low).tolist()), tuple(boxes.tolist())))
+        faults.append(TilingFault(tuple(low.tolist()), tuple((high - low).tolist()), tuple(boxes.tolist())))
         # Cancel the region, so that the next corner belongs to another fault.
         patch, signs = _corners(low[None], high[None], -weights[:1], extent)
         corners, weights = _cancel(np.vstack([corners, patch]), np.append(weights, signs))

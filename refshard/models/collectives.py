@@ -9,7 +9,7 @@ from refshard.defects import Defect
 from refshard.dtypes import IntArray, same_size_dtype
 from refshard.layout.layout import Layout
 from refshard.layout.placements import REPLICATE
-from refshard.models.kinds import Kind, Placed
+from refshard.models.kinds import Placed, TensorKind
 from refshard.models.links import Links
 from refshard.redistribute import Collective, Step, Topology, plan_redistribute
 from refshard.redistribute.timings import GIB
@@ -27,12 +27,12 @@ class CollectiveTotals:
         self.time = np.zeros(links.world_size)
         self.defects: dict[Defect, list[str]] = defaultdict(list)
 
-    def redistribute(self, kind: Kind) -> None:
+    def redistribute(self, kind: TensorKind) -> None:
         """`DTensor.redistribute`, for tensors that stay on their mesh."""
         src, dst = (placed.layout for placed in kind.sides)
         self._run_plans(kind, Layout.from_splits(src.shape, src.mesh, dst.placements, dst.splits))
 
-    def gather(self, kind: Kind) -> None:
+    def gather(self, kind: TensorKind) -> None:
         """`full_tensor()`, then a broadcast to the target's ranks unless all of them took part. Each then slices."""
         src, dst = kind.sides
         self._run_plans(kind, Layout(src.layout.shape, src.layout.mesh, [REPLICATE] * src.layout.mesh.ndim))
@@ -42,7 +42,7 @@ class CollectiveTotals:
         if sent_on and src.layout.numel:
             self._broadcast(sent_on)
 
-    def _run_plans(self, kind: Kind, target: Layout) -> None:
+    def _run_plans(self, kind: TensorKind, target: Layout) -> None:
         placed, world_size = kind.sides[0], self._links.world_size
         for dtype, tensors in kind.by_dtype.items():
             plan = self._plan(placed.layout, target, dtype=same_size_dtype(dtype))
@@ -72,7 +72,7 @@ class CollectiveTotals:
             _, which, together = np.unique(labels, return_inverse=True, return_counts=True)
             self.slow[groups] += received[groups] // (size - 1) * (size - together[which].reshape(groups.shape))
 
-    def _broadcast(self, kind: Kind) -> None:
+    def _broadcast(self, kind: TensorKind) -> None:
         """From the first rank of the source, round a ring of the target's ranks."""
         (src, dst), world_size = kind.sides, self._links.world_size
         rings, sizes = dst.parts.ranks, kind.weights * src.layout.numel
@@ -95,7 +95,7 @@ class CollectiveTotals:
             self.slow, receivers, sizes * (senders // self._links.host_size != receivers // self._links.host_size)
         )
 
-    def _time_broadcasts(self, kind: Kind, roots: IntArray, is_inside: IntArray) -> None:
+    def _time_broadcasts(self, kind: TensorKind, roots: IntArray, is_inside: IntArray) -> None:
         timings, rings, targets = self._links.timings, kind.sides[1].parts.ranks, kind.parts[1]
         lowest, highest = np.minimum(rings.min(axis=1)[targets], roots), np.maximum(rings.max(axis=1)[targets], roots)
         spans, which = np.unique(np.stack([lowest, highest], axis=1), axis=0, return_inverse=True)
@@ -106,7 +106,7 @@ class CollectiveTotals:
         self.time += np.bincount(roots, times * ~is_inside, len(self.time))
 
 
-def stays_on_its_mesh(kind: Kind) -> list[bool]:
+def stays_on_its_mesh(kind: TensorKind) -> list[bool]:
     """For each group, whether both sides are one mesh to torch."""
     src, dst = kind.sides
     if (src.layout.mesh.shape, src.layout.mesh.names) != (dst.layout.mesh.shape, dst.layout.mesh.names):

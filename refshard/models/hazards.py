@@ -16,7 +16,7 @@ from refshard.layout.braces import patterns_for
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.placements import REPLICATE, AnyShard, Shard, as_plain
-from refshard.models.kinds import Kind
+from refshard.models.kinds import TensorKind
 from refshard.redistribute import plan_redistribute
 from refshard.releases import Release
 
@@ -46,7 +46,7 @@ class Affected:
 
 
 @dataclass(frozen=True)
-class Hazard:
+class ModelHazard:
     """A ledger entry, the calls that would meet it, and the tensors."""
 
     defect: Defect
@@ -58,7 +58,7 @@ class Hazard:
         return [key for each in self.affected for key in each.keys]
 
 
-def find_hazards(kinds: Sequence[Kind], release: Release) -> list[Hazard]:
+def find_hazards(kinds: Sequence[TensorKind], release: Release) -> list[ModelHazard]:
     """What distributing, gathering, saving, loading and broadcasting each kind of tensor would meet."""
     calls: dict[Defect, dict[str, None]] = defaultdict(dict)
     affected: dict[Defect, list[Affected]] = defaultdict(list)
@@ -78,7 +78,7 @@ def find_hazards(kinds: Sequence[Kind], release: Release) -> list[Hazard]:
             padded_shape = padded.shape if _is_safe(padded, list(dtypes), release) else None
             for defect, listed in keys.items():
                 affected[defect].append(Affected(listed, layout, avoiding, padded_shape, kind.sides[0].parts.view))
-    return [Hazard(defect, list(calls[defect]), found) for defect, found in affected.items()]
+    return [ModelHazard(defect, list(calls[defect]), found) for defect, found in affected.items()]
 
 
 def _in_own_world(layout: Layout) -> Layout:

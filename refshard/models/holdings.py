@@ -10,8 +10,8 @@ from refshard.layout.integers import check_byte_count
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.patterns import PlacementRules
-from refshard.models.hazards import Hazard, find_hazards
-from refshard.models.kinds import Kind, find_kinds
+from refshard.models.hazards import ModelHazard, find_hazards
+from refshard.models.kinds import TensorKind, find_kinds
 from refshard.models.model import Model, ModelLike, read_model
 from refshard.releases import DEFAULT_RELEASE, Release, get_release
 from refshard.text import counted, format_bytes
@@ -64,7 +64,7 @@ class ModelLayout:
         return [key for kind in sorted(whole, key=lambda kind: -layouts[kind].numel) for key in kind.keys]
 
     @cached_property
-    def hazards(self) -> list[Hazard]:
+    def hazards(self) -> list[ModelHazard]:
         """The ledger entries that these tensors would meet, each with layouts that avoid it."""
         return find_hazards(self._kinds, self.release)
 
@@ -79,7 +79,7 @@ def imbalance(per_rank: IntArray, mesh: Mesh) -> float:
     return float(per_rank.max() / mean) if mean else 1.0
 
 
-def _unevenness(kind: Kind) -> UnevenTensors | None:
+def _unevenness(kind: TensorKind) -> UnevenTensors | None:
     placed = kind.sides[0]
     numels, shapes = placed.by_position(placed.layout.local_numels), placed.by_position(placed.layout.local_shapes)
     if numels.min() == numels.max():

@@ -46,7 +46,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class TensorKind:
     """Tensors with one shape and the same placements on each side: before and after, or just one."""
 
     sides: tuple[Placed, ...]
@@ -95,20 +95,20 @@ class Kind:
         return placed.spread(placed.layout.mesh.on_mesh, self.per_part(side, self.counts), world_size)
 
     @cached_property
-    def by_dtype(self) -> dict[str, "Kind"]:
+    def by_dtype(self) -> dict[str, "TensorKind"]:
         return self.split_by([group.dtype for group in self.groups])
 
-    def split_by(self, labels: Sequence[Any]) -> dict[Any, "Kind"]:
+    def split_by(self, labels: Sequence[Any]) -> dict[Any, "TensorKind"]:
         """The kind's groups, by a label for each."""
         if len(set(labels)) == 1:
             return {labels[0]: self}
         groups = defaultdict(list)
         for label, group in zip(labels, self.groups):
             groups[label].append(group)
-        return {label: Kind(self.sides, chosen) for label, chosen in groups.items()}
+        return {label: TensorKind(self.sides, chosen) for label, chosen in groups.items()}
 
 
-def find_kinds(model: Model, *sides: PlacementRules) -> list[Kind]:
+def find_kinds(model: Model, *sides: PlacementRules) -> list[TensorKind]:
     """The model's tensors by kind, under one set of rules for each side."""
     tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(model.tensors.values()))}
     matches = [rules.match(model.tensors) for rules in sides]
@@ -120,7 +120,7 @@ def find_kinds(model: Model, *sides: PlacementRules) -> list[Kind]:
         shape, dtype = listed[number]
         placed, parts = zip(*[placer.place(site, shape, keys[0]) for placer, site in zip(placers, sites)])
         kinds[placed].append(Group(parts, dtype, keys))
-    return [Kind(placed, groups) for placed, groups in kinds.items()]
+    return [TensorKind(placed, groups) for placed, groups in kinds.items()]
 
 
 def _keys_by_row(keys: list[str], rows: IntArray) -> Iterator[tuple[list[int], list[str]]]:

@@ -13,10 +13,10 @@ from refshard.errors import InputError, UnsupportedError
 from refshard.layout.integers import as_int, check_byte_count
 from refshard.layout.patterns import PlacementRules
 from refshard.models.collectives import CollectiveTotals, stays_on_its_mesh
-from refshard.models.kinds import Kind, find_kinds
+from refshard.models.kinds import TensorKind, find_kinds
 from refshard.models.links import Links
 from refshard.models.model import Model, ModelLike, read_model
-from refshard.models.routes import ExchangeBytes, Routes, Transfer
+from refshard.models.routes import BoxTransfer, ExchangeBytes, Routes
 from refshard.redistribute import Collective, Topology
 from refshard.redistribute.timings import Rate
 from refshard.redistribute.topology import CPU, agreed_topology
@@ -79,7 +79,7 @@ class ModelMove:
         return [Routes(kind, self._links) for kind in self._kinds]
 
     @cached_property
-    def _by_staying(self) -> list[tuple[bool, Kind]]:
+    def _by_staying(self) -> list[tuple[bool, TensorKind]]:
         return [pair for kind in self._kinds for pair in kind.split_by(stays_on_its_mesh(kind)).items()]
 
     @property
@@ -102,7 +102,7 @@ class ModelMove:
         """As `torch`, under `use_min_cost_redistribution_plan()`."""
         return self._by_collectives(self._by_staying, "graph")
 
-    def _by_collectives(self, kinds: list[tuple[bool, Kind]], planner: str) -> Way:
+    def _by_collectives(self, kinds: list[tuple[bool, TensorKind]], planner: str) -> Way:
         totals = CollectiveTotals(self.topology, self._links, planner, self.release)
         for stays, kind in kinds:
             (totals.redistribute if stays else totals.gather)(kind)
@@ -151,16 +151,16 @@ class ModelMove:
         )
         return MoveCost(self.lower_bound, slow, self._held, float(time))
 
-    def sends(self, rank: int) -> Iterator[Transfer]:
+    def sends(self, rank: int) -> Iterator[BoxTransfer]:
         """What `rank` sends in the direct exchange. A pair of ranks lists its transfers in the same order."""
         given = [routes.given_by(self.check_rank(rank)) for routes in self._routes]
         return (each for each in itertools.chain.from_iterable(given) if each.receiver != rank)
 
-    def receives(self, rank: int) -> Iterator[Transfer]:
+    def receives(self, rank: int) -> Iterator[BoxTransfer]:
         """What `rank` receives in the direct exchange."""
         return (each for each in self._taken_by(rank) if each.sender != rank)
 
-    def keeps(self, rank: int) -> Iterator[Transfer]:
+    def keeps(self, rank: int) -> Iterator[BoxTransfer]:
         """What `rank` copies from its old shards to its new ones."""
         return (each for each in self._taken_by(rank) if each.sender == rank)
 
@@ -169,7 +169,7 @@ class ModelMove:
         """How many boxes all ranks receive or keep."""
         return sum(routes.box_count for routes in self._routes)
 
-    def _taken_by(self, rank: int) -> Iterator[Transfer]:
+    def _taken_by(self, rank: int) -> Iterator[BoxTransfer]:
         return itertools.chain.from_iterable([routes.taken_by(self.check_rank(rank)) for routes in self._routes])
 
     def check_rank(self, rank: int) -> int:

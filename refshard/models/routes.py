@@ -15,11 +15,11 @@ from refshard.dtypes import IntArray, same_size_dtype
 from refshard.layout.overlap import Blocks, LayoutOverlap, holders_of
 from refshard.layout.segments import SparseTable, run_starts, sum_by
 from refshard.layout.splits import to_global
-from refshard.models.kinds import Group, Kind, Placed
+from refshard.models.kinds import Group, Placed, TensorKind
 from refshard.models.links import Links
 
 
-class Transfer(NamedTuple):
+class BoxTransfer(NamedTuple):
     """A box of `lengths` that goes from `source_offsets` in the sender's shard to `target_offsets` in the receiver's.
 
     `offsets` says where it is in the whole tensor.
@@ -87,7 +87,7 @@ class _Side:
 class Routes:
     """The exchange of one kind of tensor."""
 
-    def __init__(self, kind: Kind, links: Links) -> None:
+    def __init__(self, kind: TensorKind, links: Links) -> None:
         self._kind, self._links = kind, links
         self._src, self._dst = (_Side(placed, links) for placed in kind.sides)
         self._overlap = LayoutOverlap(self._src.layout, self._dst.layout)
@@ -166,7 +166,7 @@ class Routes:
         copies = len(self._dst.holders.T)
         return len(self._kind.keys) * copies * math.prod(len(dim.length) for dim in self._overlap.dims)
 
-    def taken_by(self, rank: int) -> Iterator[Transfer]:
+    def taken_by(self, rank: int) -> Iterator[BoxTransfer]:
         """The boxes that make up `rank`'s new shards."""
         if not (groups := [group for group in self._kind.groups if group.parts[1] == self._dst.part[rank]]):
             return
@@ -176,7 +176,7 @@ class Routes:
         for group in groups:
             yield from _transfers(group, self._senders(group.parts[0], blocks.cells, receivers), receivers, *boxes)
 
-    def given_by(self, rank: int) -> Iterator[Transfer]:
+    def given_by(self, rank: int) -> Iterator[BoxTransfer]:
         """The boxes that `rank` takes from its old shards, for others or for itself."""
         if not (groups := [group for group in self._kind.groups if group.parts[0] == self._src.part[rank]]):
             return
@@ -202,7 +202,7 @@ def _global_offsets(side: _Side, rank: int, blocks: Blocks) -> IntArray:
     return offsets
 
 
-def _transfers(group: Group, senders: IntArray, receivers: IntArray, *boxes: IntArray) -> Iterator[Transfer]:
+def _transfers(group: Group, senders: IntArray, receivers: IntArray, *boxes: IntArray) -> Iterator[BoxTransfer]:
     sizes = boxes[-1].prod(axis=1) * same_size_dtype(group.dtype).itemsize
     rows = list(zip(senders.tolist(), receivers.tolist(), *(map(tuple, box.tolist()) for box in boxes), sizes.tolist()))
-    return (Transfer(key, *row) for key in group.keys for row in rows)
+    return (BoxTransfer(key, *row) for key in group.keys for row in rows)

@@ -25,7 +25,7 @@ class Parcel(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Exchange:
+class Routing:
     """The routing between two layouts that have the same Partials, or none."""
 
     def __init__(self, src: Layout, dst: Layout) -> None:
@@ -82,7 +82,7 @@ class Exchange:
                 tuple(part.length for part in parts[:ndim]),
             )
 
-    def _parts(self, axis: int, piece: int) -> list["_Part"]:
+    def _parts(self, axis: int, piece: int) -> list["_SlicePair"]:
         dim = self._overlap.dims[axis]
         segments = np.arange(dim.bounds[piece], dim.bounds[piece + 1])
         segments = segments[np.argsort(dim.source[segments], kind="stable")]
@@ -90,7 +90,7 @@ class Exchange:
         for same in np.split(segments, run_starts(dim.source[segments]))[1:]:
             lengths = dim.length[same]
             source, target = _selection(dim.source_local[same], lengths), _selection(dim.target_local[same], lengths)
-            parts.append(_Part(int(dim.source[same[0]]), source, target, int(lengths.sum())))
+            parts.append(_SlicePair(int(dim.source[same[0]]), source, target, int(lengths.sum())))
         return parts
 
     def sent_to(self, rank: int) -> dict[int, int]:
@@ -99,7 +99,7 @@ class Exchange:
         return {parcel.sender: math.prod(parcel.shape) for parcel in parcels if parcel.sender != rank}
 
 
-class _Part(NamedTuple):
+class _SlicePair(NamedTuple):
     piece: int
     source: slice | IntArray
     target: slice | IntArray

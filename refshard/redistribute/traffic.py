@@ -16,7 +16,7 @@ from refshard.layout.layout import Layout, split_of
 from refshard.layout.overlap import LayoutOverlap
 from refshard.layout.placements import AnyShard, Shard, StridedShard
 from refshard.layout.splits import chunk_length, piece_length
-from refshard.redistribute.exchange import Exchange
+from refshard.redistribute.exchange import Routing
 from refshard.redistribute.steps import Collective, Step
 
 MAX_MATRIX_RANKS = 4096
@@ -73,7 +73,7 @@ def _element_traffic(step: Step) -> tuple[IntArray, ...]:
     if step.collective is Collective.EXCHANGE:
         most_sent = int(step.src.local_numels.max()) * (step.dst.mesh.size // step.dst.num_shards)
         check_byte_count((most_sent + int(step.dst.local_numels.max())) * step.dtype.itemsize)
-        exchange = Exchange(step.src, step.dst)
+        exchange = Routing(step.src, step.dst)
         return exchange.sent, exchange.received, exchange.sent * 0, exchange.sent + exchange.received
     if step.collective is Collective.NONE:
         return (np.zeros(step.src.mesh.world_size, np.int64),) * 4
@@ -112,7 +112,7 @@ def traffic_matrix(step: Step) -> IntArray:
         raise InputError(f"a traffic matrix of {world_size:,} ranks is above the limit of {MAX_MATRIX_RANKS:,}.")
     matrix = np.zeros((world_size, world_size), np.int64)
     if step.collective is Collective.EXCHANGE:
-        exchange = Exchange(step.src, step.dst)
+        exchange = Routing(step.src, step.dst)
         for rank in range(world_size):
             sent = exchange.sent_to(rank)
             matrix[list(sent), rank] = list(sent.values())

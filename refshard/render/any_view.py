@@ -10,13 +10,13 @@ from refshard.render.plan_views import ReadsView, RedistributeView
 from refshard.render.trace import ElementTrace as ElementTrace
 from refshard.render.trace import IndexLike as IndexLike
 from refshard.render.views import ArrayView, LayoutView
-from refshard.render.views import View as View
+from refshard.render.views import ValueView as ValueView
 
 if TYPE_CHECKING:
     from refshard.arrays import DistArray
 
 
-def view_of(value: object, rank: int | None = None) -> View:
+def view_of(value: object, rank: int | None = None) -> ValueView:
     """The view for any `Drawable`."""
     if isinstance(value, Layout):
         return LayoutView(value, rank, agreed_dtype(FLOAT32, value))

@@ -13,7 +13,7 @@ from refshard.render.scene import Edge
 _T = TypeVar("_T")
 
 
-class Kind(enum.Enum):
+class BandKind(enum.Enum):
     DATA = enum.auto()
     PADDING = enum.auto()
     GAP = enum.auto()
@@ -25,7 +25,7 @@ class Band(NamedTuple):
 
     start: int
     stop: int
-    kind: Kind = Kind.DATA
+    kind: BandKind = BandKind.DATA
     edge: Edge = Edge.THIN
     sender: int | None = None
 
@@ -34,7 +34,7 @@ class Band(NamedTuple):
         return self.stop - self.start
 
 
-GAP = Band(0, 0, Kind.GAP)
+GAP = Band(0, 0, BandKind.GAP)
 
 
 def _ends(most: int) -> tuple[int, int]:
@@ -117,7 +117,7 @@ def single_indices(bands: Sequence[Band], most: int) -> list[Band]:
     """One band per index, shortened. Even a tiny tensor may be padded to the size of a huge mesh."""
     singles = []
     for band in bands:
-        for index in [None] if band.kind is Kind.GAP else shortened(range(band.start, band.stop), most, None):
+        for index in [None] if band.kind is BandKind.GAP else shortened(range(band.start, band.stop), most, None):
             edge = band.edge if index == band.start else Edge.NONE
             singles.append(GAP if index is None else band._replace(start=index, stop=index + 1, edge=edge))
     return shortened(singles, most, GAP)

@@ -9,7 +9,7 @@ import numpy as np
 from refshard.layout.layout import Layout
 from refshard.render.bands import GAP, Band, held_bands, shortened, single_indices
 from refshard.render.grids import shows_elements, tensor_grids
-from refshard.render.scene import Cell, Grid, Room
+from refshard.render.scene import Cell, CellGrid, Room
 from refshard.render.wording import format_sizes
 from refshard.text import format_shape
 
@@ -44,7 +44,7 @@ class BufferPainter:
             return "Each block gives its size, beside its global indices."
         return "" if self._value_text else "Elements are numbered in row-major order of the whole tensor."
 
-    def grids(self, title: str, rank: int, buffer: Buffer, *, is_partial: bool = False) -> list[Grid]:
+    def grids(self, title: str, rank: int, buffer: Buffer, *, is_partial: bool = False) -> list[CellGrid]:
         """One buffer. Cells take the colour of the rank that sent them, or else of `rank`."""
 
         def cell_of(bands: tuple[Band, ...]) -> Cell:
@@ -57,10 +57,10 @@ class BufferPainter:
         grids = tensor_grids(title, dims, cell_of, elements=self.elements, panels=self._room.panels)
         return [dataclasses.replace(grid, rank=rank, is_partial=is_partial) for grid in grids]
 
-    def shard_grids(self, layout: Layout, rank: int, padded: Buffer | None = None) -> list[Grid]:
+    def shard_grids(self, layout: Layout, rank: int, padded: Buffer | None = None) -> list[CellGrid]:
         """A rank's shard, or the padded buffer that it becomes."""
         if rank >= layout.mesh.world_size or not layout.mesh.on_mesh[rank]:
-            return [Grid(f"rank {rank}: off the mesh", rank=rank)]
+            return [CellGrid(f"rank {rank}: off the mesh", rank=rank)]
         shape, buffer = layout.local_shape(rank), padded or shard_buffer(layout, rank, self.most_bands)
         sizes = format_sizes(shape) + ("" if buffer.shape == shape else f"→{format_shape(buffer.shape)}")
         term = ", a term" if layout.partials else ""

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from refshard.render.bands import Band, Kind
-from refshard.render.scene import Cell, Edge, Grid, Room, Tick
+from refshard.render.bands import Band, BandKind
+from refshard.render.scene import Cell, CellGrid, Edge, Room, Tick
 
 CellMaker = Callable[[tuple[Band, ...]], Cell]
 
@@ -18,9 +18,9 @@ def shows_elements(shape: Sequence[int], most: int, room: Room) -> bool:
 
 
 def _label(band: Band, elements: bool) -> str:
-    if band.kind is Kind.GAP:
+    if band.kind is BandKind.GAP:
         return "…"
-    if band.kind is Kind.PADDING:
+    if band.kind is BandKind.PADDING:
         return "" if elements else f"pad {band.size}"
     return str(band.start) if elements else f"{band.start}:{band.stop}"
 
@@ -29,7 +29,7 @@ def _ticks(bands: Sequence[Band], elements: bool) -> list[Tick]:
     ticks = []
     for previous, band in zip([None, *bands], bands):
         is_new_sender = band.sender is not None and (previous is None or previous.sender != band.sender)
-        edge = Edge.THIN if previous and previous.kind is Kind.GAP else Edge.NONE
+        edge = Edge.THIN if previous and previous.kind is BandKind.GAP else Edge.NONE
         note = f"from {band.sender}" if is_new_sender else ""
         ticks.append(Tick(_label(band, elements), max(band.edge, edge), note, 0 if elements else band.size))
     return ticks
@@ -37,9 +37,9 @@ def _ticks(bands: Sequence[Band], elements: bool) -> list[Tick]:
 
 def _cell(bands: tuple[Band, ...], cell_of: CellMaker, elements: bool) -> Cell:
     kinds = {band.kind for band in bands}
-    if Kind.GAP in kinds:
+    if BandKind.GAP in kinds:
         return Cell("…")
-    if Kind.PADDING in kinds:
+    if BandKind.PADDING in kinds:
         return Cell("·" if elements else "pad", tip="padding", is_padding=True)
     cell = cell_of(bands)
     where = ", ".join(_label(band, elements) for band in bands)
@@ -50,11 +50,11 @@ def _cell(bands: tuple[Band, ...], cell_of: CellMaker, elements: bool) -> Cell:
 
 def tensor_grids(
     title: str, dims: Sequence[Sequence[Band]], cell_of: CellMaker, *, elements: bool, panels: int
-) -> list[Grid]:
+) -> list[CellGrid]:
     """At most `panels` grids, with a cell for each choice of one band per dim. A vector is one row."""
     if not all(dims):
-        return [Grid(title)]
-    leading = [[band for band in bands if band.kind is not Kind.GAP] for bands in dims[:-2]]
+        return [CellGrid(title)]
+    leading = [[band for band in bands if band.kind is not BandKind.GAP] for bands in dims[:-2]]
     count = math.prod(map(len, leading))
     chosen = list(itertools.islice(itertools.product(*leading), panels))
     if count > panels:
@@ -68,7 +68,7 @@ def tensor_grids(
     for panel in chosen:
         cells = [[_cell((*panel, *row, *column), cell_of, elements) for column in column_bands] for row in row_bands]
         skipped = " (some panels left out)" if is_cut_short and panel is chosen[-1] else ""
-        grids.append(Grid(f"{title} {_panel_name(panel, elements)}{skipped}".strip(), rows, columns, cells))
+        grids.append(CellGrid(f"{title} {_panel_name(panel, elements)}{skipped}".strip(), rows, columns, cells))
     return grids
 
 

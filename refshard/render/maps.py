@@ -8,9 +8,9 @@ import numpy as np
 
 from refshard.layout.layout import Layout
 from refshard.layout.splits import locate
-from refshard.render.bands import Band, Kind, global_bands, single_indices
+from refshard.render.bands import Band, BandKind, global_bands, single_indices
 from refshard.render.grids import CellMaker, shows_elements, tensor_grids
-from refshard.render.scene import Cell, Edge, Grid, Room
+from refshard.render.scene import Cell, CellGrid, Edge, Room
 from refshard.render.trace import holders
 from refshard.render.wording import format_ranks
 
@@ -51,7 +51,7 @@ def _map_bands(layout: Layout, room: Room, over: Layout | None) -> list[list[Ban
         return [single_indices(bands_of(dim, length), length) for dim, length in enumerate(layout.shape)]
     dims = [bands_of(dim, room.map_blocks if dim >= layout.ndim - 2 else room.panels) for dim in range(layout.ndim)]
     cells = room.map_cells // max(min(math.prod(map(len, dims[:-2])), room.panels), 1)
-    is_whole = all(band.kind is Kind.DATA for bands in dims[-2:] for band in bands)
+    is_whole = all(band.kind is BandKind.DATA for bands in dims[-2:] for band in bands)
     if not is_whole or math.prod(map(len, dims[-2:])) > cells:
         # What cannot be shown whole is better shown small.
         most = min(room.element_rows, room.map_blocks, math.isqrt(cells))
@@ -59,22 +59,22 @@ def _map_bands(layout: Layout, room: Room, over: Layout | None) -> list[list[Ban
     return dims
 
 
-def _map(title: str, layout: Layout, cell_of: CellMaker, room: Room, over: Layout | None = None) -> list[Grid]:
+def _map(title: str, layout: Layout, cell_of: CellMaker, room: Room, over: Layout | None = None) -> list[CellGrid]:
     elements = shows_elements(layout.shape, room.map_elements, room)
     return tensor_grids(title, _map_bands(layout, room, over), cell_of, elements=elements, panels=room.panels)
 
 
-def owner_map(title: str, layout: Layout, room: Room) -> list[Grid]:
+def owner_map(title: str, layout: Layout, room: Room) -> list[CellGrid]:
     """The tensor, with each part labelled by the ranks that hold it."""
     return _map(title, layout, Owners(layout), room)
 
 
-def chunk_map(title: str, saved: Layout, room: Room) -> list[Grid]:
+def chunk_map(title: str, saved: Layout, room: Room) -> list[CellGrid]:
     """The tensor, with each part labelled by the one rank that saves it."""
     return _map(title, saved, Owners(saved, lowest_only=True), room)
 
 
-def read_map(saved: Layout, wanted: Layout, room: Room) -> list[Grid]:
+def read_map(saved: Layout, wanted: Layout, room: Room) -> list[CellGrid]:
     """The saved chunks, in heavy lines, over the wanted shards."""
     writers, readers = Owners(saved, lowest_only=True), Owners(wanted)
 

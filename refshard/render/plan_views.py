@@ -8,11 +8,11 @@ from refshard.render.explain_reads import explain_reads
 from refshard.render.scene import Picture, Room
 from refshard.render.steps import redistribute_picture
 from refshard.render.trace import ElementTrace, IndexLike, trace_reads, trace_redistribute
-from refshard.render.views import View
+from refshard.render.views import ValueView
 from refshard.render.wording import Passage, defect_warnings
 
 
-class RedistributeView(View):
+class RedistributeView(ValueView):
     def __init__(self, plan: RedistributePlan, rank: int | None) -> None:
         super().__init__(plan.dst, max(plan.src.mesh.world_size, plan.dst.mesh.world_size), rank)
         self._plan = plan
@@ -30,7 +30,7 @@ class RedistributeView(View):
         return trace_redistribute(self._plan, element)
 
 
-class ReadsView(View):
+class ReadsView(ValueView):
     def __init__(self, plan: ReadPlan, rank: int | None) -> None:
         super().__init__(plan.wanted, plan.wanted.mesh.world_size, rank)
         self._plan = plan

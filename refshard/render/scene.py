@@ -51,7 +51,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """A labelled table of cells. With no cells it is drawn as an empty shard."""
 
     title: str
@@ -87,7 +87,7 @@ class Grid:
             lengths[stop - 1] += max(len(notes[start]) - sum(lengths[start:stop]) - (stop - start - 1), 0)
         return lengths
 
-    def strips(self, most_rows: int, most_columns: int) -> Iterator["Grid"]:
+    def strips(self, most_rows: int, most_columns: int) -> Iterator["CellGrid"]:
         """This grid folded into parts of at most that size."""
         if not self.cells:
             yield self
@@ -107,7 +107,7 @@ class Section(NamedTuple):
     """Grids that stand side by side under a caption."""
 
     caption: str
-    grids: Sequence[Grid] = ()
+    grids: Sequence[CellGrid] = ()
 
 
 class Frame(NamedTuple):

@@ -7,14 +7,14 @@ from refshard.dtypes import IntArray
 from refshard.layout.placements import AnyShard, Shard
 from refshard.redistribute.steps import Collective, Step
 from refshard.redistribute.traffic import buffer_shapes
-from refshard.render.bands import GAP, Band, Kind, shortened
+from refshard.render.bands import GAP, Band, BandKind, shortened
 from refshard.render.buffers import Buffer, shard_buffer
 from refshard.render.scene import Edge
 
 
 def _padded(buffer: Buffer, shape: Sequence[int]) -> Buffer:
     dims = [
-        [*bands, Band(0, wanted - held, Kind.PADDING)] if wanted > held else bands
+        [*bands, Band(0, wanted - held, BandKind.PADDING)] if wanted > held else bands
         for bands, held, wanted in zip(buffer.dims, buffer.shape, shape)
     ]
     return Buffer(tuple(shape), dims)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from refshard.dtypes import IntArray
-from refshard.redistribute.exchange import Exchange
+from refshard.redistribute.exchange import Routing
 from refshard.redistribute.plan import RedistributePlan
 from refshard.redistribute.steps import Collective, Step
 from refshard.redistribute.traffic import MAX_MATRIX_RANKS, traffic_matrix
-from refshard.render.bands import Kind
+from refshard.render.bands import BandKind
 from refshard.render.buffers import BufferPainter
 from refshard.render.maps import map_key, owner_map
-from refshard.render.scene import Cell, Edge, Frame, Grid, Picture, Room, Section, Tick
+from refshard.render.scene import Cell, CellGrid, Edge, Frame, Picture, Room, Section, Tick
 from refshard.render.step_buffers import StepBuffers, group_of
 from refshard.render.wording import (
     describe_redistribute,
@@ -36,7 +36,7 @@ def _step_frame(number: int, step: Step, painter: BufferPainter, room: Room, onl
     ranks = some_of(peers, _FEW_RANKS - 1 if is_cramped else room.ranks) if only is None else [only]
     buffers = StepBuffers(step, painter.most_bands)
     sent = {rank: buffers.sent(rank) for rank in ranks if _is_member(step, rank)}
-    is_padded = any(band.kind is Kind.PADDING for each in sent.values() for bands in each.dims for band in bands)
+    is_padded = any(band.kind is BandKind.PADDING for each in sent.values() for bands in each.dims for band in bands)
     apart = sorted(step.unmerged_ranks)
     before = sentences(
         f"Before, with padding{' as dots' * painter.elements}." if is_padded else "Before.",
@@ -91,7 +91,7 @@ def _bytes_between(step: Step, ranks: list[int]) -> list[list[int]]:
         between: list[list[int]] = traffic_matrix(step)[np.ix_(ranks, ranks)].tolist()
         return between
     # The whole matrix of an exchange walks every pair of ranks.
-    exchange = Exchange(step.src, step.dst)
+    exchange = Routing(step.src, step.dst)
     columns = [exchange.sent_to(rank) for rank in ranks]
     return [[column.get(sender, 0) * step.dtype.itemsize for column in columns] for sender in ranks]
 
@@ -113,7 +113,7 @@ def _traffic(step: Step, ranks: list[int]) -> list[Section]:
         for sender, row in zip(ranks, _bytes_between(step, ranks))
     ]
     rows, columns = ([Tick(f"{word} {rank}", Edge.NONE) for rank in ranks] for word in ("from", "to"))
-    return [Section("Traffic.", [Grid("", rows, columns, cells)])]
+    return [Section("Traffic.", [CellGrid("", rows, columns, cells)])]
 
 
 def redistribute_picture(plan: RedistributePlan, room: Room, only: int | None) -> Picture:

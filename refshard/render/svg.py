@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from refshard.render.scene import Cell, Edge, Frame, Grid, Picture, Section, Tick, rank_colour
+from refshard.render.scene import Cell, CellGrid, Edge, Frame, Picture, Section, Tick, rank_colour
 from refshard.text import printable
 
 # In pixels. No common monospaced font is wider than _CHAR at 12px.
@@ -87,7 +87,7 @@ def _stops(start: int, least: Sequence[int], ticks: Sequence[Tick], stretch: int
     return list(itertools.accumulate((size + extra for size, extra in zip(least, extras)), initial=start))
 
 
-def _column_widths(grid: Grid) -> list[int]:
+def _column_widths(grid: CellGrid) -> list[int]:
     longest = max(len(cell.text) for row in grid.cells for cell in row)
     return [max(math.ceil(max(length, longest) * _CHAR) + 8, _CELL) for length in grid.column_lengths()]
 
@@ -106,7 +106,7 @@ def _cell(cell: Cell, x: int, y: int, width: int, height: int) -> str:
     return f"<g{role}>{''.join(parts)}</g>"
 
 
-def _rules(grid: Grid, xs: list[int], ys: list[int]) -> Iterator[str]:
+def _rules(grid: CellGrid, xs: list[int], ys: list[int]) -> Iterator[str]:
     looks = {
         Edge.NONE: 'stroke="#6e7781" opacity=".3"',
         Edge.THIN: 'stroke="#57606a" stroke-width="1.2"',
@@ -125,7 +125,7 @@ def _outline(x: int, y: int, width: int, height: int, *, dashed: bool) -> str:
     return _box(x, y, width, height, look)
 
 
-def _table(grid: Grid) -> _Block:
+def _table(grid: CellGrid) -> _Block:
     if not grid.cells:
         label = _text(32, _CELL / 2, "empty", 'class="soft" text-anchor="middle"')
         return _Block(64, _CELL, _outline(0, 0, 64, _CELL, dashed=True) + label)
@@ -148,7 +148,7 @@ def _table(grid: Grid) -> _Block:
     return _Block(xs[-1], ys[-1], f'<g text-anchor="middle">{"".join([*parts, *_rules(grid, xs, ys)])}</g>')
 
 
-def _grid(grid: Grid) -> _Block:
+def _grid(grid: CellGrid) -> _Block:
     title = _paragraph(grid.title, _USUAL_WIDTH)
     if grid.rank is not None:
         swatch = f'<rect y="3" width="10" height="10" rx="2" fill="{rank_colour(grid.rank)}"/>'

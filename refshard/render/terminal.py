@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from refshard.render.scene import Edge, Frame, Grid, rank_colour
+from refshard.render.scene import CellGrid, Edge, Frame, rank_colour
 from refshard.text import printable
 
 _GUTTER = 2
@@ -39,16 +39,16 @@ def _style(rank: int) -> str:
     return f"#000000 on {rank_colour(rank)}"
 
 
-def _column_widths(grid: Grid) -> list[int]:
+def _column_widths(grid: CellGrid) -> list[int]:
     return [length + 2 for length in grid.column_lengths()]
 
 
-def _grid_width(grid: Grid) -> int:
+def _grid_width(grid: CellGrid) -> int:
     lines = sum(bool(tick.edge) for tick in grid.columns[1:]) + 2
     return max(map(len, grid.row_heads())) + sum(_column_widths(grid)) + lines
 
 
-def _folded(grid: Grid, width: int) -> list[Grid]:
+def _folded(grid: CellGrid, width: int) -> list[CellGrid]:
     """The grid in as few strips as fit the width."""
     strips = [grid]
     for columns in range(len(grid.columns), 0, -1):
@@ -76,7 +76,7 @@ def _flowed(blocks: list[list[Text]], width: int) -> list[Text]:
     return lines
 
 
-def _draw_grid(grid: Grid, width: int) -> list[Text]:
+def _draw_grid(grid: CellGrid, width: int) -> list[Text]:
     style = "" if grid.rank is None else _style(grid.rank)
     lines = [Text.assemble((line, style)) for line in _wrapped(grid.title, width)]
     if not grid.cells:
@@ -101,7 +101,7 @@ def _draw_grid(grid: Grid, width: int) -> list[Text]:
     return [*lines, rule(_BOTTOM, "─")]
 
 
-def _column_heads(grid: Grid, edges: list[Edge], widths: list[int]) -> Iterator[str]:
+def _column_heads(grid: CellGrid, edges: list[Edge], widths: list[int]) -> Iterator[str]:
     notes = ""
     for place, note in grid.column_notes().items():
         notes = notes.ljust(1 + sum(widths[:place]) + sum(map(bool, edges[: place + 1]))) + note

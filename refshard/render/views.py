@@ -1,4 +1,4 @@
-"""A `View` gives every picture, explanation and trace of one value.
+"""A `ValueView` gives every picture, explanation and trace of one value.
 
 What only a flag asks for is imported on use, to keep `refshard layout` quick.
 """
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from refshard.arrays import DistArray
 
 
-class View(abc.ABC):
+class ValueView(abc.ABC):
     """Shows one value. With a `rank`, pictures and explanations keep to that rank."""
 
     def __init__(self, result: Layout, world_size: int, rank: int | None) -> None:
@@ -67,7 +67,7 @@ class View(abc.ABC):
         return draw_page(self.picture(PAGE), [*self.warnings(), *self.passages()])
 
 
-class LayoutView(View):
+class LayoutView(ValueView):
     def __init__(
         self, layout: Layout, rank: int | None, dtype: DType = DTYPES["float32"], torch: str = DEFAULT_RELEASE
     ) -> None:

@@ -11,7 +11,7 @@ from refshard.defects import Defect
 from refshard.dtypes import DType, IntArray
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
-from refshard.render.bands import Kind, held_bands
+from refshard.render.bands import BandKind, held_bands
 from refshard.text import counted, format_shape, printable
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def count_along(ndim: int, dim: int, count: int) -> str:
 def format_runs(layout: Layout, rank: int, dim: int) -> str:
     """One dim of what a rank holds, as slices: `0:3`, or `0:2+4:6` for a strided shard."""
     bands = held_bands(layout, rank, dim, _MOST_LISTED)
-    return "+".join("..." if band.kind is Kind.GAP else f"{band.start}:{band.stop}" for band in bands)
+    return "+".join("..." if band.kind is BandKind.GAP else f"{band.start}:{band.stop}" for band in bands)
 
 
 def format_holding(layout: Layout, rank: int) -> str:

@@ -18,13 +18,13 @@ from refshard.layout.placements import REPLICATE
 from refshard.numerics.operand import Operand
 from refshard.numerics.reference import Computation, Reference, Unchecked
 from refshard.numerics.rounding import unequal
-from refshard.rulecheck.functions import Function, Result, RuleBroken, describe_error
-from refshard.rulecheck.rules import Placements, Rule, on_mesh
+from refshard.rulecheck.functions import Function, RuleBroken, ShardedResult, describe_error
+from refshard.rulecheck.rules import Placements, ShardingRule, on_mesh
 from refshard.rulecheck.trials import draw_values
 from refshard.text import counted, format_shape
 
 
-def judge(name: str, result: Result, reference: Reference, position: int, mesh: Mesh) -> None:
+def judge(name: str, result: ShardedResult, reference: Reference, position: int, mesh: Mesh) -> None:
     """Raise `RuleBroken` unless `result` stands for the reference's output at `position`."""
     dense = reference.outputs[position]
     layout = result.layout or Layout(dense.shape, mesh, [REPLICATE] * mesh.ndim)
@@ -37,7 +37,7 @@ def judge(name: str, result: Result, reference: Reference, position: int, mesh: 
         raise RuleBroken(f"{what} is {actual.value.tolist()}, but the dense result is {dense.tolist()}.")
 
 
-def _check_shards(result: Result, layout: Layout, dtype: DType, what: str) -> None:
+def _check_shards(result: ShardedResult, layout: Layout, dtype: DType, what: str) -> None:
     for rank, shard in result.shards.items():
         if shard.shape != (needed := layout.local_shape(rank)):
             raise RuleBroken(f"{what} has shape {shard.shape} on rank {rank}, but that layout needs {needed}.")
@@ -80,7 +80,7 @@ class NoGradient(Unchecked):
     """There is no dense gradient to compare with."""
 
 
-def dense_outputs(function: Function, rule: Rule | None, arrays: Sequence[Array]) -> list[Array]:
+def dense_outputs(function: Function, rule: ShardingRule | None, arrays: Sequence[Array]) -> list[Array]:
     """Raises `Unchecked` if the function or the rule does not take these inputs."""
     try:
         outputs = function.run(arrays)
@@ -98,10 +98,10 @@ def _operands(inputs: Sequence[DistArray]) -> list[Operand]:
 
 def _placed(
     by_rank: dict[int, list[Array]], wholes: Sequence[Any], claims: Sequence[Placements], mesh: Mesh
-) -> list[Result]:
+) -> list[ShardedResult]:
     """Each rank's local results, read as the rule says that they are placed."""
     return [
-        Result(
+        ShardedResult(
             {rank: results[index] for rank, results in by_rank.items()},
             Layout(whole.shape, mesh, on_mesh(claim, mesh)),
         )
@@ -109,7 +109,7 @@ def _placed(
     ]
 
 
-def try_values(function: Function, rule: Rule | None, inputs: list[DistArray]) -> Counterexample | None:
+def try_values(function: Function, rule: ShardingRule | None, inputs: list[DistArray]) -> Counterexample | None:
     """With no rule, the function runs on sharded arrays. With one, it runs on each rank's shards."""
     reference = Reference(Computation(lambda arrays: dense_outputs(function, rule, arrays)), _operands(inputs))
     if not all(map(identical, reference.outputs, reference.run_again())):
@@ -125,7 +125,9 @@ def try_values(function: Function, rule: Rule | None, inputs: list[DistArray]) -
     return None
 
 
-def _run_locally(function: Function, rule: Rule, inputs: list[DistArray], expected: list[Array]) -> list[Result]:
+def _run_locally(
+    function: Function, rule: ShardingRule, inputs: list[DistArray], expected: list[Array]
+) -> list[ShardedResult]:
     by_rank = {}
     for rank in inputs[0].mesh.members:
         try:
@@ -138,14 +140,14 @@ def _run_locally(function: Function, rule: Rule, inputs: list[DistArray], expect
 
 
 def try_gradients(
-    function: Function, rule: Rule | None, grad_placements: list[Placements] | None, inputs: list[DistArray]
+    function: Function, rule: ShardingRule | None, grad_placements: list[Placements] | None, inputs: list[DistArray]
 ) -> Counterexample | None:
     """As `try_values`, for the backward pass from uneven weights. All ones would hide a gradient that is misplaced."""
     outputs, generator = dense_outputs(function, rule, [each.full() for each in inputs]), np.random.default_rng(0)
     weights = [draw_values(each.shape, each.dtype, generator, signed=False) for each in outputs]
     reference = _dense_gradients(function, inputs, weights)
     try:
-        results: Sequence[Result | None] = (
+        results: Sequence[ShardedResult | None] = (
             _differentiate_locally(function, rule, grad_placements, inputs, weights)
             if rule
             else function.differentiate_sharded(inputs, weights)
@@ -178,11 +180,11 @@ def _dense_gradients(function: Function, inputs: list[DistArray], weights: list[
 
 def _differentiate_locally(
     function: Function,
-    rule: Rule,
+    rule: ShardingRule,
     grad_placements: list[Placements] | None,
     inputs: list[DistArray],
     weights: list[Array],
-) -> list[Result]:
+) -> list[ShardedResult]:
     mesh, by_rank = inputs[0].mesh, {}
     layouts = [Layout(each.shape, mesh, on_mesh(claim, mesh)) for each, claim in zip(weights, rule.outputs)]
     if grad_placements is None:  # Given placements are read as torch's local_map reads them, which scales nothing.

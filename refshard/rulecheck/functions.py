@@ -15,7 +15,7 @@ from refshard.layout.mesh import Mesh
 from refshard.text import printable, quoted
 
 
-class Result(NamedTuple):
+class ShardedResult(NamedTuple):
     """An output or a gradient, as the ranks hold it. With no layout, each should hold all of it."""
 
     shards: dict[int, Array]
@@ -55,12 +55,12 @@ class Function(abc.ABC):
     def differentiate(self, arrays: Sequence[Array], grad_outputs: Sequence[Array]) -> list[Array | None]: ...
 
     @abc.abstractmethod
-    def run_sharded(self, inputs: Sequence[DistArray]) -> list[Result]: ...
+    def run_sharded(self, inputs: Sequence[DistArray]) -> list[ShardedResult]: ...
 
     @abc.abstractmethod
     def differentiate_sharded(
         self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]
-    ) -> list[Result | None]: ...
+    ) -> list[ShardedResult | None]: ...
 
 
 class NumpyFunction(Function):
@@ -73,11 +73,13 @@ class NumpyFunction(Function):
         gradients = self._gradients([distribute(each, Mesh(1), "R") for each in arrays], grad_outputs)
         return [None if each is None else each.full() for each in gradients]
 
-    def run_sharded(self, inputs: Sequence[DistArray]) -> list[Result]:
+    def run_sharded(self, inputs: Sequence[DistArray]) -> list[ShardedResult]:
         outputs = _refuting(lambda: as_outputs(self.function(*(each.copy() for each in inputs))))
         return [_as_result(each, inputs[0].mesh) for each in outputs]
 
-    def differentiate_sharded(self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]) -> list[Result | None]:
+    def differentiate_sharded(
+        self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]
+    ) -> list[ShardedResult | None]:
         gradients = _refuting(lambda: self._gradients(inputs, grad_outputs))
         return [None if each is None else _as_result(each, each.mesh) for each in gradients]
 
@@ -99,7 +101,7 @@ def _refuting(run: Callable[[], list[Any]]) -> list[Any]:
         raise RuleBroken(f"it {describe_error(error)}") from error
 
 
-def _as_result(value: Any, mesh: Mesh) -> Result:
+def _as_result(value: Any, mesh: Mesh) -> ShardedResult:
     if isinstance(value, DistArray):
-        return Result({rank: value.local(rank) for rank in mesh.members}, value.layout)
-    return Result(dict.fromkeys(mesh.members, np.asarray(value)), None)
+        return ShardedResult({rank: value.local(rank) for rank in mesh.members}, value.layout)
+    return ShardedResult(dict.fromkeys(mesh.members, np.asarray(value)), None)

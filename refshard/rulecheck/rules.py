@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 Placements: TypeAlias = tuple[Placement, ...]
 
 
-class Rule(NamedTuple):
+class ShardingRule(NamedTuple):
     inputs: list[Placements]
     outputs: list[Placements]
 
@@ -64,7 +64,7 @@ class Rule(NamedTuple):
 
 def read_rule(
     inputs: str | Sequence[PlacementsLike], outputs: Sequence[PlacementsLike] | PlacementsLike | None
-) -> Rule:
+) -> ShardingRule:
     """`"S(1),S(0) -> P(sum)"`, with brackets round a tensor's placements on several mesh dims; or two lists."""
     sides: Sequence[Any] = (
         re.split("->|→", inputs) if isinstance(inputs, str) and outputs is None else (inputs, outputs)
@@ -73,7 +73,7 @@ def read_rule(
         raise InputError(
             f"{quoted(inputs)} is not a rule. Write inputs, an arrow and outputs, like 'S(1),S(0) -> P(sum)'."
         )
-    rule = Rule(*map(_read_side, sides))
+    rule = ShardingRule(*map(_read_side, sides))
     if not rule.inputs or not rule.outputs or len({len(each) for each in rule.inputs + rule.outputs}) > 1:
         raise InputError(
             f"rule {rule} is malformed. It needs inputs and outputs, each with one placement per mesh dim."
@@ -91,7 +91,9 @@ def _read_side(side: Any) -> list[Placements]:
     return [read_placements(each)[0] for each in (side if isinstance(side, list | tuple) else [side])]
 
 
-def read_grad_placements(given: Sequence[PlacementsLike] | PlacementsLike, rule: Rule | None) -> list[Placements]:
+def read_grad_placements(
+    given: Sequence[PlacementsLike] | PlacementsLike, rule: ShardingRule | None
+) -> list[Placements]:
     """One placement per input, written like a rule's left side."""
     if rule is None:
         raise InputError("grad_placements is part of a rule. Give the rule too, like 'S(0),R -> S(0)'.")

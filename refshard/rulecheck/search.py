@@ -20,7 +20,7 @@ from refshard.numerics.reference import Unchecked
 from refshard.rulecheck import trials
 from refshard.rulecheck.attempts import Counterexample, dense_outputs
 from refshard.rulecheck.functions import Function
-from refshard.rulecheck.rules import Rule, needed_ndim, on_mesh
+from refshard.rulecheck.rules import ShardingRule, needed_ndim, on_mesh
 from refshard.rulecheck.trials import ShapeLike, Shapes
 from refshard.text import counted, quoted
 
@@ -36,7 +36,7 @@ class Search:
     """The cases on which a function's rule is tried."""
 
     function: Function
-    rule: Rule | None
+    rule: ShardingRule | None
     shapes: Sequence[ShapeLike] | None
     dtypes: Any
     meshes: Sequence[Mesh] | None

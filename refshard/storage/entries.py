@@ -10,9 +10,9 @@ import numpy as np
 
 from refshard.dtypes import Array, DType, IntArray
 from refshard.errors import UnavailableError
-from refshard.layout.boxes import Fault, tiling_faults
+from refshard.layout.boxes import TilingFault, tiling_faults
 from refshard.layout.segments import distinct_rows
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, format_region
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, format_region
 from refshard.storage.formats.catalog import Chunks, Declaration
 from refshard.storage.records.element_types import ELEMENT_TYPES, is_shape
 from refshard.storage.records.payload import Payload, Piece, blocks
@@ -60,7 +60,7 @@ class Entry:
         file = self.store.name_of(self.record_of(chunk, record)) or self.source
         return format_region(self.offsets[chunk].tolist(), self.sizes[chunk].tolist()) or None, file
 
-    def locate(self, finding: Finding, chunk: int, record: int | None = None) -> Finding:
+    def locate(self, finding: CheckpointFinding, chunk: int, record: int | None = None) -> CheckpointFinding:
         region, file = self.place_of(chunk, record)
         return finding.at(key=self.key, region=region, file=file)
 
@@ -112,7 +112,7 @@ class StoredTensor(Entry):
         self.shape: tuple[int, ...] = tuple(extent)
         if not self.shape_is_stored and not is_shape(self.shape):
             cause = f"its shards reach to {format_shape(self.shape)}, which is more than 2**56 elements"
-            self.problem = Finding("bounds", cause, key, file=self.source)
+            self.problem = CheckpointFinding("bounds", cause, key, file=self.source)
 
     @property
     def dtype(self) -> DType:
@@ -176,7 +176,7 @@ class StoredTensor(Entry):
         with stored.open_record(chunk, record) as window:
             yield encoding.open_tensor(window, self.dtype_name, tuple(stored.sizes[chunk].tolist()))
 
-    def layout_findings(self, selection: Selection | None = None) -> list[Finding]:
+    def layout_findings(self, selection: Selection | None = None) -> list[CheckpointFinding]:
         """What the chunks' boxes alone show to be wrong, in the whole tensor or in a part of it."""
         if self.problem:
             return [self.problem]
@@ -189,11 +189,11 @@ class StoredTensor(Entry):
             if self.grid_edges() is not None or not self.size:
                 return []
             cause = f"it is cut along more than {MOST_CUT_DIMS} dims and not as a whole grid, which is our limit"
-            return [Finding(UNSUPPORTED, cause, self.key, file=self.source)]
+            return [CheckpointFinding(UNSUPPORTED, cause, self.key, file=self.source)]
         faults = tiling_faults(selection.shape, *selection.clip(self.offsets, self.sizes), MOST_FAULTS + 1)
         findings = [self._describe(fault, selection) for fault in faults]
         if len(findings) > MOST_FAULTS:
-            findings[-1] = Finding(findings[-1].kind, "more regions than these are wrong", self.key)
+            findings[-1] = CheckpointFinding(findings[-1].kind, "more regions than these are wrong", self.key)
         return findings
 
     def grid_edges(self) -> list[IntArray] | None:
@@ -218,30 +218,32 @@ class StoredTensor(Entry):
     def _nbytes_of(self, chunk: int) -> int:
         return math.prod(self.sizes[chunk].tolist()) * self.dtype.itemsize
 
-    def _describe(self, fault: Fault, selection: Selection) -> Finding:
+    def _describe(self, fault: TilingFault, selection: Selection) -> CheckpointFinding:
         offsets, sizes = selection.bounds(fault.offsets, fault.sizes)
         region = format_region(offsets, sizes) or None
         if fault.boxes:
             (one, file), (other, other_file) = map(self.place_of, fault.boxes[:2])
             cause = f"it is in both chunk {one or '[]'} here and chunk {other or '[]'} in {other_file}"
-            return Finding("overlap", cause, self.key, region, file)
+            return CheckpointFinding("overlap", cause, self.key, region, file)
         cause = "no chunk holds this region"
         if (record := self.unlisted.get(tuple(offsets))) is not None:
             cause += f", though the file has a record for it: {self.source} has lost the chunk"
-            return Finding("gap", cause, self.key, region, self.store.name_of(record))
+            return CheckpointFinding("gap", cause, self.key, region, self.store.name_of(record))
         if self.shape_is_stored and not self.is_per_rank:
-            return Finding("gap", cause, self.key, region, self.source)
-        return Finding("gap", f"{cause}, so a rank's file is probably missing", self.key, region)
+            return CheckpointFinding("gap", cause, self.key, region, self.source)
+        return CheckpointFinding("gap", f"{cause}, so a rank's file is probably missing", self.key, region)
 
     @property
     def _everything(self) -> Selection:
         return Selection(tuple(map(range, self.shape)))
 
     @functools.cached_property
-    def _out_of_bounds(self) -> list[Finding]:
+    def _out_of_bounds(self) -> list[CheckpointFinding]:
         # An empty chunk holds nothing, and torch's subsystems disagree on its offsets.
         outside = ((self.offsets < 0) | (self.offsets + self.sizes > self.shape)).any(axis=1) & self.sizes.all(axis=1)
-        finding = Finding("bounds", f"the chunk does not lie inside the tensor's shape, {format_shape(self.shape)}")
+        finding = CheckpointFinding(
+            "bounds", f"the chunk does not lie inside the tensor's shape, {format_shape(self.shape)}"
+        )
         return [
             self.locate(finding, chunk) for chunk in np.flatnonzero(outside | (self.sizes < 0).any(axis=1)).tolist()
         ]

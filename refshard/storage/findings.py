@@ -14,7 +14,7 @@ _LONGEST_TEXT = 2**14
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckpointFinding:
     """One defect, and as much of its place as is known."""
 
     kind: str
@@ -30,7 +30,7 @@ class Finding:
         place = " in ".join(part for part in (subject, self.file) if part)
         return printable(f"{place}: {self.cause}" if place else self.cause)
 
-    def at(self, *, key: str | None = None, region: str | None = None, file: str | None = None) -> "Finding":
+    def at(self, *, key: str | None = None, region: str | None = None, file: str | None = None) -> "CheckpointFinding":
         """This finding, with the parts of its place that it lacked."""
         return replace(self, key=self.key or key, region=self.region or region, file=self.file or file)
 
@@ -41,7 +41,7 @@ class Finding:
 class CheckpointError(RefshardError):
     """A checkpoint is damaged, or uses a feature that we cannot read. `finding` says which, and where."""
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: CheckpointFinding) -> None:
         super().__init__(finding)
         self.finding = finding
 
@@ -51,7 +51,7 @@ class CheckpointError(RefshardError):
 
 def problem(kind: str, cause: str) -> CheckpointError:
     """An error from code that does not know the key or the file. Its callers add them."""
-    return CheckpointError(Finding(kind, cause))
+    return CheckpointError(CheckpointFinding(kind, cause))
 
 
 def format_region(offsets: Iterable[int], sizes: Iterable[int]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from refshard.dtypes import Array, IntArray
 from refshard.storage.entries import StoredTensor
-from refshard.storage.findings import Finding
+from refshard.storage.findings import CheckpointFinding
 from refshard.storage.formats.catalog import Chunks, Declaration
 from refshard.storage.records.payload import Piece, Shape
 from refshard.storage.selection import Selection
@@ -39,7 +39,7 @@ class FlattenedTensor(StoredTensor):
     def stored(self) -> StoredTensor:
         return self._stored
 
-    def layout_findings(self, selection: Selection | None = None) -> list[Finding]:
+    def layout_findings(self, selection: Selection | None = None) -> list[CheckpointFinding]:
         return self._stored.layout_findings()
 
     def is_unfit(self, chunks: IntArray) -> Array:

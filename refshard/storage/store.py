@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from refshard.dtypes import Array, IntArray
-from refshard.storage.findings import CheckpointError, Finding, problem
+from refshard.storage.findings import CheckpointError, CheckpointFinding, problem
 from refshard.storage.formats.catalog import NO_RECORD, Catalog
 from refshard.storage.records.encodings import Encoding, Unreadable
 from refshard.storage.sequential import SequentialReads
 from refshard.storage.sources.source import Source, Span, Window
 
-NOT_STORED = Finding("missing-record", "the metadata does not say where it is stored")
+NOT_STORED = CheckpointFinding("missing-record", "the metadata does not say where it is stored")
 
 
 class Store:

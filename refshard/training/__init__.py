@@ -1,6 +1,6 @@
 """Records of training runs, and the judge that compares two. It needs no torch."""
 
-from refshard.training.comparison import Comparison, Finding
+from refshard.training.comparison import Comparison, TrainingFinding
 from refshard.training.pipeline import compare_records
 
-__all__ = ["Comparison", "Finding", "compare_records"]
+__all__ = ["Comparison", "TrainingFinding", "compare_records"]

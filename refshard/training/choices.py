@@ -19,7 +19,7 @@ _MOST_PAIRS = 2**26
 """Among more tokens than this allows, a few that go elsewhere are lost in the rounding."""
 
 
-class Routes:
+class TokenRoutes:
     def __init__(self, matching: Matching) -> None:
         self._record = matching.candidate
         self._tolerance = MARGIN * assumed_noise(max(map(roundoff_of, (matching.reference, matching.candidate))))

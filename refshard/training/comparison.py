@@ -27,7 +27,7 @@ class Parting:
 
 
 @dataclass(frozen=True)
-class Finding:
+class TrainingFinding:
     """One way in which the runs differ. notes/guides/compare.md lists the kinds and the causes."""
 
     kind: str
@@ -52,7 +52,7 @@ class Finding:
     def message(self) -> str:
         return "\n  ".join(self.lines)
 
-    def with_defects(self, defects: Sequence[Defect], is_certain: bool) -> "Finding":
+    def with_defects(self, defects: Sequence[Defect], is_certain: bool) -> "TrainingFinding":
         words = "That is a known defect of torch's" if is_certain else "The ranks met a known defect of torch's"
         lines = [self.explanation, *(f"{words}: {defect}" for defect in defects)]
         known = (*self.known, *(defect.id for defect in defects))
@@ -94,10 +94,10 @@ class Obstacle(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckOutcome:
     """What one check has to say of two runs whose steps agree."""
 
-    faults: tuple[Finding, ...] = ()
+    faults: tuple[TrainingFinding, ...] = ()
     warnings: tuple[Caution, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -137,7 +137,7 @@ class Comparison:
     torch: str = ""
     steps: int = 0
     """How many optimizer steps were compared."""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[TrainingFinding] = field(default_factory=list)
     warnings: list[Caution] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
     uncompared: dict[str, str] = field(default_factory=dict)
@@ -160,7 +160,7 @@ class Comparison:
     def strictly(self) -> "Comparison":
         """With each warning as a finding too."""
         more = [
-            Finding(kind, name, START, (), f"Warning ({kind}), a finding under --strict: {message}", "warning")
+            TrainingFinding(kind, name, START, (), f"Warning ({kind}), a finding under --strict: {message}", "warning")
             for kind, message, name in self.warnings
         ]
         return replace(self, findings=[*self.findings, *more])

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _BATCHES_LOOKED_AT = 32
 
 
-class Source(Enum):
+class FeedPoint(Enum):
     """Where the reference is given the ranks' data. The earlier that is, the more of its consumers it reaches."""
 
     LOADER = "its DataLoader's batches"
@@ -38,7 +38,7 @@ class Feed:
     """The reference's n-th batch or call is made of the ranks' batches at the same point of the same step."""
 
     record: Record
-    source: Source
+    source: FeedPoint
     rounds: int
     """How many calls the reference makes for each one of a rank's. Each takes that share of the ranks' data."""
     dim: int = 0
@@ -168,11 +168,11 @@ def feeds(reference: Record, candidate: Record) -> Iterator[Feed]:
     rounds, parts = count_rounds(reference, candidate), candidate.step(1)
     batches = [batch for part in parts for batch in part.batches if reference.step(1)[0].batches]
     if any(batch.indices for batch in batches):
-        yield Feed(candidate, Source.LOADER, rounds, is_collated=True)
+        yield Feed(candidate, FeedPoint.LOADER, rounds, is_collated=True)
     sources = {
-        Source.LOADER: any(batch.tensors for batch in batches),
-        Source.TENSORS: any(part.inputs for part in parts),
-        Source.ARGUMENTS: _calls_with_data(candidate) and _calls_with_data(reference),
+        FeedPoint.LOADER: any(batch.tensors for batch in batches),
+        FeedPoint.TENSORS: any(part.inputs for part in parts),
+        FeedPoint.ARGUMENTS: _calls_with_data(candidate) and _calls_with_data(reference),
     }
     has_second_dim = any(len(one.shape) > 1 for part in parts for call in part.calls for one in call.arguments.values())
     for dim, source in itertools.product((0, 1) if has_second_dim and rounds == 1 else (0,), sources):

@@ -20,7 +20,7 @@ from refshard.training.matching.hints import HintsLike, read_hints
 from refshard.training.matching.matcher import match
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements, measure
-from refshard.training.measuring.replicas import Reduction
+from refshard.training.measuring.replicas import LateReduction
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import Given
 from refshard.training.runs import Runs, check_steps
@@ -145,7 +145,7 @@ def _notes(verdict: Verdict) -> Iterator[str]:
     inputs = (one for step in range(1, verdict.step + 1) for one in runs.reference.step(step)[0].inputs)
     if any(one.occasion.is_drawn and one.given not in (Given.OWN, Given.ALIKE) for one in inputs):
         yield "The reference was given the random numbers that the ranks drew as they trained."
-    if reduced := [whole.name for whole, found in measurements.reductions.items() if found is Reduction.INSIDE]:
+    if reduced := [whole.name for whole, found in measurements.reductions.items() if found is LateReduction.INSIDE]:
         yield (
             f"The optimizer receives the gradients of {format_names(reduced)} unreduced. Reduced, they are the "
             "reference's, and every replica makes the right update."

@@ -15,11 +15,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from refshard.dtypes import Array, is_floating
-from refshard.training.feeding import Feed, Source, count_rounds, turn_of
+from refshard.training.feeding import Feed, FeedPoint, count_rounds, turn_of
 from refshard.training.joining import can_join, join
 from refshard.training.matching.held import digest
 from refshard.training.matching.matcher import Matching
-from refshard.training.records.schema import Given, Input, Kind, Occasion
+from refshard.training.records.schema import Given, Input, InputKind, Occasion
 from refshard.training.rollouts import Rollouts
 
 Shape: TypeAlias = tuple[int, ...]
@@ -83,7 +83,7 @@ class Replayed(NamedTuple):
     given: str
 
 
-class _Stream(NamedTuple):
+class _SiteInputs(NamedTuple):
     """What one rank took in at one site."""
 
     rank: int
@@ -92,16 +92,16 @@ class _Stream(NamedTuple):
     by_total: dict[int, Input]
 
 
-class Replay:
+class InputReplay:
     """What the reference is to take in place of each of its own inputs."""
 
     def __init__(self, matching: Matching, feed: Feed | None) -> None:
         self._record, self._feed = matching.candidate, feed
         self._rounds = count_rounds(matching.reference, matching.candidate)
         # Arguments are fed after the script has made its own batch, and drawn for it.
-        self._batches = Batches(feed) if feed and feed.source is not Source.ARGUMENTS else None
+        self._batches = Batches(feed) if feed and feed.source is not FeedPoint.ARGUMENTS else None
         self._dim = feed.dim if feed else 0
-        self._known: dict[str, list[_Stream]] = {}
+        self._known: dict[str, list[_SiteInputs]] = {}
 
     def tokens_for(self, occasion: Occasion, own: Array) -> Replayed | None:
         found = self._rollouts.tokens_for(occasion, own)
@@ -113,7 +113,7 @@ class Replay:
 
     def values_for(self, occasion: Occasion, shape: Shape | None, can_grow: bool) -> Replayed | None:
         """`shape` is that of the reference's own values, unless their op has failed on what was fed to it."""
-        if not occasion.is_drawn and not (self._feed and self._feed.source is Source.TENSORS):
+        if not occasion.is_drawn and not (self._feed and self._feed.source is FeedPoint.TENSORS):
             return None
         streams = self._streams(occasion.site)
         found = self._at(streams, occasion)
@@ -129,7 +129,9 @@ class Replay:
         fitted = self._fitted(occasion, streams, arrays, shape) if occasion.is_drawn and shape is not None else None
         return fitted or (self._grown(occasion, streams, arrays, batches) if can_grow and batches else None)
 
-    def _fitted(self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], shape: Shape) -> Replayed | None:
+    def _fitted(
+        self, occasion: Occasion, streams: list[_SiteInputs], arrays: list[Array], shape: Shape
+    ) -> Replayed | None:
         """In the shape that the reference has drawn itself."""
         if len(arrays) == 1 and arrays[0].shape == shape:
             return Replayed(arrays[0], Given.ALIKE if len(streams) == 1 else Given.JOINED)
@@ -152,25 +154,27 @@ class Replay:
         return None
 
     def _repeated(
-        self, occasion: Occasion, stream: _Stream, values: Array, shape: Shape | None, batches: Batches
+        self, occasion: Occasion, stream: _SiteInputs, values: Array, shape: Shape | None, batches: Batches
     ) -> Replayed | None:
         """What all ranks make alike for each of their samples, once for each batch that is fed."""
         dim = batches.dim_of_one(values.shape)
         if dim is None or not 1 < batches.joined <= len(self._by_site[occasion.site]):
             return None
         repeated = np.concatenate(_offset(occasion, [values] * batches.joined), dim)
-        if occasion.kind == Kind.IMPORTED:  # Floats that change are numpy's noise, which may fit the fed batch already.
+        if (
+            occasion.kind == InputKind.IMPORTED
+        ):  # Floats that change are numpy's noise, which may fit the fed batch already.
             fits = is_floating(values.dtype) and self._changes(stream) and shape in (values.shape, repeated.shape)
         else:
-            fits = occasion.kind != Kind.PICKED and shape == values.shape
+            fits = occasion.kind != InputKind.PICKED and shape == values.shape
         return Replayed(repeated, Given.REPEATED) if fits else None
 
     def _grown(
-        self, occasion: Occasion, streams: list[_Stream], arrays: list[Array], batches: Batches
+        self, occasion: Occasion, streams: list[_SiteInputs], arrays: list[Array], batches: Batches
     ) -> Replayed | None:
         """In the shape of the batch that the reference is fed."""
         dim = batches.dim_of_any(arrays[0].shape)
-        if dim is None or not can_join(arrays) or occasion.kind == Kind.FILLED:
+        if dim is None or not can_join(arrays) or occasion.kind == InputKind.FILLED:
             return None
         if len(streams) == 1:  # Every rank has the whole batch here, and takes its own part later.
             return Replayed(arrays[0], Given.ALIKE) if batches.is_whole(arrays[0].shape, dim) else None
@@ -178,23 +182,25 @@ class Replay:
         values, is_guessed = join(_offset(occasion, arrays), seen, dim)
         return Replayed(values, Given.GUESSED if is_guessed else Given.JOINED)
 
-    def _at(self, streams: list[_Stream], occasion: Occasion) -> list[tuple[int, Input]]:
+    def _at(self, streams: list[_SiteInputs], occasion: Occasion) -> list[tuple[int, Input]]:
         """A reference that takes the ranks' batches in turn may fetch ahead, and so is counted through all steps."""
         is_in_turn = self._rounds > 1 and len(streams) % self._rounds == 0
         at, share = turn_of(streams, self._rounds, occasion.total if is_in_turn else occasion.index)
         tables = [stream.by_total if is_in_turn else stream.by_step.get(occasion.after, {}) for stream in share]
         return [(stream.rank, table[at]) for stream, table in zip(share, tables) if at in table]
 
-    def _streams(self, site: str) -> list[_Stream]:
+    def _streams(self, site: str) -> list[_SiteInputs]:
         """One for each set of ranks that took in the same."""
         if site not in self._known:
-            streams: dict[object, _Stream] = {}
+            streams: dict[object, _SiteInputs] = {}
             for rank, inputs in self._by_site.get(site, {}).items():
                 by_step: dict[int, dict[int, Input]] = defaultdict(dict)
                 for one in inputs:
                     by_step[one.occasion.after][one.occasion.index] = one
                 first = tuple(digest(self._record.load(rank, one.value)) for one in inputs[:_LOOKED_AT])
-                streams.setdefault(first, _Stream(rank, inputs, by_step, {one.occasion.total: one for one in inputs}))
+                streams.setdefault(
+                    first, _SiteInputs(rank, inputs, by_step, {one.occasion.total: one for one in inputs})
+                )
             self._known[site] = list(streams.values())[-1 if self._feed and self._feed.is_last_only else 0 :]
         return self._known[site]
 
@@ -206,15 +212,15 @@ class Replay:
                 found[one.occasion.site][rank].append(one)
         return found
 
-    def _changes(self, stream: _Stream) -> bool:
+    def _changes(self, stream: _SiteInputs) -> bool:
         return len({digest(self._record.load(stream.rank, one.value)) for one in stream.inputs[:2]}) > 1
 
-    def _recurs(self, streams: list[_Stream]) -> bool:
+    def _recurs(self, streams: list[_SiteInputs]) -> bool:
         """What is made only before training is a dataset or a table, unless it has the size of a batch."""
         return not streams[0].inputs[-1].occasion.is_early
 
 
 def _offset(occasion: Occasion, parts: Sequence[Array]) -> Sequence[Array]:
     """Each rank's permutation of its own batch, as of its own rows of the whole."""
-    starts = np.cumsum([0, *map(len, parts)]) if occasion.kind == Kind.PERMUTED else None
+    starts = np.cumsum([0, *map(len, parts)]) if occasion.kind == InputKind.PERMUTED else None
     return parts if starts is None else [part + start for part, start in zip(parts, starts)]

@@ -13,14 +13,14 @@ from refshard.dtypes import Array
 from refshard.training.feeding import turn_of
 from refshard.training.matching.held import digest
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Given, Input, Kind, Occasion
+from refshard.training.records.schema import Given, Input, InputKind, Occasion
 
 Rollout: TypeAlias = dict[int, Input]
 """One rank's draws, by position."""
 _LOOKED_AT = 64
 
 
-class Share(NamedTuple):
+class DrawnRows(NamedTuple):
     """The rows of one of the reference's draws that a rank has drawn."""
 
     rank: int
@@ -37,7 +37,7 @@ class Rollouts:
         by_tokens: dict[object, int] = {}
         for rank in candidate.ranks:
             inputs = (one for part in candidate.parts_of(rank) for one in part.inputs)
-            draws = [one for one in inputs if one.occasion.kind == Kind.SAMPLED]
+            draws = [one for one in inputs if one.occasion.kind == InputKind.SAMPLED]
             for draw in draws:
                 self._rollouts[_key(rank, draw.occasion, draw.occasion.rollout)][draw.occasion.position] = draw
             seen = (stored for draw in draws[:_LOOKED_AT] for stored in (draw.value, draw.chances) if stored)
@@ -52,7 +52,7 @@ class Rollouts:
             tokens[share.rows] = self._record.load(share.rank, share.draw.value)
         return (tokens, Given.JOINED if len(self._ranks) > 1 else Given.ALIKE) if shares else None
 
-    def shares(self, occasion: Occasion, shape: tuple[int, ...]) -> list[Share]:
+    def shares(self, occasion: Occasion, shape: tuple[int, ...]) -> list[DrawnRows]:
         """The reference may sample for all ranks at once or for some in turn, and may drop rows that have ended."""
         for rollout, ranks in ((occasion.rollout, self._ranks), turn_of(self._ranks, self._rounds, occasion.rollout)):
             found = {rank: self._rollouts.get(_key(rank, occasion, rollout), {}) for rank in ranks}
@@ -63,7 +63,7 @@ class Rollouts:
                     return [share for share in drawn if share.draw.value.shape[1:] == shape[1:]]
         return []
 
-    def rollout_of(self, share: Share) -> Rollout:
+    def rollout_of(self, share: DrawnRows) -> Rollout:
         return self._rollouts[_key(share.rank, share.draw.occasion, share.draw.occasion.rollout)]
 
 
@@ -71,8 +71,8 @@ def _key(rank: int, occasion: Occasion, rollout: int) -> object:
     return rank, occasion.site, occasion.after, rollout
 
 
-def _laid_out(rollouts: dict[int, Rollout], position: int, keeps_ended_rows: bool) -> Iterator[Share]:
+def _laid_out(rollouts: dict[int, Rollout], position: int, keeps_ended_rows: bool) -> Iterator[DrawnRows]:
     start = 0
     for rank, rollout in rollouts.items():
         if draw := rollout.get(position, rollout.get(0) if keeps_ended_rows else None):
-            yield Share(rank, slice(start, start := start + draw.value.shape[0]), draw)
+            yield DrawnRows(rank, slice(start, start := start + draw.value.shape[0]), draw)

@@ -20,7 +20,7 @@ _TF32_ROUNDOFF = 2.0**-11
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     """How a run ended before its record was whole."""
 
     kind: str
@@ -56,8 +56,8 @@ class Runs:
     """Whether both are known to be one script with the same arguments."""
     is_resumed: bool = False
     """Whether the candidate goes on from the reference's checkpoint, and neither has its earlier steps."""
-    reference_failure: Failure | None = None
-    candidate_failure: Failure | None = None
+    reference_failure: RunFailure | None = None
+    candidate_failure: RunFailure | None = None
 
     @property
     def is_followed(self) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from refshard.text import counted
-from refshard.training.comparison import Comparison, Finding
+from refshard.training.comparison import Comparison, TrainingFinding
 from refshard.training.records.schema import Place
 
 _MOST_NAMES = 4
@@ -51,9 +51,9 @@ def describe(comparison: Comparison) -> list[str]:
     return [line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:]
 
 
-def describe_findings(findings: Sequence[Finding]) -> list[list[str]]:
+def describe_findings(findings: Sequence[TrainingFinding]) -> list[list[str]]:
     """Findings with one explanation are told once, and those that the first may have caused are only named."""
-    groups: dict[object, list[Finding]] = defaultdict(list)
+    groups: dict[object, list[TrainingFinding]] = defaultdict(list)
     for finding in findings:
         told = finding.headline if finding.cause == "warning" else finding.cause == "unknown" or finding.explanation
         groups[finding.kind, finding.cause, told].append(finding)

@@ -6,7 +6,7 @@ import sys
 
 from refshard.cli.main import main as refshard
 from refshard.errors import UnavailableError
-from refshard_sim.ranks.torchrun import CANNOT_RUN, Job, launched_by_torchrun
+from refshard_sim.ranks.torchrun import CANNOT_RUN, TorchrunJob, launched_by_torchrun
 
 
 def _run_command() -> int:
@@ -19,12 +19,12 @@ def _run_command() -> int:
     return 0
 
 
-def _join() -> Job:
+def _join() -> TorchrunJob:
     """Gloo may greet on standard output, which is kept for the report."""
     kept = os.dup(1)
     os.dup2(2, 1)
     try:
-        return Job()
+        return TorchrunJob()
     finally:
         os.dup2(kept, 1)
         os.close(kept)

@@ -2,7 +2,7 @@ import pytest
 
 from refshard.grid.file import read_grid
 from refshard.grid.searching import search
-from refshard.training.comparison import Comparison, Finding
+from refshard.training.comparison import Comparison, TrainingFinding
 
 FIVE_AXES = """\
 version = 1
@@ -29,7 +29,9 @@ class Planted:
         if "no-verdict" in kinds:
             return Comparison(2, 1, inconclusive="the reference fails")
         kinds = ["error"] if "error" in kinds else kinds
-        findings = [Finding(kind, "<b>.weight", 1, (0,), f"step 1: the {kind} differs", "factor", "") for kind in kinds]
+        findings = [
+            TrainingFinding(kind, "<b>.weight", 1, (0,), f"step 1: the {kind} differs", "factor", "") for kind in kinds
+        ]
         return Comparison(2, 1, findings=findings)
 
     def command(self, combination):

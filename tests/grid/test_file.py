@@ -1,14 +1,14 @@
 import pytest
 
 from refshard.errors import InputError
-from refshard.grid.settings import Choice, Resuming
+from refshard.grid.settings import AxisChoice, Resuming
 
 SMALL = 'script = "a.py"\n[axes]\nranks = [{}, { nproc = 2 }]\n'
 
 
 def test_choices_add_up_in_the_order_of_the_axes(grid_of):
     grid = grid_of("resume = [{}, { resume = { args = \"--load 'a b'\", nproc = 3 } }]")
-    merged = Choice(("--tp", "2", "--accum", "4", "--fused"), 4, {"OFFLOAD": "1"}, Resuming(("--load", "a b"), 3))
+    merged = AxisChoice(("--tp", "2", "--accum", "4", "--fused"), 4, {"OFFLOAD": "1"}, Resuming(("--load", "a b"), 3))
     assert grid.merged((2, 1, 0, 1, 2, 1)) == merged
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from refshard.errors import InputError
 from refshard.grid.covering import plan
-from refshard.grid.results import Shard
+from refshard.grid.results import GridPart
 from refshard.grid.searching import read_shard
 
 SIZES = {"ranks": 3, "accumulation": 2, "recompute": 2, "offload": 2, "optimizer": 3}
@@ -64,7 +64,7 @@ def test_no_verdict_is_no_pass(searched):
 
 
 def test_shards_share_the_plan_and_find_every_fault_between_them(searched, grid_of):
-    shards = [Shard(number, 3) for number in (1, 2, 3)]
+    shards = [GridPart(number, 3) for number in (1, 2, 3)]
     assert sorted(one for shard in shards for one in searched(shard=shard).planned) == sorted(plan(grid_of()))
     for fault in PAIRS:
         assert any(failures(searched(fault, shard=shard)) == [fault] for shard in shards)

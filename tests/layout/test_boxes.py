@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from refshard.layout.boxes import Fault, overlapping_pairs, tiling_faults
+from refshard.layout.boxes import TilingFault, overlapping_pairs, tiling_faults
 from refshard.layout.overlap import box_slices
 
 
@@ -48,4 +48,4 @@ def test_a_dropped_chunk_is_one_gap():
     offsets = np.array(list(itertools.product(range(0, 300, 3), range(0, 200, 2))))
     sizes = np.tile([3, 2], (len(offsets), 1))
     assert tiling_faults((300, 200), offsets, sizes) == []
-    assert tiling_faults((300, 200), np.delete(offsets, 105, 0), sizes[1:]) == [Fault((3, 10), (3, 2), ())]
+    assert tiling_faults((300, 200), np.delete(offsets, 105, 0), sizes[1:]) == [TilingFault((3, 10), (3, 2), ())]

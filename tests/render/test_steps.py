@@ -7,7 +7,7 @@ from refshard.execution.steps import run_step
 from refshard.execution.transport import InProcess
 from refshard.layout.meaning import shard_of
 from refshard.redistribute.traffic import step_traffic
-from refshard.render.bands import Kind
+from refshard.render.bands import BandKind
 from refshard.render.scene import PAGE
 from refshard.render.step_buffers import StepBuffers
 from refshard.render.steps import redistribute_picture
@@ -36,7 +36,7 @@ def as_drawn(buffer, numbered):
     """The array that a drawn buffer stands for, with zeros as padding."""
     with_zeros = np.pad(numbered, [(0, 1)] * numbered.ndim) if numbered.ndim else numbered
     indices = [
-        [index if band.kind is Kind.DATA else -1 for band in bands for index in range(band.start, band.stop)]
+        [index if band.kind is BandKind.DATA else -1 for band in bands for index in range(band.start, band.stop)]
         for bands in buffer.dims
     ]
     assert tuple(map(len, indices)) == buffer.shape

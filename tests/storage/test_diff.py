@@ -9,7 +9,7 @@ from refshard.layout import Mesh
 from refshard.layout.patterns import PlacementRules
 from refshard.storage import open_checkpoint
 from refshard.storage.records import payload
-from refshard.storage.tools.comparing import Tolerance, compare_pieces, same_value
+from refshard.storage.tools.comparing import DiffTolerance, compare_pieces, same_value
 from refshard.storage.tools.diff import diff
 from refshard.storage.tools.reshard import reshard
 from tests.storage.samples import BASIC, DAMAGED
@@ -27,19 +27,19 @@ def saved(path, **tensors):
     [
         (NAN, NAN, "float32", None, None),
         (0.0, -0.0, "bfloat16", None, 0),
-        (0.0, -0.0, "bfloat16", Tolerance(), None),
-        (NAN, 1, "float16", Tolerance(1, 1), INF),
-        (1, INF, "float64", Tolerance(1, 1), INF),
-        (INF, INF, "float32 float64", Tolerance(1, 0), None),
-        (10, 8, "float8_e4m3fn", Tolerance(rtol=0.25), None),
-        (8, 10, "float32", Tolerance(rtol=0.125, atol=0.5), 2),
-        (2**62, 2**62 + 1, "int64", Tolerance(), 1),
+        (0.0, -0.0, "bfloat16", DiffTolerance(), None),
+        (NAN, 1, "float16", DiffTolerance(1, 1), INF),
+        (1, INF, "float64", DiffTolerance(1, 1), INF),
+        (INF, INF, "float32 float64", DiffTolerance(1, 0), None),
+        (10, 8, "float8_e4m3fn", DiffTolerance(rtol=0.25), None),
+        (8, 10, "float32", DiffTolerance(rtol=0.125, atol=0.5), 2),
+        (2**62, 2**62 + 1, "int64", DiffTolerance(), 1),
         (-(2**63), 2**63 - 1, "int64", None, 2.0**64),
         (1, 255, "uint8", None, 254),
         (-1, 2**64 - 1, "int8 uint64", None, 2.0**64),
         (True, False, "bool", None, 1),
         (3j, 4, "complex128", None, 5),
-        (1.001, 1.001, "bfloat16 float64", Tolerance(rtol=0.01), None),
+        (1.001, 1.001, "bfloat16 float64", DiffTolerance(rtol=0.01), None),
     ],
 )
 def test_one_element(a, b, dtypes, tolerance, error):
@@ -78,6 +78,6 @@ def test_damage_names_its_side():
 
 def test_plain_values():
     assert same_value({"a": [NAN, (1,)], "b": 2}, {"b": 2, "a": [NAN, (1,)]})
-    assert same_value([0.1], [0.1001], Tolerance(atol=0.01)) and not same_value([0.1], [0.1001])
+    assert same_value([0.1], [0.1001], DiffTolerance(atol=0.01)) and not same_value([0.1], [0.1001])
     for a, b in [(1, True), ([1], (1,)), ([1], [1, 1]), ({"a": 1}, {"b": 1}), (np.ones(2), np.ones(3))]:
         assert not same_value(a, b)

@@ -13,7 +13,7 @@ from refshard.training import compare_records
 from refshard_sim.ranks.script import Job
 from refshard_sim.views import Workspace
 from refshard_sim.watch import compare_script
-from refshard_sim.watch.compare.launching import Launcher, RunSpec
+from refshard_sim.watch.compare.launching import RunSpec, RunStarter
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -48,7 +48,7 @@ class Program(NamedTuple):
         """As for two jobs of a cluster: neither follows the other, and the noise is assumed."""
         job = self.job(precision, seed)
         with Workspace() as workspace:
-            launcher = Launcher(workspace, timeout=120)
+            launcher = RunStarter(workspace, timeout=120)
             runs = [launcher.launch(RunSpec("job", one, 4)) for one in (replace(job, nproc=1), job)]
             return compare_records(*(run.record.folder for run in runs))
 

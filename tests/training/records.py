@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refshard.training.records.schema import FORMAT, VERSION, Call, Declared, Header, Step, Update
+from refshard.training.records.schema import FORMAT, VERSION, Declared, Header, ModuleCall, RecordedStep, Update
 from refshard.training.records.writer import RankWriter
 
 RATE = 0.1
@@ -22,14 +22,16 @@ def write_record(folder, ranks, steps=2, groups=None, update=None, declared=None
         writer = RankWriter(folder, rank)
         values = {name: start for name, (start, _) in tensors.items()}
         origins = dict.fromkeys(values, origin) if origin else {}
-        writer.write_step(0, Step({name: writer.store(each) for name, each in values.items()}, origins=origins))
+        writer.write_step(0, RecordedStep({name: writer.store(each) for name, each in values.items()}, origins=origins))
         said = declared[rank] if isinstance(declared, list) else declared or {}
         kinds = {name: said.get(name, Declared("parameter")) for name in tensors}
         writer.write_header(Header(FORMAT, VERSION, rank, len(ranks), "2.13.0", False, kinds, steps))
         for number in range(1, steps + 1):
             writer.step = number
-            step = Step(groups={name: own for name, every in (groups or {}).items() for own in every if rank in own})
-            step.calls.append(Call("", {"x": writer.store(SAMPLES)}))
+            step = RecordedStep(
+                groups={name: own for name, every in (groups or {}).items() for own in every if rank in own}
+            )
+            step.calls.append(ModuleCall("", {"x": writer.store(SAMPLES)}))
             for name, (_, gradient) in tensors.items():
                 step.updates[name] = Update(None, {"lr": str(RATE)}, (writer.store(gradient),))
                 change = update(rank, gradient) if update else RATE * gradient

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refshard.training.checks.epochs import Stream, count_crossings, dropped, repeated, same_order, takes_each_once
+from refshard.training.checks.epochs import RankEpoch, count_crossings, dropped, repeated, same_order, takes_each_once
 from refshard.training.records.schema import Stored
 from refshard.training.records.split import Epoch
 
@@ -14,7 +14,7 @@ ORDER = np.random.default_rng(0).permutation(LENGTH)
 def streams(*indices, fingerprint="one", is_shuffled=True):
     stored = Stored(1, 0, "0", (), "int64")
     epoch = Epoch(0, 1, BATCH, 1, 0, True, stored, (), LENGTH, fingerprint, is_shuffled)
-    return [Stream(rank, epoch, np.asarray(own)) for rank, own in enumerate(indices)]
+    return [RankEpoch(rank, epoch, np.asarray(own)) for rank, own in enumerate(indices)]
 
 
 def strided(order):

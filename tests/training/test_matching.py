@@ -12,7 +12,7 @@ from refshard.training.matching.hints import read_hints
 from refshard.training.matching.locating import locate
 from refshard.training.matching.matcher import match
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Declared, Draw, Origin, Share
+from refshard.training.records.schema import Declared, Draw, Share, StartOrigin
 from refshard.training.start.check import check_start
 from tests.training.records import drawn, write_record
 
@@ -138,7 +138,8 @@ def test_values_overrule_a_framework_that_takes_a_fused_layer_for_blocks(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("origin", "causes"), [(Origin(("loaded",)), ["other-start"]), (Origin(("drawn",), (Draw("site", "values"),)), [])]
+    ("origin", "causes"),
+    [(StartOrigin(("loaded",)), ["other-start"]), (StartOrigin(("drawn",), (Draw("site", "values"),)), [])],
 )
 def test_a_fused_weight_may_be_drawn_in_blocks_but_not_loaded_so(tmp_path, origin, causes):
     one = write_record(tmp_path / "one", [whole_layer()], origin=origin)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from refshard.training import choices
-from refshard.training.choices import FEATURES, Routes
+from refshard.training.choices import FEATURES, TokenRoutes
 from tests.training.records import drawn
 
 
@@ -12,7 +12,7 @@ def routes_of(monkeypatch, *calls):
     monkeypatch.setattr(choices, "roundoff_of", lambda record: 2**-8)
     parts = [SimpleNamespace(choices=[call]) for call in calls]
     record = SimpleNamespace(steps=1, step=lambda number: parts, load=lambda rank, call: call)
-    return Routes(SimpleNamespace(reference=record, candidate=record))
+    return TokenRoutes(SimpleNamespace(reference=record, candidate=record))
 
 
 def test_two_uses_of_a_token_that_rounding_cannot_tell_apart_keep_their_own_scores(monkeypatch):

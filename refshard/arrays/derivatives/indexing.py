@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from refshard.arrays.derivatives.registry import derivative
-from refshard.arrays.dispatch import Call
+from refshard.arrays.dispatch import PlacedOp
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.graph import Node
 from refshard.arrays.indexing import local_key
@@ -45,7 +45,7 @@ def _cat(node: Node, grad: DistArray, at: int) -> Any:
 @derivative(Op.SLICE)
 def _slice(node: Node, grad: DistArray, at: int) -> Any:
     source, key = node.args[0], node.kwargs.get("key", ...)
-    call = Call(Op.SLICE_BACKWARD, [grad], {"key": key, "shape": source.shape})
+    call = PlacedOp(Op.SLICE_BACKWARD, [grad], {"key": key, "shape": source.shape})
 
     def padded(rank: int) -> Array:
         shard = np.zeros(call.choice.outputs[0].local_shape(rank), grad.dtype)
@@ -58,7 +58,7 @@ def _slice(node: Node, grad: DistArray, at: int) -> Any:
 @derivative(Op.EMBEDDING)
 def _embedding(node: Node, grad: DistArray, at: int) -> Any:
     (table, ids), dim = node.args, checked_dim(_schema(node), 0)
-    call = Call(Op.EMBEDDING_BACKWARD, [grad, ids], {"dim": dim, "shape": table.shape})
+    call = PlacedOp(Op.EMBEDDING_BACKWARD, [grad, ids], {"dim": dim, "shape": table.shape})
 
     def scattered(rank: int) -> Array:
         shard = np.zeros(call.choice.outputs[0].local_shape(rank), accumulator(grad.dtype))

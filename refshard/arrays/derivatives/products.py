@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refshard.arrays.derivatives.registry import derivative, sum_to
-from refshard.arrays.dispatch import Call
+from refshard.arrays.dispatch import PlacedOp
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.graph import Node
 from refshard.arrays.meta import MetaArray
@@ -28,7 +28,7 @@ def _matmul(node: Node, grad: DistArray, at: int) -> Any:
 
 
 def _transposed(operand: DistArray) -> Any:
-    return Call(Op.T, [operand]).run(np.transpose) if operand.ndim == 2 else operand.mT
+    return PlacedOp(Op.T, [operand]).run(np.transpose) if operand.ndim == 2 else operand.mT
 
 
 @derivative(Op.EINSUM)

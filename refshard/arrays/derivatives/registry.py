@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refshard.arrays.dispatch import Call
+from refshard.arrays.dispatch import PlacedOp
 from refshard.arrays.dist_array import DistArray
 from refshard.arrays.graph import Node
 from refshard.cases.op_names import Op
@@ -62,5 +62,5 @@ def _fitted(grad: Any, argument: DistArray) -> DistArray:
 
 def pointwise(kernel: Callable[..., Any], *operands: Any) -> Any:
     """An elementwise function that no Partial passes through. It gives the dtype of its first floating array."""
-    call = Call(Op.POINTWISE, operands)
+    call = PlacedOp(Op.POINTWISE, operands)
     return call.run(lambda *shards: np.asarray(kernel(*shards)).astype(call.floating_dtype))

@@ -138,10 +138,10 @@ def diff(
     --strip-prefix and --rename apply to A, to B or to both: whichever leaves the most keys in common.
     """
     from refshard.storage.tools import diff as differ
-    from refshard.storage.tools.comparing import Tolerance
+    from refshard.storage.tools.comparing import DiffTolerance
     from refshard.storage.tools.renaming import Renaming, renamed_to_match
 
-    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    tolerance = None if rtol is None and atol is None else DiffTolerance(rtol or 0.0, atol or 0.0)
     renaming, renamed = Renaming(prefixes or (), renames or ()), None
     first, second = _open([a, b], timeout, None if renaming else keys)
     if renaming:

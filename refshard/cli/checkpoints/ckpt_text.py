@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from refshard.text import counted, format_bytes, format_shape, printable
 
 if TYPE_CHECKING:
-    from refshard.storage.tools.diff import Comparison
+    from refshard.storage.tools.diff import CheckpointDiff
     from refshard.storage.tools.verify import Verification
 
 _MOST_LINES = 20
@@ -101,7 +101,7 @@ def print_verification(path: str, result: "Verification") -> None:
             _say("", title, *(f"  {line}" for line in lines))
 
 
-def print_comparison(result: "Comparison", renamed: str | None, *, exact: bool) -> None:
+def print_comparison(result: "CheckpointDiff", renamed: str | None, *, exact: bool) -> None:
     equal = f"{counted(result.equal_keys, 'key')} equal {'bit for bit' if exact else 'within the tolerance'}"
     _say(f"{counted(len(result.differences), 'difference')}; {equal}." if result.differences else f"The same: {equal}.")
     _print_findings((difference.kind, difference.message) for difference in result.differences)

@@ -15,7 +15,7 @@ from refshard.layout.notation import parse_integers
 from refshard.text import counted, printable
 
 if TYPE_CHECKING:
-    from refshard_sim.conformance.report import Divergence, Report
+    from refshard_sim.conformance.report import ConformReport, Divergence
 
 _FAULTS = {
     "model": "the model breaks the meaning",
@@ -89,7 +89,7 @@ def _no_hypothesis_litter() -> Iterator[None]:
             set_hypothesis_home_dir(None)
 
 
-def write_reproducers(report: "Report", folder: Path) -> None:
+def write_reproducers(report: "ConformReport", folder: Path) -> None:
     """Write each divergence's script, never over an earlier one."""
     for name, area in report.areas.items():
         for divergence in area.divergences:
@@ -100,7 +100,7 @@ def write_reproducers(report: "Report", folder: Path) -> None:
             divergence.script_path = str(path)
 
 
-def print_report(report: "Report") -> None:
+def print_report(report: "ConformReport") -> None:
     """The summary, the ledger's tallies, what was not checked, and then each divergence."""
     areas = report.areas
     print(f"torch {report.torch} on {report.device}, against the record for {report.release}, seed {report.seed}")
@@ -135,7 +135,7 @@ def print_report(report: "Report") -> None:
     print(f"\n{_verdict(report)}")
 
 
-def _verdict(report: "Report") -> str:
+def _verdict(report: "ConformReport") -> str:
     areas = report.areas.values()
     diverged, total = sum(area.diverged for area in areas), sum(area.cases for area in areas)
     if report.ended_early:

@@ -8,7 +8,7 @@ import numpy as np
 from refshard.cli import options
 from refshard.cli.output import JsonFlag
 from refshard.cli.sharding import showing
-from refshard.cli.sharding.model_input import Side, open_model, read_shape
+from refshard.cli.sharding.model_input import LayoutFlags, open_model, read_shape
 from refshard.cli.sharding.rank_report import defects_json, mesh_json, print_rank_table, say
 from refshard.layout import Layout
 from refshard.layout.integers import check_byte_count
@@ -45,7 +45,7 @@ def command(
 
     Example: refshard layout 13x6 --mesh dp=2,tp=2 --placements 'SS(0,2),S(0)'
     """
-    side = Side("--placements", "--mesh", placements, mesh, ranks, flatten)
+    side = LayoutFlags("--placements", "--mesh", placements, mesh, ranks, flatten)
     asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
     if (shape := read_shape(source, keys)) is None:
         from refshard.cli.sharding import layout_model

@@ -6,7 +6,7 @@ from refshard.cli.output import print_json, print_table
 from refshard.cli.sharding.model_report import defect_keys_json, describe_model, name_keys, rules_json
 from refshard.cli.sharding.rank_report import exact_total, print_rank_table, say
 from refshard.layout.patterns import PlacementRules
-from refshard.models.hazards import Affected, Hazard
+from refshard.models.hazards import Affected, ModelHazard
 from refshard.models.holdings import ModelLayout, UnevenTensors, layout_model
 from refshard.models.model import Model
 from refshard.render.wording import format_index
@@ -75,7 +75,7 @@ def _print_uneven(uneven: list[UnevenTensors]) -> None:
         say(f"{_MOST_ROWS} of {len(uneven):,} kinds shown. --json lists them all.")
 
 
-def _print_hazard(hazard: Hazard, torch: str) -> None:
+def _print_hazard(hazard: ModelHazard, torch: str) -> None:
     print()
     say(f"Warning: torch {torch} has a known defect here ({hazard.defect.id}), in {' and '.join(hazard.calls)}")
     say(f"- {hazard.defect.cause}", indent="  ")

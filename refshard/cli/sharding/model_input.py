@@ -43,7 +43,7 @@ def open_model(source: str, keys: list[str] | None, dtype: str) -> "Model":
     return model
 
 
-class Side(NamedTuple):
+class LayoutFlags(NamedTuple):
     """The flags for one layout, as they were given."""
 
     flag: str

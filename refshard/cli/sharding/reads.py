@@ -10,7 +10,7 @@ import typer
 from refshard.cli import options
 from refshard.cli.output import JsonFlag, print_table
 from refshard.cli.sharding import showing
-from refshard.cli.sharding.model_input import Side, read_shape
+from refshard.cli.sharding.model_input import LayoutFlags, read_shape
 from refshard.cli.sharding.rank_report import defects_json, exact_total, mesh_json, print_rank_table, say
 from refshard.reads import ReadItem, ReadPlan, plan_reads
 from refshard.releases import DEFAULT_RELEASE
@@ -50,8 +50,8 @@ def command(
     Example: refshard reads 13x6 --from-mesh 4 --from 'S(0)' --to-mesh 3 --to 'S(1)'
     """
     saved, wanted = (
-        Side("--from", "--from-mesh", from_, from_mesh, from_ranks),
-        Side("--to", "--to-mesh", to, to_mesh, to_ranks),
+        LayoutFlags("--from", "--from-mesh", from_, from_mesh, from_ranks),
+        LayoutFlags("--to", "--to-mesh", to, to_mesh, to_ranks),
     )
     asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
     if (shape := read_shape(source, keys, prefer_path=from_mesh is None)) is None:

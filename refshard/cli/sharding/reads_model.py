@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from refshard.cli.output import print_json, print_table
-from refshard.cli.sharding.model_input import Side, open_model
+from refshard.cli.sharding.model_input import LayoutFlags, open_model
 from refshard.cli.sharding.model_report import defect_keys_json, warn_of_keys
 from refshard.cli.sharding.rank_report import exact_total, mesh_json, say
 from refshard.dtypes import IntArray
@@ -17,7 +17,7 @@ from refshard.text import counted, format_bytes
 
 
 def report(
-    source: str, keys: list[str] | None, saved: Side, wanted: Side, dtype: str, torch: str, as_json: bool
+    source: str, keys: list[str] | None, saved: LayoutFlags, wanted: LayoutFlags, dtype: str, torch: str, as_json: bool
 ) -> None:
     """Plan from a checkpoint's own chunks, or from shapes and the placements that they would be saved with."""
     if is_shapes_file(source) or saved.placements or saved.mesh or saved.ranks:

@@ -9,7 +9,7 @@ import typer
 from refshard.cli import options
 from refshard.cli.output import JsonFlag, print_table
 from refshard.cli.sharding import showing
-from refshard.cli.sharding.model_input import Side, open_model, read_shape
+from refshard.cli.sharding.model_input import LayoutFlags, open_model, read_shape
 from refshard.cli.sharding.rank_report import (
     defects_json,
     exact_total,
@@ -72,7 +72,10 @@ def command(
 
     Example: refshard redistribute 13x6 --mesh 4 --from 'S(0)' --to 'S(1)'
     """
-    sides = Side("--from", "--mesh", src, mesh, ranks, flatten), Side("--to", "--to-mesh", dst, to_mesh, to_ranks)
+    sides = (
+        LayoutFlags("--from", "--mesh", src, mesh, ranks, flatten),
+        LayoutFlags("--to", "--to-mesh", dst, to_mesh, to_ranks),
+    )
     topology = read_topology(device, devices_per_host, topology_file)
     asked = showing.Showing(svg, html, no_picture, explain, element, local, as_json)
     if (shape := read_shape(source, keys)) is None:

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable
 
 from refshard.cli.output import print_json, print_table
-from refshard.cli.sharding.model_input import Side
+from refshard.cli.sharding.model_input import LayoutFlags
 from refshard.cli.sharding.model_report import defect_keys_json, describe_model, rules_json, warn_of_keys
 from refshard.cli.sharding.rank_report import exact_total, say
 from refshard.errors import UnsupportedError, warn
 from refshard.models.model import Model
 from refshard.models.move import ModelMove, MoveCost, Way, plan_move
-from refshard.models.routes import Transfer
+from refshard.models.routes import BoxTransfer
 from refshard.redistribute import Topology
 from refshard.redistribute.plan import check_planner
 from refshard.text import counted, format_bytes
@@ -26,7 +26,7 @@ _TITLES = {
 
 def report(
     model: Model,
-    sides: tuple[Side, Side],
+    sides: tuple[LayoutFlags, LayoutFlags],
     topology: Topology,
     planner: str,
     torch: str,
@@ -131,7 +131,7 @@ def _transfers_json(move: ModelMove, only: int | None) -> dict[str, object]:
     }
 
 
-def _listed(transfers: Iterable[Transfer], name: str) -> list[dict[str, object]] | None:
+def _listed(transfers: Iterable[BoxTransfer], name: str) -> list[dict[str, object]] | None:
     listed = list(itertools.islice(transfers, _MOST_BOXES_OF_A_RANK + 1))
     if len(listed) > _MOST_BOXES_OF_A_RANK:
         warn(f"the rank's {name} are not listed: there are over {_MOST_BOXES_OF_A_RANK:,}. --key picks fewer tensors.")

@@ -12,7 +12,7 @@ from refshard.cli.output import console, print_json
 from refshard.cli.sharding.rank_report import print_passages
 from refshard.errors import InputError
 from refshard.render.trace import ElementTrace
-from refshard.render.views import View
+from refshard.render.views import ValueView
 
 SvgOption = Annotated[Path | None, typer.Option("--svg", metavar="FILE", help="Write the picture as SVG.")]
 HtmlOption = Annotated[
@@ -40,7 +40,9 @@ class Showing:
     local: str | None
     as_json: bool
 
-    def show(self, view: View, print_tables: Callable[[], None], document: Callable[[], dict[str, object]]) -> None:
+    def show(
+        self, view: ValueView, print_tables: Callable[[], None], document: Callable[[], dict[str, object]]
+    ) -> None:
         """Write the files, then print JSON, a trace, or the tables and the picture."""
         trace = self._trace(view)
         for path, draw in ((self.svg, view.svg), (self.html, view.html)):
@@ -62,7 +64,7 @@ class Showing:
                 terminal.print(view.text(terminal.width), soft_wrap=True)
         print_passages([*passages, *view.warnings()])
 
-    def _trace(self, view: View) -> ElementTrace | None:
+    def _trace(self, view: ValueView) -> ElementTrace | None:
         if self.local is None:
             return None if self.element is None else view.trace(self.element)
         if self.element is not None:

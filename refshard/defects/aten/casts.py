@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refshard.cases.aten import AtenCall, Constant, Operand, operand
+from refshard.cases.aten import AtenCall, Constant, TensorArgument, operand
 from refshard.defects.aten.entry import (
     EXTREMES,
     PARTIALS,
@@ -33,7 +33,7 @@ def _is_integer(dtype: str) -> bool:
     return dtype in DTYPES and is_integral(DTYPES[dtype])
 
 
-def _truncates_terms(call: AtenCall, source: Operand) -> bool:
+def _truncates_terms(call: AtenCall, source: TensorArgument) -> bool:
     return not _is_integer(source.dtype) and _is_integer(_target(call)) and bool(pending(source) & {"sum", "avg"})
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.cases.aten import AtenCall, Operand
+from refshard.cases.aten import AtenCall, TensorArgument
 from refshard.defects.entry import Defect, Reach
 from refshard.defects.symptom import Failure, Observation, Symptom
 from refshard.dtypes import Array, IntArray, is_integral
@@ -81,7 +81,7 @@ def call(op: str, /, **arguments: Any) -> AtenCall:
     return AtenCall(f"aten.{op}" if "." in op else f"aten.{op}.default", arguments)
 
 
-def pending(operand: Operand) -> set[str]:
+def pending(operand: TensorArgument) -> set[str]:
     """The reduce ops that have more than one term."""
     layout = operand.layout
     return {op for mesh_dim, op in layout.partials.items() if layout.mesh.shape[mesh_dim] > 1}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.cases.aten import AtenCall, Operand, operand
+from refshard.cases.aten import AtenCall, TensorArgument, operand
 from refshard.defects.aten.entry import (
     PARTIALS,
     SHARDS,
@@ -27,7 +27,7 @@ def _is_cut_unlike_its_index(call: AtenCall, name: str) -> bool:
     return any(dim in cut_dims(index) and tensor.shape[dim] != index.shape[dim] for dim in cut_dims(tensor))
 
 
-def _ids(values: list[int], shape: tuple[int, ...], placements: str = "S(0)") -> Operand:
+def _ids(values: list[int], shape: tuple[int, ...], placements: str = "S(0)") -> TensorArgument:
     return operand(shape, placements, values, "int64")
 
 

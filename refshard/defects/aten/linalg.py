@@ -1,6 +1,6 @@
 """Linear algebra and Fourier transforms."""
 
-from refshard.cases.aten import AtenCall, Operand, operand
+from refshard.cases.aten import AtenCall, TensorArgument, operand
 from refshard.defects.aten.entry import (
     PARTIALS,
     SHARDS,
@@ -28,7 +28,7 @@ def _shards_a_broadcast(call: AtenCall, trailing: int) -> bool:
 
 
 def _named_layouts(call: AtenCall) -> list[tuple[str, Layout]]:
-    return [(name, each.layout) for name, each in call.arguments.items() if isinstance(each, Operand)]
+    return [(name, each.layout) for name, each in call.arguments.items() if isinstance(each, TensorArgument)]
 
 
 def _replicates_a_batch_of_matrices(call: AtenCall) -> bool:

@@ -83,14 +83,14 @@ def called_name(text: str) -> str | None:
     return found[1].lower() if found else None
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     """A call's arguments as text, by lower-case name, and the text after it."""
 
     arguments: dict[str, str]
     rest: str
 
 
-def read_call(text: str, positional: Sequence[str], keywords: Sequence[str] = ()) -> Call:
+def read_call(text: str, positional: Sequence[str], keywords: Sequence[str] = ()) -> ParsedCall:
     """Bind the arguments of the call that `text` starts with. One that has no name here is refused, not dropped."""
     items, rest = split_brackets(text[text.index("(") :])
     arguments: dict[str, str] = {}
@@ -100,4 +100,4 @@ def read_call(text: str, positional: Sequence[str], keywords: Sequence[str] = ()
         if name in arguments or name not in (*positional, *keywords):
             raise InputError(f"cannot read the argument {quoted(item)} of {quoted(text)}. Leave it out.")
         arguments[name] = item[keyword.end() if keyword else 0 :].strip()
-    return Call({name: value for name, value in arguments.items() if value != "None"}, rest)
+    return ParsedCall({name: value for name, value in arguments.items() if value != "None"}, rest)

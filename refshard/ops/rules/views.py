@@ -61,7 +61,7 @@ def _new_shape(op_schema: OpSchema) -> tuple[int, ...]:
     return as_shape(shape)
 
 
-class _Group:
+class _DimGroup:
     """Neighbouring dims of the input that hold the same elements as neighbouring dims of the result.
 
     The lengths are local: they shrink with each split that is carried across.
@@ -102,7 +102,7 @@ def _around(lengths: dict[int, int], dim: int) -> tuple[int, int]:
     )
 
 
-def _groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> Iterator[_Group]:
+def _groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> Iterator[_DimGroup]:
     """Dims of length 1 belong to no group."""
     old_dims, new_dims = (iter([each for each in enumerate(shape) if each[1] > 1]) for shape in (old_shape, new_shape))
     for first in old_dims:
@@ -110,7 +110,7 @@ def _groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> Iterator[_Gro
         while (excess := math.prod(old.values()) - math.prod(new.values())) != 0:
             lengths, dims = (new, new_dims) if excess > 0 else (old, old_dims)
             lengths.update([next(dims)])
-        yield _Group(old, new)
+        yield _DimGroup(old, new)
 
 
 @register_op_strategy(Op.RESHAPE)

@@ -9,7 +9,7 @@ import numpy as np
 
 from refshard.dtypes import IntArray
 from refshard.layout.segments import expand_ranges
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief
 from refshard.storage.records.element_types import MOST_DIMS, MOST_ELEMENTS
 from refshard.storage.records.encodings import Encoding
 from refshard.storage.records.payload import Shape
@@ -32,7 +32,7 @@ class Declaration:
     source: str
     """The file that says so."""
     path: KeyPath | None = None
-    problem: Finding | None = None
+    problem: CheckpointFinding | None = None
     is_per_rank: bool = False
     """Whether each rank saved its own metadata, and so gets its own copy back."""
     saved_as: str | None = None
@@ -65,7 +65,7 @@ class Catalog:
     """Strings and tuples are numbered, so that millions of chunks are joined and sorted as integers."""
 
     declarations: dict[str, Declaration] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[CheckpointFinding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     choice: str | None = None
     """The note that says which set of weights was read, where the folder has several."""
@@ -109,10 +109,10 @@ class Catalog:
         if first.agrees_with(declared):
             return True
         cause = f"it is {declared.describe()} here, but {first.describe()} in {first.source}"
-        first.problem = first.problem or Finding("conflict", cause, key, file=declared.source)
+        first.problem = first.problem or CheckpointFinding("conflict", cause, key, file=declared.source)
         return False
 
-    def declare_unreadable(self, key: str, finding: Finding) -> None:
+    def declare_unreadable(self, key: str, finding: CheckpointFinding) -> None:
         """Make `key` a key with a problem, which costs the others nothing. A whole file goes by its name."""
         declared = self.declarations.setdefault(key, Declaration("unknown", (), 0, finding.file or ""))
         declared.problem = finding if key == finding.file else finding.at(key=key)
@@ -147,7 +147,9 @@ class Catalog:
             declared.source = folder + declared.source
             declared.problem = declared.problem and _moved(declared.problem, new, folder)
             if self.declarations.setdefault(new, declared) is not declared:
-                raise CheckpointError(Finding(UNSUPPORTED, "two parts of the checkpoint have this key", new, file=name))
+                raise CheckpointError(
+                    CheckpointFinding(UNSUPPORTED, "two parts of the checkpoint have this key", new, file=name)
+                )
         chunks, records, texts = part.chunk_rows(), part.record_rows(), list(part.texts)
         _renumber(chunks[:, 0], lambda number: self.text_number(keys[texts[number]]))
         tuples = np.array([self.tuples.setdefault(numbers, len(self.tuples)) for numbers in part.tuples], np.int64)
@@ -219,7 +221,7 @@ class Catalog:
         if wrong.any():
             key = list(self.texts)[rows[wrong.argmax(), 0]]
             cause = "a chunk has another number of dims than its tensor"
-            raise CheckpointError(Finding("bad-metadata", cause, key, file=self.declarations[key].source))
+            raise CheckpointError(CheckpointFinding("bad-metadata", cause, key, file=self.declarations[key].source))
 
 
 def _joined(tables: list[IntArray], columns: int) -> IntArray:
@@ -233,7 +235,7 @@ def _renumber(column: IntArray, new_number: Callable[[int], int]) -> None:
     column[:] = np.array(list(map(new_number, numbers.tolist())), np.int64)[each]
 
 
-def _moved(finding: Finding, key: str | None, folder: str) -> Finding:
+def _moved(finding: CheckpointFinding, key: str | None, folder: str) -> CheckpointFinding:
     return replace(finding, key=key, file=finding.file and folder + finding.file)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from refshard.storage.findings import CheckpointError, Finding
+from refshard.storage.findings import CheckpointError, CheckpointFinding
 from refshard.storage.formats.catalog import Catalog
 from refshard.storage.formats.distcp_metadata import read_metadata
 from refshard.storage.formats.distcp_safetensors import relocate_if_safetensors
@@ -32,7 +32,7 @@ def _read(source: Source, names: list[str]) -> Catalog:
             "the folder has .distcp files but no metadata. It is written last, so the save may not have finished; "
             "it is also a hidden file, which `cp folder/*` leaves behind"
         )
-        raise CheckpointError(Finding("missing-metadata", cause, file=".metadata"))
+        raise CheckpointError(CheckpointFinding("missing-metadata", cause, file=".metadata"))
     relocate_if_safetensors(source, catalog)
     return catalog
 
@@ -45,7 +45,7 @@ def _read_per_rank(source: Source, names: list[str]) -> Catalog:
     catalog = read_metadata(source, dict(sorted(rank_of.items(), key=lambda item: item[1])))
     for rank in first_absent(set(rank_of.values()), 0):
         cause = f"rank {rank}'s metadata is missing, and with it any key that only this rank saved"
-        catalog.findings.append(Finding("missing-metadata", cause, file=f"__{rank}.metadata"))
+        catalog.findings.append(CheckpointFinding("missing-metadata", cause, file=f"__{rank}.metadata"))
     catalog.notes.append(
         f"Each rank saved its own metadata, and none gives the world size: keys saved only by ranks above {highest} "
         "would be missed."

@@ -8,14 +8,14 @@ import numpy as np
 
 from refshard.dtypes import IntArray
 from refshard.layout.segments import expand_ranges
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief, problem
 from refshard.storage.formats.catalog import NO_RECORD, Catalog, Declaration
 from refshard.storage.formats.metadata_pickle import (
     CHUNK_CLASS,
     INDEX_CLASS,
     METADATA_MODULE,
     RECORD_CLASS,
-    Run,
+    EntryRun,
     unpickle_metadata,
 )
 from refshard.storage.records.element_types import ELEMENT_TYPES, MOST_ELEMENTS, is_shape
@@ -37,7 +37,7 @@ def read_metadata(source: Source, rank_of: Mapping[str, int | None]) -> Catalog:
             try:
                 _MetadataFile(source, name, rank, catalog).add_to_catalog()
             except (PickleError, ValueError) as error:
-                raise CheckpointError(Finding("bad-metadata", str(error), file=name)) from None
+                raise CheckpointError(CheckpointFinding("bad-metadata", str(error), file=name)) from None
             except CheckpointError as error:
                 raise CheckpointError(error.finding.at(file=name)) from None
     return catalog
@@ -106,7 +106,7 @@ class _MetadataFile:
             try:
                 declared, own_runs = self._read_entry(key, entry)
             except ValueError as error:
-                raise CheckpointError(Finding("bad-metadata", str(error), key)) from None
+                raise CheckpointError(CheckpointFinding("bad-metadata", str(error), key)) from None
             path = paths.get(key)
             if type(path) is tuple and 0 < len(path) <= _LONGEST_PATH and all(type(p) in (str, int) for p in path):
                 declared.path = path
@@ -148,11 +148,13 @@ class _MetadataFile:
         dtype = _dtype_name(properties)
         declared = Declaration(dtype, tuple(shape), len(shape), self._name)
         if dtype not in ELEMENT_TYPES:
-            declared.problem = Finding(UNSUPPORTED, f"we cannot read the dtype {brief(dtype)}", key, file=self._name)
+            declared.problem = CheckpointFinding(
+                UNSUPPORTED, f"we cannot read the dtype {brief(dtype)}", key, file=self._name
+            )
         return declared, runs
 
     def _rows_of_chunk(self, chunk: object) -> range:
-        if type(chunk) is Run and chunk.kind == CHUNK_CLASS:
+        if type(chunk) is EntryRun and chunk.kind == CHUNK_CLASS:
             return chunk.rows
         return self._chunks.add(*map(self._catalog.tuple_number, _fields(chunk, CHUNK_CLASS, "offsets", "sizes")))
 
@@ -160,7 +162,7 @@ class _MetadataFile:
         """Rows of (key, offsets, file, start, length), and the number of each one's encoding."""
         catalog, runs, transformed, number = self._catalog, [], {}, 0
         for index, record in storage.items():
-            if type(index) is Run and index.kind == INDEX_CLASS:
+            if type(index) is EntryRun and index.kind == INDEX_CLASS:
                 runs.append(index.rows)
                 number += len(index.rows)
                 continue
@@ -202,7 +204,7 @@ def _encoding_for(transforms: list[Any] | tuple[Any, ...]) -> Encoding:
     if len(transforms) == 1 and isinstance(transforms[0], str) and transforms[0].split(".")[:2] == ["stream", "zstd/1"]:
         return ZSTD
     cause = f"it was written through the stream transforms {brief(transforms)}, and we can undo only zstd"
-    return Unreadable(Finding(UNSUPPORTED, cause))
+    return Unreadable(CheckpointFinding(UNSUPPORTED, cause))
 
 
 def _dtype_name(properties: object) -> str:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, problem
 from refshard.storage.formats.catalog import NO_RECORD, Catalog
-from refshard.storage.formats.safetensors_header import Header, read_headers
+from refshard.storage.formats.safetensors_header import SafetensorsHeader, read_headers
 from refshard.storage.records.element_types import ELEMENT_TYPES
 from refshard.storage.records.encodings import BARE, TORCH_SAVE, Unreadable, refuse_mismatch
 from refshard.storage.records.payload import Shape
@@ -50,7 +50,7 @@ def relocate_if_safetensors(source: Source, catalog: Catalog) -> None:
         except CheckpointError as error:
             row[2:] = 0, catalog.encoding_number(Unreadable(error.finding))
     catalog.findings += [
-        found for header in headers.values() if isinstance(header, Header) for found in header.findings
+        found for header in headers.values() if isinstance(header, SafetensorsHeader) for found in header.findings
     ]
     catalog.notes.append(
         "It was saved with serialization_format=SAFETENSORS, which torch 2.13's FileSystemReader cannot load. "
@@ -74,9 +74,9 @@ def _nbytes(chunk: _Chunk) -> int:
     return math.prod(chunk.sizes) * ELEMENT_TYPES[chunk.dtype].itemsize
 
 
-def _place(chunk: _Chunk, header: Header | Finding) -> tuple[int, int]:
+def _place(chunk: _Chunk, header: SafetensorsHeader | CheckpointFinding) -> tuple[int, int]:
     """A chunk's start and length in its file."""
-    if isinstance(header, Finding):
+    if isinstance(header, CheckpointFinding):
         raise CheckpointError(header)
     listed = header.tensors.get(chunk.key)
     if listed is None or listed.offsets != chunk.offsets:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief
 from refshard.storage.formats.catalog import Catalog, Declaration
 from refshard.storage.formats.distcp import DISTCP
 from refshard.storage.formats.safetensors_header import json_object
@@ -25,15 +25,19 @@ _NUMBERS = r"(\d{1,9}(?:\.\d{1,9}){0,7})"
 _OBJECT_SHARD = re.compile(rf"(.+)/shard_{_NUMBERS}_{_NUMBERS}")
 
 
-def _config(source: Source) -> dict[str, Any] | Finding:
+def _config(source: Source) -> dict[str, Any] | CheckpointFinding:
     try:
         config = json_object(source.read(_CONFIG, _LARGEST_CONFIG))
     except ValueError as error:
-        return Finding("bad-metadata", str(error), file=_CONFIG)
+        return CheckpointFinding("bad-metadata", str(error), file=_CONFIG)
     except CheckpointError as error:
         cause = f"{error.finding.cause}, and Megatron loads no folder without it. It is written last"
-        return Finding("missing-metadata", cause, file=_CONFIG)
-    return config if "sharded_backend" in config else Finding("bad-metadata", "it has no sharded_backend", file=_CONFIG)
+        return CheckpointFinding("missing-metadata", cause, file=_CONFIG)
+    return (
+        config
+        if "sharded_backend" in config
+        else CheckpointFinding("bad-metadata", "it has no sharded_backend", file=_CONFIG)
+    )
 
 
 def _recognises(source: Source, names: list[str]) -> bool:
@@ -47,9 +51,9 @@ def _read(source: Source, names: list[str]) -> Catalog:
     backend = config["sharded_backend"] if isinstance(config, dict) else "torch_dist"
     if backend != "torch_dist" and not DISTCP.recognises(source, names):
         cause = f"it is a Megatron checkpoint in the format {brief(backend)}, and we read only torch_dist"
-        raise CheckpointError(Finding(UNSUPPORTED, cause, file=_CONFIG))
+        raise CheckpointError(CheckpointFinding(UNSUPPORTED, cause, file=_CONFIG))
     catalog = DISTCP.read(source, names)
-    if isinstance(config, Finding):
+    if isinstance(config, CheckpointFinding):
         catalog.declare_unreadable(_CONFIG, config)
     for key, finding in list(_missing_object_shards(catalog)):
         catalog.declare_unreadable(key, finding)
@@ -63,7 +67,7 @@ def _read(source: Source, names: list[str]) -> Catalog:
     return catalog
 
 
-def _missing_object_shards(catalog: Catalog) -> Iterator[tuple[str, Finding]]:
+def _missing_object_shards(catalog: Catalog) -> Iterator[tuple[str, CheckpointFinding]]:
     """A `ShardedObject` is a grid of plain values, each under a key that gives its place and the grid's shape."""
     places: dict[tuple[str, Shape], set[Shape]] = defaultdict(set)
     for match in filter(None, map(_OBJECT_SHARD.fullmatch, catalog.declarations)):
@@ -76,7 +80,7 @@ def _missing_object_shards(catalog: Catalog) -> Iterator[tuple[str, Finding]]:
         if (first := next((cell for cell in cells if cell not in saved), None)) is not None:
             cause = f"the sharded object has only {len(saved):,} of its {math.prod(grid):,} shards, and not this one"
             key = f"{name}/shard_{'.'.join(map(str, first))}_{'.'.join(map(str, grid))}"
-            yield key, Finding("gap", cause, file=".metadata")
+            yield key, CheckpointFinding("gap", cause, file=".metadata")
 
 
 def _declare_flattened(key: str, declared: Declaration, shape: Any) -> None:
@@ -87,7 +91,7 @@ def _declare_flattened(key: str, declared: Declaration, shape: Any) -> None:
         declared.unflattened_shape = tuple(shape)
     else:
         cause = f"mcore_data gives it the shape {brief(shape)}, which does not flatten to {declared.describe()}"
-        declared.problem = Finding("bad-metadata", cause, key, file=declared.source)
+        declared.problem = CheckpointFinding("bad-metadata", cause, key, file=declared.source)
 
 
 MEGATRON = replace(

@@ -49,7 +49,7 @@ _SIZE_SLOTS, _TEXT_SLOTS = 3, 1
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class EntryRun:
     """Stands for consecutive entries: in a list for chunks, and as a dict's key for records."""
 
     kind: str
@@ -113,7 +113,7 @@ class _MetadataUnpickler(Unpickler):
         self._codes = _Codes()
         self._columns = {kind: [array("q") for _ in slots] for kind, slots in _SLOTS_BEFORE.items()}
         self._starts, self._lengths = array("q"), array("q")
-        self._runs: list[Run] = []
+        self._runs: list[EntryRun] = []
         self._recent: dict[int, int] = {}
 
     def read(self, catalog: Catalog) -> Unpickled:
@@ -141,7 +141,7 @@ class _MetadataUnpickler(Unpickler):
         if not entries:
             return False
         tokens, columns = list(zip(*entries)), self._columns[kind]
-        run = Run(kind, range(len(columns[0]), len(columns[0]) + len(entries)), self.memo_size)
+        run = EntryRun(kind, range(len(columns[0]), len(columns[0]) + len(entries)), self.memo_size)
         self._runs.append(run)
         self.memo_size += sum(_SLOTS_BEFORE[kind]) * len(entries)
         for column, texts in zip(columns, tokens):

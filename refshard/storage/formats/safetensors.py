@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 
 from refshard.errors import InputError
-from refshard.storage.findings import CheckpointError, Finding, brief
+from refshard.storage.findings import CheckpointError, CheckpointFinding, brief
 from refshard.storage.formats.catalog import Catalog, Declaration
 from refshard.storage.formats.file_names import first_absent, numbered
 from refshard.storage.formats.format import Format
-from refshard.storage.formats.safetensors_header import Header, read_headers
+from refshard.storage.formats.safetensors_header import SafetensorsHeader, read_headers
 from refshard.storage.formats.weight_index import WeightIndex
 from refshard.storage.records.encodings import BARE
 from refshard.storage.sources.source import Source
@@ -50,7 +50,7 @@ def read_files(source: Source, names: Iterable[str]) -> Catalog:
     """The catalog of the named files. Any of them may hold a part of any tensor, so all must be readable."""
     catalog = Catalog()
     for name, header in read_headers(source, dict.fromkeys(names, 0)).items():
-        if isinstance(header, Finding):
+        if isinstance(header, CheckpointFinding):
             raise CheckpointError(header)
         _add_file(catalog, name, header, {})
     return catalog
@@ -64,7 +64,9 @@ def _read_series(source: Source, series: list[re.Match[str]]) -> Catalog:
     present = [match[0] for match in series]
     catalog, cause = read_files(source, present), "the file is missing, and without an index its keys are unknown"
     if len(present) < len(expected):
-        catalog.findings += [Finding("missing-file", cause, file=name) for name in sorted(expected - {*present})]
+        catalog.findings += [
+            CheckpointFinding("missing-file", cause, file=name) for name in sorted(expected - {*present})
+        ]
     return catalog
 
 
@@ -72,9 +74,9 @@ def read_indexed(source: Source, name: str) -> Catalog:
     """A file that cannot be read costs only its own keys."""
     index, catalog = WeightIndex(source, name), Catalog()
     headers = read_headers(source, dict.fromkeys(index.files, 0))
-    failures = {file: header for file, header in headers.items() if isinstance(header, Finding)}
+    failures = {file: header for file, header in headers.items() if isinstance(header, CheckpointFinding)}
     for file, header in headers.items():
-        if isinstance(header, Header):
+        if isinstance(header, SafetensorsHeader):
             _add_file(catalog, file, header, index.file_of)
     index.declare_lost_keys(catalog, failures)
     # Shards store no global shape, so the index's total is the only sign that some are lost.
@@ -87,11 +89,11 @@ def read_indexed(source: Source, name: str) -> Catalog:
             f"it promises {brief(index.total_size)} bytes of tensors, and the files hold {held}. "
             "Without save_distributed=True, ranks overwrite each other's files"
         )
-        catalog.findings.append(Finding("missing-record", cause, file=name))
+        catalog.findings.append(CheckpointFinding("missing-record", cause, file=name))
     return catalog
 
 
-def _add_file(catalog: Catalog, name: str, header: Header, file_of: Mapping[str, str]) -> None:
+def _add_file(catalog: Catalog, name: str, header: SafetensorsHeader, file_of: Mapping[str, str]) -> None:
     catalog.findings += header.findings
     records = []
     for key, tensor in header.tensors.items():

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief, problem
 from refshard.storage.records.element_types import ELEMENT_TYPES, SAFETENSORS_CODES, is_shape
 from refshard.storage.records.payload import Shape
 from refshard.storage.sources.source import Source, Span
@@ -31,32 +31,38 @@ class ListedTensor(NamedTuple):
     length: int
 
 
-class Header(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     """`findings` are what the library refuses the file for, though its tensors can still be read."""
 
     tensors: dict[str, ListedTensor]
     holds_shards: bool
-    findings: list[Finding]
+    findings: list[CheckpointFinding]
 
 
-def read_headers(source: Source, starts: Mapping[str, int]) -> dict[str, Header | Finding]:
+def read_headers(source: Source, starts: Mapping[str, int]) -> dict[str, SafetensorsHeader | CheckpointFinding]:
     """The header at the given start in each file, or why it cannot be read. A URL takes two rounds of requests."""
     source.look_up(starts)
     lengths = _read_each(source, [Span(name, start, 8) for name, start in starts.items()], _parse_length)
     spans = [Span(name, starts[name] + 8, length) for name, length in lengths.items() if isinstance(length, int)]
     headers = _read_each(source, spans, lambda span, data: _parse_header(data, span, source.size(span.file)))
-    return {name: length if isinstance(length, Finding) else headers[name] for name, length in lengths.items()}
+    return {
+        name: length if isinstance(length, CheckpointFinding) else headers[name] for name, length in lengths.items()
+    }
 
 
-def _read_each(source: Source, spans: list[Span], parse: Callable[[Span, bytes], T]) -> dict[str, T | Finding]:
-    results: dict[str, T | Finding] = {}
+def _read_each(
+    source: Source, spans: list[Span], parse: Callable[[Span, bytes], T]
+) -> dict[str, T | CheckpointFinding]:
+    results: dict[str, T | CheckpointFinding] = {}
     with source.reading_ahead(span for span in spans if span.start + span.length <= source.size_if_present(span.file)):
         for span in spans:
             try:
                 with source.window(*span) as window:
                     results[span.file] = parse(span, window.read(0, span.length))
             except ValueError as error:
-                results[span.file] = Finding("bad-metadata", f"the header is malformed: {error}", file=span.file)
+                results[span.file] = CheckpointFinding(
+                    "bad-metadata", f"the header is malformed: {error}", file=span.file
+                )
             except CheckpointError as error:
                 results[span.file] = error.finding
     return results
@@ -108,7 +114,7 @@ class _StrictJson:
         return -0.0 if text == "-0" else int(text)
 
 
-def _parse_header(data: bytes, span: Span, file_size: int) -> Header:
+def _parse_header(data: bytes, span: Span, file_size: int) -> SafetensorsHeader:
     strict, data_start = _StrictJson(), span.start + span.length
     fields = json_object(data, object_pairs_hook=strict.pairs, parse_constant=strict.constant, parse_int=strict.integer)
     faults, extras = strict.faults[:1], fields.pop("__metadata__", None)
@@ -119,22 +125,22 @@ def _parse_header(data: bytes, span: Span, file_size: int) -> Header:
     sharding = extras.get("DCP_SHARDING_INFO") if isinstance(extras, dict) else None
     places = json_object(sharding) if isinstance(sharding, str) else None
     tensors = {key: _read_tensor(key, entry, places, data_start) for key, entry in fields.items()}
-    findings = [Finding("bad-metadata", f"{fault}, {_REFUSED}") for fault in faults]
+    findings = [CheckpointFinding("bad-metadata", f"{fault}, {_REFUSED}") for fault in faults]
     findings += _check_packing(tensors, data_start, file_size)
-    return Header(tensors, places is not None, [finding.at(file=span.file) for finding in findings])
+    return SafetensorsHeader(tensors, places is not None, [finding.at(file=span.file) for finding in findings])
 
 
-def _check_packing(tensors: dict[str, ListedTensor], start: int, end: int) -> list[Finding]:
+def _check_packing(tensors: dict[str, ListedTensor], start: int, end: int) -> list[CheckpointFinding]:
     """Tensors must lie end to end and fill the file. Those that overlap, or end past it, fail when they are read."""
     position, spare = start, 0
     for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].length)):
         if not tensor.length and tensor.start != position:
             cause = f"it is empty, but lies at byte {tensor.start - start:,} of the data, where no tensor ends"
-            return [Finding("bad-metadata", f"{cause}, {_REFUSED}", key)]
+            return [CheckpointFinding("bad-metadata", f"{cause}, {_REFUSED}", key)]
         spare += max(0, tensor.start - position)
         position = max(position, tensor.start + tensor.length)
     spare += max(0, end - position)
-    return [Finding("extra-bytes", f"{spare:,} bytes belong to no tensor, {_REFUSED}")] if spare else []
+    return [CheckpointFinding("extra-bytes", f"{spare:,} bytes belong to no tensor, {_REFUSED}")] if spare else []
 
 
 def _read_tensor(key: str, entry: object, places: dict[str, Any] | None, data_start: int) -> ListedTensor:
@@ -144,7 +150,9 @@ def _read_tensor(key: str, entry: object, places: dict[str, Any] | None, data_st
     if not (isinstance(code, str) and isinstance(sizes, list) and is_shape(sizes) and has_span):
         raise ValueError(f"{brief(key)} is described as {brief(entry)}")
     if code not in _DTYPE_NAMES or (code == "F4" and (not sizes or sizes[-1] % 2)):
-        raise CheckpointError(Finding(UNSUPPORTED, f"torch has no dtype for {brief(code)} of this shape", key))
+        raise CheckpointError(
+            CheckpointFinding(UNSUPPORTED, f"torch has no dtype for {brief(code)} of this shape", key)
+        )
     if code == "F4":  # Safetensors counts 4-bit values, and torch the bytes that hold two.
         sizes = [*sizes[:-1], sizes[-1] // 2]
     length = math.prod(sizes) * ELEMENT_TYPES[_DTYPE_NAMES[code]].itemsize

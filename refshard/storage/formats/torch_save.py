@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief, problem
 from refshard.storage.formats.catalog import Catalog, Declaration, KeyPath, WholeRecord
 from refshard.storage.formats.format import Format
 from refshard.storage.formats.weight_index import WeightIndex
 from refshard.storage.records.archive import Archive
-from refshard.storage.records.payload import View
+from refshard.storage.records.payload import StorageView
 from refshard.storage.records.shared_archive import SharedArchive, TensorInArchive, ValueInArchive, parts_of
 from refshard.storage.records.torch_pickle import (
     LARGEST_VALUE,
@@ -57,14 +57,14 @@ def _declare(catalog: Catalog, path: KeyPath, leaf: object, shared: SharedArchiv
     try:
         if key in catalog.declarations:
             raise problem(UNSUPPORTED, "two of the file's entries have this flat key")
-        if isinstance(leaf, View):
+        if isinstance(leaf, StorageView):
             member = storage_of(leaf, shared.members)
             refuse_large_expansion(leaf)
             catalog.declare(key, Declaration(leaf.dtype, leaf.shape, len(leaf.shape), shared.name, path))
             return key, (0,) * len(leaf.shape), leaf.shape, member.start, member.size, TensorInArchive(shared, leaf)
         if _is_tensor(leaf) and isinstance(leaf, Opaque):
             raise unreadable_tensor(leaf)
-        storages = {storage_of(part, shared.members) for part in walk.parts(leaf) if isinstance(part, View)}
+        storages = {storage_of(part, shared.members) for part in walk.parts(leaf) if isinstance(part, StorageView)}
     except CheckpointError as error:
         catalog.declare_unreadable(key, error.finding.at(file=shared.name))
         return None
@@ -73,7 +73,7 @@ def _declare(catalog: Catalog, path: KeyPath, leaf: object, shared: SharedArchiv
 
 
 def _is_tensor(value: object) -> bool:
-    return isinstance(value, View) or (isinstance(value, Opaque) and value.name.startswith(_TENSOR_MAKERS))
+    return isinstance(value, StorageView) or (isinstance(value, Opaque) and value.name.startswith(_TENSOR_MAKERS))
 
 
 def _items(value: object) -> list[tuple[object, object]] | None:
@@ -127,7 +127,7 @@ class _Walk:
 def read_indexed(source: Source, index_name: str) -> Catalog:
     """The files that transformers shards a model over when it does not use safetensors."""
     index, catalog = WeightIndex(source, index_name), Catalog()
-    failures: dict[str, Finding] = {}
+    failures: dict[str, CheckpointFinding] = {}
     for name in index.files:
         try:
             catalog.merge(read_file(source, name), name)

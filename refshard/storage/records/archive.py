@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief, problem
 from refshard.storage.sources.source import BLOCK_BYTES, Window
 from refshard.text import format_bytes
 
@@ -83,7 +83,7 @@ class Archive:
             raise problem("bad-record", "the record's zip directory is cut short") from None
         if "data.pkl" not in self.members or not {"version", ".data/version"} & self.members.keys():
             raise NotTorchSaveError(
-                Finding("bad-record", "it is a zip, but lacks the data.pkl or version of torch.save")
+                CheckpointFinding("bad-record", "it is a zip, but lacks the data.pkl or version of torch.save")
             )
         if "byteorder" in self.members and self.read("byteorder", 16) != b"little":
             raise problem(UNSUPPORTED, "the record was written on a big-endian machine")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, problem
 from refshard.storage.records.archive import EDGE_BYTES, Archive
-from refshard.storage.records.payload import Payload, Shape, View, row_major_strides
+from refshard.storage.records.payload import Payload, Shape, StorageView, row_major_strides
 from refshard.storage.records.torch_pickle import open_tensor, read_value
 from refshard.storage.sources.local import read_file_into
 from refshard.storage.sources.source import BLOCK_BYTES, Window
@@ -34,7 +34,7 @@ class Encoding:
         return [(0, length)]
 
     def open_tensor(self, window: Window, dtype: str, shape: Shape) -> Payload:
-        return Payload(View(dtype, shape, row_major_strides(shape)), window)
+        return Payload(StorageView(dtype, shape, row_major_strides(shape)), window)
 
     def read_value(self, window: Window) -> object:
         raise problem("bad-record", "the record holds a tensor, not a plain value")
@@ -85,7 +85,7 @@ class Zstd(TorchSave):
         is_value = nbytes is None
         limit = max(self._VALUE_ALLOWANCE, self._VALUE_GROWTH * window.length)
         limit = limit if nbytes is None else nbytes + self._HEADER_ALLOWANCE
-        stream: Any = _Stream(window)
+        stream: Any = _WindowReader(window)
         reader = zstandard.ZstdDecompressor().stream_reader(stream, BLOCK_BYTES, read_across_frames=True)
         # A zip is read from its end, so it must be unpacked whole. A large one waits on disk.
         with tempfile.SpooledTemporaryFile(self._IN_MEMORY) as file:
@@ -100,7 +100,7 @@ class Zstd(TorchSave):
             yield Window(functools.partial(read_file_into, file), 0, file.tell())
 
 
-class _Stream:
+class _WindowReader:
     def __init__(self, window: Window) -> None:
         self._blocks = window.blocks()
 
@@ -113,7 +113,7 @@ class Unreadable(Encoding):
 
     may_overlap = True
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: CheckpointFinding) -> None:
         self.finding = finding
 
     def stretches(self, length: int) -> list[tuple[int, int]]:

@@ -43,7 +43,7 @@ def row_major_strides(shape: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class View:
+class StorageView:
     """How a tensor lies in its storage, in elements. Torch saves a conjugate or negated view as a flag."""
 
     dtype: str
@@ -96,7 +96,7 @@ class Payload:
     `was_checked` says that a CRC over more than these bytes has been found right already.
     """
 
-    view: View
+    view: StorageView
     storage: Window
     member: Member | None = None
     was_checked: bool = False

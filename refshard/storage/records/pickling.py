@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard.storage.records.payload import View
+from refshard.storage.records.payload import StorageView
 from refshard.storage.records.unpickle import Opaque
 
 _SHORT_TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
@@ -117,7 +117,7 @@ def is_plain_data(value: object) -> bool:
 
 class _BuiltinsPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Opaque | np.ndarray | View):
+        if isinstance(value, Opaque | np.ndarray | StorageView):
             raise pickle.PicklingError
         return NotImplemented
 

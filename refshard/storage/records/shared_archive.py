@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, problem
 from refshard.storage.records.archive import Archive, Member
 from refshard.storage.records.encodings import Encoding
-from refshard.storage.records.payload import Payload, Shape, View
+from refshard.storage.records.payload import Payload, Shape, StorageView
 from refshard.storage.records.torch_pickle import LARGEST_EXPANSION, inner_tensor
 from refshard.storage.records.unpickle import Opaque
 from refshard.storage.sources.source import BLOCK_BYTES, Source, Window
@@ -20,7 +20,7 @@ class SharedArchive:
     def __init__(self, source: Source, name: str, archive: Archive) -> None:
         self._source, self.name = source, name
         self.members, self.has_checksums = archive.members, archive.has_checksums
-        self._verdicts: dict[str, Finding | None] = {}
+        self._verdicts: dict[str, CheckpointFinding | None] = {}
 
     def check(self, member: Member) -> None:
         if member.name not in self._verdicts:
@@ -33,7 +33,7 @@ class SharedArchive:
         if finding := self._verdicts[member.name]:
             raise CheckpointError(finding)
 
-    def inner_tensor(self, view: View) -> object:
+    def inner_tensor(self, view: StorageView) -> object:
         member = self.members[view.storage]
         self.check(member)
         with self._source.window(self.name, member.start + view.stretch.start, len(view.stretch)) as window:
@@ -46,7 +46,7 @@ class TensorInArchive(Encoding):
     has_checksum = may_overlap = True
     most_growth = LARGEST_EXPANSION
 
-    def __init__(self, archive: SharedArchive, view: View) -> None:
+    def __init__(self, archive: SharedArchive, view: StorageView) -> None:
         self._archive, self._view = archive, view
 
     def stretches(self, length: int) -> list[tuple[int, int]]:
@@ -94,12 +94,12 @@ def parts_of(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set | frozenset) else []
 
 
-def _copied(value: Any, make_tensor: Callable[[View], object], copies: dict[int, Any]) -> Any:
+def _copied(value: Any, make_tensor: Callable[[StorageView], object], copies: dict[int, Any]) -> Any:
     """A copy of `value` that the reader may change, with its tensors read."""
     if id(value) in copies:
         return copies[id(value)]
     copy_of = functools.partial(_copied, make_tensor=make_tensor, copies=copies)
-    if isinstance(value, View):
+    if isinstance(value, StorageView):
         return make_tensor(value)
     if isinstance(value, tuple):
         copies[id(value)] = tuple(map(copy_of, value))

@@ -7,7 +7,7 @@ from typing import Any
 from refshard.storage.findings import UNSUPPORTED, CheckpointError, brief, problem
 from refshard.storage.records.archive import Archive, Member
 from refshard.storage.records.element_types import ELEMENT_TYPES, STORAGE_CLASSES, is_shape
-from refshard.storage.records.payload import Payload, View
+from refshard.storage.records.payload import Payload, StorageView
 from refshard.storage.records.unpickle import PLAIN_CLASSES, AllowList, Opaque, PickleError, Unpickler
 from refshard.storage.sources.source import Window
 from refshard.text import format_bytes
@@ -34,20 +34,20 @@ def read_value(window: Window) -> object:
     archive = Archive(window)
     storage = functools.cache(lambda name: archive.read(name, window.length))
 
-    def as_array(view: View) -> object:
+    def as_array(view: StorageView) -> object:
         return inner_tensor(view, storage(storage_of(view, archive.members).name))
 
     return unpickle_saved(archive.read("data.pkl", LARGEST_VALUE), as_array)
 
 
-def inner_tensor(view: View, storage: bytes) -> object:
+def inner_tensor(view: StorageView, storage: bytes) -> object:
     """A tensor inside a plain value: an array, unless that would take a copy or stand for far more than is stored."""
     if view.conjugated or view.negated or view.nbytes > max(len(storage), LARGEST_EXPANSION):
         return Opaque("torch.Tensor", (view, storage))
     return view.over(storage)
 
 
-def storage_of(view: View, members: Mapping[str, Member]) -> Member:
+def storage_of(view: StorageView, members: Mapping[str, Member]) -> Member:
     """The member that holds a view's elements."""
     if view.storage not in members:
         raise problem("bad-record", f"the record's zip lacks {brief(view.storage)}")
@@ -58,7 +58,7 @@ def storage_of(view: View, members: Mapping[str, Member]) -> Member:
     return member
 
 
-def refuse_large_expansion(view: View) -> None:
+def refuse_large_expansion(view: StorageView) -> None:
     if view.nbytes > max(len(view.stretch), LARGEST_EXPANSION):
         limit = format_bytes(LARGEST_EXPANSION)
         raise problem(UNSUPPORTED, f"it is expanded to {format_bytes(view.nbytes)}, and we read at most {limit}")
@@ -73,9 +73,9 @@ def unreadable_tensor(value: Opaque) -> CheckpointError:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse_view(data: bytes) -> View:
+def _parse_view(data: bytes) -> StorageView:
     view = unpickle_saved(data, lambda view: view)
-    if isinstance(view, View):
+    if isinstance(view, StorageView):
         return view
     if isinstance(view, Opaque) and view.name.startswith("torch."):
         raise unreadable_tensor(view)
@@ -87,7 +87,7 @@ class _RecordUnpickler(Unpickler):
         return Opaque("torch.Storage", tuple(identifier[1:3]))
 
 
-def unpickle_saved(data: bytes, make_tensor: Callable[[View], object]) -> object:
+def unpickle_saved(data: bytes, make_tensor: Callable[[StorageView], object]) -> object:
     """What was saved, with `make_tensor(view)` for each dense tensor."""
 
     def rebuild(name: str, *args: Any) -> object:
@@ -116,7 +116,7 @@ def unpickle_saved(data: bytes, make_tensor: Callable[[View], object]) -> object
         raise problem("bad-record", f"the record's data.pkl cannot be read: {error}") from None
 
 
-def _view(dtype: object, storage: object, offset: Any, shape: Any, strides: Any, flags: object) -> View | None:
+def _view(dtype: object, storage: object, offset: Any, shape: Any, strides: Any, flags: object) -> StorageView | None:
     """None for a dtype that we cannot read, or cannot conjugate or negate."""
     if not isinstance(storage, Opaque) or storage.name != "torch.Storage" or storage.args is None:
         raise ValueError("a tensor has no storage")
@@ -132,4 +132,4 @@ def _view(dtype: object, storage: object, offset: Any, shape: Any, strides: Any,
         return None
     if (conjugated or negated) and ELEMENT_TYPES[dtype_name].kind not in ("c" if conjugated else "cfi"):
         return None
-    return View(dtype_name, tuple(shape), tuple(strides), offset, f"data/{name[:100]}", conjugated, negated)
+    return StorageView(dtype_name, tuple(shape), tuple(strides), offset, f"data/{name[:100]}", conjugated, negated)

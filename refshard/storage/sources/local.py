@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from refshard.errors import RefshardError, UnavailableError
-from refshard.storage.findings import CheckpointError, Finding, problem
+from refshard.storage.findings import CheckpointError, CheckpointFinding, problem
 from refshard.storage.sources.source import MISSING, ChangedError, ReadInto, Source
 
 
@@ -69,7 +69,7 @@ class LocalFolder(Source):
             except (FileNotFoundError, NotADirectoryError):
                 yield name
 
-    def _examine(self, name: str) -> int | Finding:
+    def _examine(self, name: str) -> int | CheckpointFinding:
         plain = os.path.join(self.path, name)
         with suppress(OSError, ValueError):  # Resolving links is most of the cost of opening thousands of files.
             if os.path.basename(name) == name and stat.S_ISREG((status := os.lstat(plain)).st_mode):
@@ -82,11 +82,15 @@ class LocalFolder(Source):
         except (PermissionError, TimeoutError) as error:
             raise _unreadable(error) from error
         except (OSError, ValueError, RecursionError) as error:
-            return Finding("missing-file", f"the file cannot be found: {getattr(error, 'strerror', None) or error}")
+            return CheckpointFinding(
+                "missing-file", f"the file cannot be found: {getattr(error, 'strerror', None) or error}"
+            )
         if not any(path.is_relative_to(root) for root in self._allowed):
-            return Finding("unsafe-path", "it is a link to outside the folder. If you trust it, copy it with `cp -rL`")
+            return CheckpointFinding(
+                "unsafe-path", "it is a link to outside the folder. If you trust it, copy it with `cp -rL`"
+            )
         if not stat.S_ISREG(status.st_mode):
-            return Finding("missing-file", "it is not a regular file")
+            return CheckpointFinding("missing-file", "it is not a regular file")
         return self._remember(name, str(path), status)
 
     def _remember(self, name: str, path: str, status: os.stat_result) -> int:

@@ -61,7 +61,7 @@ class Workers:
                 future.set_exception(error)
 
 
-class Request(NamedTuple):
+class RangeRequest(NamedTuple):
     span: Span
     data: "Future[bytes]"
 
@@ -75,19 +75,19 @@ class ReadAhead:
     def __init__(self, spans: Iterable[Span], start: Callable[[Span], "Future[bytes]"]) -> None:
         self._spans, self._start = itertools.chain.from_iterable(map(_cut, spans)), start
         self._in_sight: deque[Span] = deque()
-        self._batches: deque[dict[str, list[Request]]] = deque()
+        self._batches: deque[dict[str, list[RangeRequest]]] = deque()
 
-    def request_for(self, wanted: Span) -> Request:
+    def request_for(self, wanted: Span) -> RangeRequest:
         """A request that holds the first byte of `wanted`."""
         self._advance(0)
         if (found := self._find(wanted)) is None and self._skip_to(wanted):
             found = self._find(wanted)
         if found is None:
             span = wanted._replace(length=min(wanted.length, BATCH_BYTES))
-            return Request(span, self._start(span))
+            return RangeRequest(span, self._start(span))
         return found
 
-    def _find(self, wanted: Span) -> Request | None:
+    def _find(self, wanted: Span) -> RangeRequest | None:
         for position, batch in enumerate(self._batches):
             for request in batch.get(wanted.file, ()):
                 if _holds(request.span, wanted):
@@ -111,7 +111,7 @@ class ReadAhead:
         while len(self._batches) < BATCHES and (spans := self._next_batch()):
             self._batches.append({})
             for span in _joined(spans):
-                self._batches[-1].setdefault(span.file, []).append(Request(span, self._start(span)))
+                self._batches[-1].setdefault(span.file, []).append(RangeRequest(span, self._start(span)))
 
     def _next_batch(self) -> list[Span]:
         self._in_sight.extend(itertools.islice(self._spans, _SPANS_IN_SIGHT - len(self._in_sight)))

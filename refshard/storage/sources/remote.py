@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, Self, TypeAlias
 
-from refshard.storage.findings import Finding
+from refshard.storage.findings import CheckpointFinding
 from refshard.storage.sources.connection import Connection, CutShortError, status_of
 from refshard.storage.sources.ranges import Fetched
 from refshard.storage.sources.read_ahead import ReadAhead, Workers
@@ -124,7 +124,7 @@ class RemoteFolder(Source):
             }
         return self._listings[folder]
 
-    def _examine(self, name: str) -> int | Finding:
+    def _examine(self, name: str) -> int | CheckpointFinding:
         folder, base = posixpath.split(posixpath.normpath(name))
         entry = self._list(folder).get(base)
         return MISSING if entry is None else int(self._entries.setdefault(name, entry)["size"])

@@ -7,13 +7,13 @@ from pathlib import PurePath
 from typing import NamedTuple, TypeAlias
 
 from refshard.errors import UnavailableError
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, problem
 from refshard.text import format_bytes, quoted
 
 BLOCK_BYTES = 2**20
 """Data moves in blocks that stay in the processor's cache between the read, the checksum and the copy."""
 
-MISSING = Finding("missing-file", "the file is missing")
+MISSING = CheckpointFinding("missing-file", "the file is missing")
 
 ReadInto: TypeAlias = Callable[[int, memoryview], None]
 """Fills a buffer from a position in an open file."""
@@ -81,7 +81,7 @@ class Source(ABC):
     """How many folders are worth listing in a search for checkpoints."""
 
     def __init__(self) -> None:
-        self._sizes: dict[str, int | Finding] = {}
+        self._sizes: dict[str, int | CheckpointFinding] = {}
         self._children: list[Source] = []
 
     @abstractmethod
@@ -96,7 +96,7 @@ class Source(ABC):
         """Those of these examined files that a fresh look shows to be gone, or of another version."""
 
     @abstractmethod
-    def _examine(self, name: str) -> int | Finding:
+    def _examine(self, name: str) -> int | CheckpointFinding:
         """A file's size, or why it has none."""
 
     @abstractmethod
@@ -122,7 +122,7 @@ class Source(ABC):
             child.confirm_unchanged()
 
     def _present(self) -> list[str]:
-        return [name for name, size in list(self._sizes.items()) if not isinstance(size, Finding)]
+        return [name for name, size in list(self._sizes.items()) if not isinstance(size, CheckpointFinding)]
 
     def _refuse_changes(self, names: Collection[str]) -> None:
         for name in self._changed_among(names):
@@ -145,9 +145,9 @@ class Source(ABC):
     def size(self, name: str) -> int:
         if name not in self._sizes:
             cause = "the path leads outside the checkpoint's folder, so it was not opened"
-            self._sizes[name] = Finding("unsafe-path", cause) if self.leads_out(name) else self._examine(name)
+            self._sizes[name] = CheckpointFinding("unsafe-path", cause) if self.leads_out(name) else self._examine(name)
         size = self._sizes[name]
-        if isinstance(size, Finding):
+        if isinstance(size, CheckpointFinding):
             raise CheckpointError(size.at(file=name))
         return size
 
@@ -163,7 +163,7 @@ class Source(ABC):
         size = self.size(name)
         if size > limit:
             cause = f"it has {format_bytes(size)}, and we read at most {format_bytes(limit)}"
-            raise CheckpointError(Finding(UNSUPPORTED, cause, file=name))
+            raise CheckpointError(CheckpointFinding(UNSUPPORTED, cause, file=name))
         with self.reading_ahead([Span(name, 0, size)]), self.window(name, 0, size) as window:
             return window.read(0, size)
 

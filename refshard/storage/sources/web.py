@@ -7,7 +7,7 @@ from typing import Any, Self
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from refshard.errors import UnavailableError
-from refshard.storage.findings import Finding
+from refshard.storage.findings import CheckpointFinding
 from refshard.storage.sources.connection import Connection, status_of
 from refshard.storage.sources.ranges import Fetched, checked_range, range_headers, web_page_cause
 from refshard.storage.sources.read_ahead import Workers
@@ -90,10 +90,10 @@ class WebFolder(RemoteFolder):
         names = [unquote(link.removeprefix(root)) for link in links if link.startswith(root) and "?" not in link]
         return [name for name in names if name.strip("./") and "/" not in name[:-1]]
 
-    def _examine(self, name: str) -> int | Finding:
+    def _examine(self, name: str) -> int | CheckpointFinding:
         return self._connection.ask(self._head, name)
 
-    def _head(self, name: str) -> int | Finding:
+    def _head(self, name: str) -> int | CheckpointFinding:
         try:
             found = self._connection.files.info(self._path(name))
         except FileNotFoundError as wrapped:  # fsspec wraps every failure in this, a refused connection too.

@@ -15,7 +15,7 @@ from refshard.storage.records.unpickle import Opaque
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class DiffTolerance:
     """`a` and `b` are close if |a - b| <= atol + rtol * |b|. NaN is close to NaN, and 0.0 to -0.0."""
 
     rtol: float = 0.0
@@ -27,7 +27,7 @@ class Tolerance:
 
 
 @dataclass
-class Mismatch:
+class UnequalElements:
     """The elements that differ. An error is infinite where only one side is NaN, and None for a packed dtype."""
 
     count: int = 0
@@ -37,9 +37,9 @@ class Mismatch:
     largest_error_index: tuple[int, ...] | None = None
 
 
-def compare_pieces(whole: Array, pieces: Iterable[Piece], tolerance: Tolerance | None) -> Mismatch:
+def compare_pieces(whole: Array, pieces: Iterable[Piece], tolerance: DiffTolerance | None) -> UnequalElements:
     """Compare `whole` with blocks of another tensor. With no tolerance, equal dtypes are compared bit for bit."""
-    mismatch = Mismatch()
+    mismatch = UnequalElements()
     for at, second in pieces:
         first = whole[box(at, second.shape)]
         if same_bits(first, second):
@@ -62,13 +62,13 @@ def _global_index(at: tuple[int, ...], position: Any, shape: tuple[int, ...]) ->
     return tuple(offset + int(index) for offset, index in zip(at, np.unravel_index(position, shape)))
 
 
-def _differences(first: Array, second: Array, tolerance: Tolerance | None) -> tuple[Array, Array | None]:
+def _differences(first: Array, second: Array, tolerance: DiffTolerance | None) -> tuple[Array, Array | None]:
     """The positions at which two flat arrays differ, and the error at each."""
     if first.dtype == second.dtype:
         unit = f"u{min(first.itemsize, 8)}"
         positions = np.flatnonzero((as_bytes(first).view(unit) != as_bytes(second).view(unit)).any(axis=1))
     else:
-        positions, tolerance = np.arange(len(first)), tolerance or Tolerance()
+        positions, tolerance = np.arange(len(first)), tolerance or DiffTolerance()
     if first.dtype.names:
         return positions, None
     with np.errstate(all="ignore"):
@@ -91,7 +91,7 @@ def _errors(first: Array, second: Array) -> tuple[Array, Array]:
     return np.where(same, 0.0, np.where(np.isnan(errors), np.inf, errors)), np.abs(b)
 
 
-def same_value(first: object, second: object, tolerance: Tolerance | None = None) -> bool:
+def same_value(first: object, second: object, tolerance: DiffTolerance | None = None) -> bool:
     """Whether two plain values are equal. Unlike `==`, this ends on values that are deep, cyclic or much shared."""
     pending: list[tuple[Any, Any]] = [(first, second)]
     seen: set[tuple[int, int]] = set()
@@ -107,7 +107,7 @@ def same_value(first: object, second: object, tolerance: Tolerance | None = None
     return True
 
 
-def _paired_parts(a: Any, b: Any, tolerance: Tolerance | None) -> Iterable[tuple[Any, Any]] | None:
+def _paired_parts(a: Any, b: Any, tolerance: DiffTolerance | None) -> Iterable[tuple[Any, Any]] | None:
     """The parts of two values of one type that are still to be compared, or None if the values differ already."""
     if isinstance(a, Opaque):
         return [(getattr(a, name), getattr(b, name)) for name in Opaque.__slots__]

@@ -10,10 +10,10 @@ import numpy as np
 
 from refshard.storage.checkpoint import Checkpoint
 from refshard.storage.entries import Advance, Entry, StoredTensor, StoredValue, no_progress
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, brief
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, brief
 from refshard.storage.records.payload import Piece
 from refshard.storage.sources.source import Span
-from refshard.storage.tools.comparing import Mismatch, Tolerance, compare_pieces, same_value
+from refshard.storage.tools.comparing import DiffTolerance, UnequalElements, compare_pieces, same_value
 from refshard.text import counted, format_shape, printable
 
 
@@ -24,7 +24,7 @@ class Difference:
     kind: str
     key: str | None
     message: str
-    mismatch: Mismatch | None = None
+    mismatch: UnequalElements | None = None
 
     def to_json(self) -> dict[str, object]:
         document: dict[str, object] = {"kind": self.kind, "key": self.key, "message": self.message}
@@ -40,7 +40,7 @@ class Difference:
 
 
 @dataclass
-class Comparison:
+class CheckpointDiff:
     differences: list[Difference] = field(default_factory=list)
     equal_keys: int = 0
     not_compared: list[str] = field(default_factory=list)
@@ -57,10 +57,12 @@ class _UnreadableError(Exception):
 
 
 def diff(
-    a: Checkpoint, b: Checkpoint, tolerance: Tolerance | None = None, advance: Advance = no_progress
-) -> Comparison:
+    a: Checkpoint, b: Checkpoint, tolerance: DiffTolerance | None = None, advance: Advance = no_progress
+) -> CheckpointDiff:
     """Compare every key. One tensor of `a` is in memory at a time, and a block of `b`."""
-    result = Comparison([_damage("A", found) for found in a.findings] + [_damage("B", found) for found in b.findings])
+    result = CheckpointDiff(
+        [_damage("A", found) for found in a.findings] + [_damage("B", found) for found in b.findings]
+    )
     keys = list(a.entries | b.entries)
     with a.store.source.reading_ahead(_spans(a, b, keys)), b.store.source.reading_ahead(_spans(b, a, keys)):
         for key in keys:
@@ -85,7 +87,7 @@ def _spans(own: Checkpoint, other: Checkpoint, keys: list[str]) -> Iterator[Span
     return (span for key in keys if key in own and key in other for span in own.entries[key].spans())
 
 
-def _differences(key: str, a: Entry, b: Entry, tolerance: Tolerance | None, advance: Advance) -> list[Difference]:
+def _differences(key: str, a: Entry, b: Entry, tolerance: DiffTolerance | None, advance: Advance) -> list[Difference]:
     found: list[Difference] = []
     try:
         for difference in _compare_entries(key, a, b, tolerance, advance):
@@ -99,11 +101,11 @@ def _differences(key: str, a: Entry, b: Entry, tolerance: Tolerance | None, adva
     return found
 
 
-def _difference(kind: str, key: str, text: str, mismatch: Mismatch | None = None) -> Difference:
+def _difference(kind: str, key: str, text: str, mismatch: UnequalElements | None = None) -> Difference:
     return Difference(kind, key, printable(f"{key}: {text}"), mismatch)
 
 
-def _damage(side: str, finding: Finding) -> Difference:
+def _damage(side: str, finding: CheckpointFinding) -> Difference:
     kind, verb = (UNSUPPORTED, "cannot be read") if finding.kind == UNSUPPORTED else ("damaged", "is damaged")
     return Difference(kind, finding.key, f"{side} {verb}: {finding.message}")
 
@@ -117,7 +119,7 @@ def _reading_b() -> Iterator[None]:
 
 
 def _compare_entries(
-    key: str, a: Entry, b: Entry, tolerance: Tolerance | None, advance: Advance
+    key: str, a: Entry, b: Entry, tolerance: DiffTolerance | None, advance: Advance
 ) -> Iterator[Difference]:
     if a.problem or b.problem:
         yield from (_damage(side, entry.problem) for side, entry in (("A", a), ("B", b)) if entry.problem)
@@ -135,7 +137,7 @@ def _compare_entries(
 
 
 def _compare_tensors(
-    key: str, a: StoredTensor, b: StoredTensor, tolerance: Tolerance | None, advance: Advance
+    key: str, a: StoredTensor, b: StoredTensor, tolerance: DiffTolerance | None, advance: Advance
 ) -> Iterator[Difference]:
     if a.dtype != b.dtype:
         yield _difference("dtype", key, f"{a.dtype_name} in A, {b.dtype_name} in B")
@@ -160,7 +162,7 @@ def _pieces_of_b(b: StoredTensor, advance: Advance) -> Iterator[Piece]:
             advance(block.nbytes)
 
 
-def _compare_copies(key: str, a: Entry, b: Entry, tolerance: Tolerance | None) -> Iterator[Difference]:
+def _compare_copies(key: str, a: Entry, b: Entry, tolerance: DiffTolerance | None) -> Iterator[Difference]:
     """Where the same ranks each saved their own copy on both sides, compare them rank by rank."""
     alike = (a.copies[:, 0], b.copies[:, 0]), (a.offsets, b.offsets), (a.sizes, b.sizes)
     if a.is_per_rank and b.is_per_rank and all(np.array_equal(*pair) for pair in alike):

@@ -125,7 +125,7 @@ def _locate(written: _Written) -> Iterator[tuple[Opaque, Opaque]]:
         yield _instance(INDEX_CLASS, fqn=key, **index), record
 
 
-class _Stream:
+class _UnseekableFile:
     """Hides the file's position from `zipfile`, which then counts offsets from the record's own start."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -137,7 +137,7 @@ class _Stream:
 
 def _write_record(file: IO[bytes], pickled: bytes, chunk: Array | None) -> None:
     """Write what `torch.save` would."""
-    with zipfile.ZipFile(cast(IO[bytes], _Stream(file)), "w") as archive:
+    with zipfile.ZipFile(cast(IO[bytes], _UnseekableFile(file)), "w") as archive:
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickled)
         archive.writestr(zipfile.ZipInfo("archive/byteorder"), "little")
         if chunk is not None:

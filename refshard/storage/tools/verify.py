@@ -7,9 +7,9 @@ import numpy as np
 
 from refshard.storage.checkpoint import Checkpoint
 from refshard.storage.entries import Advance, Entry, StoredTensor, StoredValue, no_progress
-from refshard.storage.findings import UNSUPPORTED, CheckpointError, Finding, problem
+from refshard.storage.findings import UNSUPPORTED, CheckpointError, CheckpointFinding, problem
 from refshard.storage.formats.safetensors import NO_CHECKSUM
-from refshard.storage.records.payload import Payload, View
+from refshard.storage.records.payload import Payload, StorageView
 from refshard.storage.sources.source import Span
 from refshard.storage.tools.comparing import compare_pieces, same_value
 from refshard.text import counted, printable
@@ -19,7 +19,7 @@ from refshard.text import counted, printable
 class Verification:
     """`limits` says what a clean result does not prove; `notes`, what is odd without being damage."""
 
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[CheckpointFinding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
     records_checked: int = 0
@@ -68,7 +68,7 @@ def _verify_weights_beside(checkpoint: Checkpoint, result: Verification) -> None
         result.notes.append("The weights that transformers would load from the folder were checked too.")
 
 
-def layout_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+def layout_findings(checkpoint: Checkpoint) -> Iterator[CheckpointFinding]:
     """What is wrong with the metadata itself."""
     yield from checkpoint.findings
     for entry in checkpoint.entries.values():
@@ -106,7 +106,7 @@ class _RecordCheck:
 
     def __init__(self, entry: Entry, chunks: Sequence[int], result: Verification) -> None:
         self._entry, self._chunks, self._result = entry, chunks, result
-        self._originals: dict[int, tuple[View, int | None] | None] = {}
+        self._originals: dict[int, tuple[StorageView, int | None] | None] = {}
         """For a chunk that has copies, its view and CRC. None if it is damaged."""
 
     def spans(self) -> Iterator[Span]:

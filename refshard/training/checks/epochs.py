@@ -9,7 +9,7 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.text import counted
-from refshard.training.comparison import Caution, Finding
+from refshard.training.comparison import Caution, TrainingFinding
 from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record
 from refshard.training.records.split import EPOCHS, Epoch
@@ -22,7 +22,7 @@ Batches = Sequence[Sequence[Hashable]]
 """The samples of each batch."""
 
 
-class Stream(NamedTuple):
+class RankEpoch(NamedTuple):
     """One rank's part of an epoch."""
 
     rank: int
@@ -39,24 +39,24 @@ class Stream(NamedTuple):
         return (self.dataset, self.indices.tobytes()) if self.indices.size else self.epoch.rows or self.rank
 
 
-def epochs_of(record: Record) -> dict[int, list[list[Stream]]]:
+def epochs_of(record: Record) -> dict[int, list[list[RankEpoch]]]:
     """For each dataset, its epochs in order, each with the streams of the ranks that have it."""
-    found: dict[int, dict[int, list[Stream]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[int, dict[int, list[RankEpoch]]] = defaultdict(lambda: defaultdict(list))
     for rank, entries in enumerate(record.channel(EPOCHS, Epoch)):
         numbers: dict[int, int] = defaultdict(int)
         for epoch in entries:
             indices = record.load(rank, epoch.indices).reshape(-1) if epoch.indices else np.zeros(0, np.int64)
-            found[epoch.dataset][numbers[epoch.dataset]].append(Stream(rank, epoch, indices))
+            found[epoch.dataset][numbers[epoch.dataset]].append(RankEpoch(rank, epoch, indices))
             numbers[epoch.dataset] += 1
     return {dataset: list(epochs.values()) for dataset, epochs in found.items()}
 
 
-def distinct(streams: Sequence[Stream]) -> list[Stream]:
+def distinct(streams: Sequence[RankEpoch]) -> list[RankEpoch]:
     """Ranks with one stream share its samples, or take their slices of each batch."""
     return list({stream.key: stream for stream in reversed(streams)}.values())[::-1]
 
 
-def count_samples(streams: Sequence[Stream]) -> tuple[int, int]:
+def count_samples(streams: Sequence[RankEpoch]) -> tuple[int, int]:
     """How many indices are handed out, and how many different samples they stand for."""
     by_dataset: dict[Hashable, list[Array]] = defaultdict(list)
     for stream in distinct(streams):
@@ -65,14 +65,14 @@ def count_samples(streams: Sequence[Stream]) -> tuple[int, int]:
     return sum(map(len, joined)), sum(len(np.unique(indices)) for indices in joined)
 
 
-def takes_each_once(reference: Sequence[Stream]) -> bool:
+def takes_each_once(reference: Sequence[RankEpoch]) -> bool:
     """Not so if it draws with replacement, by weight, or only a part of its dataset."""
     (handed, different), epoch = count_samples(reference), reference[0].epoch
     left = max(len(reference) * epoch.batch_size * epoch.batches_per_step, epoch.length // 10)
     return handed > 0 and handed - different < len(distinct(reference)) and epoch.length - different <= left
 
 
-def repeated(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding | None:
+def repeated(streams: Sequence[RankEpoch], reference: Sequence[RankEpoch]) -> TrainingFinding | None:
     """Padding fills the last step, and never takes the place of a sample that has not had its turn."""
     streams, (handed, different) = distinct(streams), count_samples(streams)
     last_step = sum(stream.epoch.batch_size * stream.epoch.batches_per_step for stream in streams)
@@ -85,7 +85,7 @@ def repeated(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding 
     return _repeats([stream.rank for stream in streams], streams[0].epoch.step, f"{why}\n{_ONE_SHUFFLE}")
 
 
-def dropped(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding | None:
+def dropped(streams: Sequence[RankEpoch], reference: Sequence[RankEpoch]) -> TrainingFinding | None:
     """`drop_last` leaves out less than a step's worth, and may do so for each of a sampler's buckets."""
     streams, whole = distinct(streams), reference[0].epoch
     epochs = [stream.epoch for stream in streams]
@@ -103,10 +103,10 @@ def dropped(streams: Sequence[Stream], reference: Sequence[Stream]) -> Finding |
         "That is more than drop_last explains, and the reference has them.\nIs the data shared out twice, or over more "
         "ranks than are data-parallel?"
     )
-    return Finding("samples", None, epochs[0].step, ranks, headline, "dropped-samples", why)
+    return TrainingFinding("samples", None, epochs[0].step, ranks, headline, "dropped-samples", why)
 
 
-def repeated_rows(streams: Sequence[Stream]) -> Finding | None:
+def repeated_rows(streams: Sequence[RankEpoch]) -> TrainingFinding | None:
     """Of an `IterableDataset`, whose workers take turns."""
     streams = distinct(streams)
     step, sources = streams[0].epoch.step, list[Batches]()
@@ -130,7 +130,7 @@ def repeated_rows(streams: Sequence[Stream]) -> Finding | None:
     return _repeats([stream.rank for stream in streams], step, why)
 
 
-def repeated_inputs(sources: dict[int, Batches]) -> Finding | Caution | None:
+def repeated_inputs(sources: dict[int, Batches]) -> TrainingFinding | Caution | None:
     """Of a script that has no loader, from each rank's samples in each step. A small epoch has too few to be sure."""
     if not (count := count_crossings(list(sources.values()), _UNLIKELY)):
         return None
@@ -160,12 +160,12 @@ def count_crossings(sources: Sequence[Batches], chance: float = CHANCE) -> int:
     return certain if certain and certain * math.log1p(-1 / len(sources)) < math.log(chance) else 0
 
 
-def _repeats(ranks: Sequence[int], step: int, why: str) -> Finding:
+def _repeats(ranks: Sequence[int], step: int, why: str) -> TrainingFinding:
     headline = f"an epoch on {format_ranks(ranks)} repeats samples"
-    return Finding("samples", None, step, tuple(ranks), headline, "repeated-samples", why)
+    return TrainingFinding("samples", None, step, tuple(ranks), headline, "repeated-samples", why)
 
 
-def same_order(epochs: Sequence[Sequence[Stream]]) -> Iterator[Caution]:
+def same_order(epochs: Sequence[Sequence[RankEpoch]]) -> Iterator[Caution]:
     orders = {tuple(stream.indices.tobytes() for stream in streams) for streams in epochs}
     is_shuffled = all(stream.epoch.is_shuffled for stream in epochs[0])
     if len(epochs) > 1 and len(orders) == 1 and is_shuffled and count_samples(epochs[0])[1] >= _FEWEST_SHUFFLED:

@@ -11,10 +11,10 @@ from functools import cached_property
 from refshard.numerics.noise import MARGIN, assumed_noise
 from refshard.text import counted, printable
 from refshard.training.checks.logs.causes import Cause, is_fair, is_one_of_several, repairs
-from refshard.training.checks.logs.log import Log, Showing, counterparts, in_step, logs_of, overlap_of
-from refshard.training.checks.logs.sources import Source, Tally, chance_of, chance_of_series, sources_of
-from refshard.training.comparison import Caution, Outcome
-from refshard.training.feeding import Source as Fed
+from refshard.training.checks.logs.log import Log, ShownNumber, counterparts, in_step, logs_of, overlap_of
+from refshard.training.checks.logs.sources import NumberSource, Tally, chance_of, chance_of_series, sources_of
+from refshard.training.comparison import Caution, CheckOutcome
+from refshard.training.feeding import FeedPoint
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.schema import START
 from refshard.training.runs import Runs
@@ -41,22 +41,22 @@ _RANK = re.compile(r"(rank|gpu|worker|process|cuda)$", re.IGNORECASE)
 class _Pair:
     """A number as the reference shows it, and as a rank does at the same point."""
 
-    expected: Showing
-    actual: Showing
-    peers: Sequence[Showing]
+    expected: ShownNumber
+    actual: ShownNumber
+    peers: Sequence[ShownNumber]
     """On every rank that shows it."""
-    jittered: Showing | None
+    jittered: ShownNumber | None
     noise: float
     """The relative error that the step's rounding explains."""
     reference: Sequence[Log]
     ranks: Sequence[Log]
 
     @cached_property
-    def expected_sources(self) -> list[Source]:
+    def expected_sources(self) -> list[NumberSource]:
         return sources_of(self.expected, self.reference)
 
     @cached_property
-    def actual_sources(self) -> list[Source]:
+    def actual_sources(self) -> list[NumberSource]:
         return sources_of(self.actual, self.ranks)
 
     @cached_property
@@ -101,7 +101,7 @@ class _Pair:
         return math.isfinite(self.expected.value) and not any(self.fits(peer.value) for peer in self.peers)
 
 
-def check_logged(measurements: Measurements) -> Outcome:
+def check_logged(measurements: Measurements) -> CheckOutcome:
     by_line: dict[object, list[tuple[_Pair, str]]] = defaultdict(list)
     unjudged: dict[str, None] = {}
     suspects = [pairs for pairs in _paired(measurements) if _is_suspect(pairs)]
@@ -119,7 +119,7 @@ def check_logged(measurements: Measurements) -> Outcome:
         more = f" Numbers differ on {counted(len(left), 'more line')} too{first}."
         warnings[-1] = warnings[-1]._replace(message=warnings[-1].message + more)
     notes = (f"{_UNJUDGED}: {format_names(list(unjudged))}.",) if unjudged else ()
-    return Outcome(warnings=tuple(warnings), notes=notes)
+    return CheckOutcome(warnings=tuple(warnings), notes=notes)
 
 
 def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
@@ -141,7 +141,7 @@ def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
             for at in range(len(lines)):
                 shown = [(other, other.at(form, step)[at]) for other in (log, *peers, *again)]
                 for position in range(min(len(line.numbers) for _, line in shown)):
-                    expected, *actual = (Showing(other, line, position) for other, line in shown)
+                    expected, *actual = (ShownNumber(other, line, position) for other, line in shown)
                     moved = actual.pop() if again else None
                     by_position[position].append(
                         _Pair(expected, actual[0], actual, moved, noises[step], reference, ranks)
@@ -256,7 +256,7 @@ def _is_sound_reference(measurements: Measurements, pair: _Pair, movement: float
         return True
     if any(part.is_feed_guessed for step in steps for part in runs.reference.step(step)):
         return False
-    if runs.feed.source is Fed.ARGUMENTS and not movement:
+    if runs.feed.source is FeedPoint.ARGUMENTS and not movement:
         return False  # The script holds a batch of its own, and only the model has had the ranks'.
     # A fed reference has larger batches than its arguments say, so a count that it takes from those is wrong.
     evaluation = [forward.samples for forward in in_step(forwards, pair.expected.line.step) if forward.is_evaluation]
@@ -269,7 +269,7 @@ def _is_sound_reference(measurements: Measurements, pair: _Pair, movement: float
     return 1 in ratios or _sizes(runs).isdisjoint(ratios)
 
 
-def _is_sure(source: Source) -> bool:
+def _is_sure(source: NumberSource) -> bool:
     return source.chance * source.tries < _COINCIDENCE
 
 
@@ -278,12 +278,12 @@ def _sizes(runs: Runs) -> set[int]:
     return {size for partition in runs.partitions for size in (partition.size, len(partition.groups)) if size > 1}
 
 
-def _where(showing: Showing) -> str:
+def _where(showing: ShownNumber) -> str:
     places = ", called from ".join(format_place(place)[2:-1] for place in showing.line.places)
     return f" ({places})" if places else ""
 
 
-def _title(showing: Showing) -> str:
+def _title(showing: ShownNumber) -> str:
     label = showing.line.numbers[showing.position].label
     return f'"{printable(label)}"' if label else f"number {showing.position + 1}"
 

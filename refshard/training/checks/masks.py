@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from refshard.numerics.noise import distance
 from refshard.training.checks.replicas import data_parallel_sets, grouped, inputs_of
-from refshard.training.comparison import Caution, Finding, Outcome
+from refshard.training.comparison import Caution, CheckOutcome, TrainingFinding
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.pieces import copies, ranks_of
@@ -15,7 +15,7 @@ from refshard.training.records.schema import NO_GRAD, Given, Place
 from refshard.training.wording import format_module, format_place
 
 
-def check_masks(measurements: Measurements) -> Outcome:
+def check_masks(measurements: Measurements) -> CheckOutcome:
     runs, steps = measurements.runs, measurements.by_step
     faults = (
         *(fault for step in steps for fault in _other_rates(measurements, step)),
@@ -24,19 +24,19 @@ def check_masks(measurements: Measurements) -> Outcome:
     )
     first = min((step for step in steps if has_dropout(runs.candidate, step)), default=None)
     if faults or first is None:
-        return Outcome(faults[:1])
+        return CheckOutcome(faults[:1])
     record = runs.with_dropout
     if not runs.is_followed or (first > 1 and record is None):
-        return Outcome(notes=("The ranks did not run with dropout on, so their masks were not checked.",))
+        return CheckOutcome(notes=("The ranks did not run with dropout on, so their masks were not checked.",))
     if record is None or len(record.taken_steps) < min(
         record.headers[0].steps_asked, len(measurements.alignment.taken_steps)
     ):
         message = "The ranks train with dropout off, but fail with it on, as the script has it."
-        return Outcome(warnings=(Caution("fails-with-dropout", message),))
-    return Outcome(warnings=tuple(_same_masks(measurements, record))[:1])
+        return CheckOutcome(warnings=(Caution("fails-with-dropout", message),))
+    return CheckOutcome(warnings=tuple(_same_masks(measurements, record))[:1])
 
 
-def _other_rates(measurements: Measurements, step: int) -> Iterator[Finding]:
+def _other_rates(measurements: Measurements, step: int) -> Iterator[TrainingFinding]:
     """A module in evaluation mode asks for a rate of 0, or does not ask at all."""
     runs, names = measurements.runs, measurements.alignment.matching.modules
     expected: dict[str, str] = {}
@@ -52,10 +52,10 @@ def _other_rates(measurements: Measurements, step: int) -> Iterator[Finding]:
         why = f"Its rate is {rate} there, and {expected[module]} in the reference."
         if "0" in (rate, expected[module]):
             why += " Is the model left in evaluation mode in one of them?"
-        yield Finding("dropout", module, step, tuple(ranks), headline, "settings", why)
+        yield TrainingFinding("dropout", module, step, tuple(ranks), headline, "settings", why)
 
 
-def recomputation_faults(measurements: Measurements) -> tuple[Finding, ...]:
+def recomputation_faults(measurements: Measurements) -> tuple[TrainingFinding, ...]:
     """The gradient is then of another function than the loss, on one rank as on many."""
     runs = measurements.runs
     for record in filter(None, (runs.candidate, runs.with_dropout)):
@@ -73,11 +73,13 @@ def recomputation_faults(measurements: Measurements) -> tuple[Finding, ...]:
             f"{what} in the backward pass, so the gradients are not those of the loss.\nRestore all that it draws from "
             "or changes. checkpoint restores only torch's default generators, and only with preserve_rng_state=True."
         )
-        return (Finding("recomputation", first.module, first.step, ranks, headline, "recomputed-differently", why),)
+        return (
+            TrainingFinding("recomputation", first.module, first.step, ranks, headline, "recomputed-differently", why),
+        )
     return ()
 
 
-def _other_masks(measurements: Measurements, step: int) -> Iterator[Finding]:
+def _other_masks(measurements: Measurements, step: int) -> Iterator[TrainingFinding]:
     """Replicas that are equal with dropout off, and not with it on."""
     record = measurements.runs.with_dropout
     if record is None or step > record.steps:
@@ -100,7 +102,7 @@ def _other_masks(measurements: Measurements, step: int) -> Iterator[Finding]:
                     "They hold replicas of it, which agree while dropout is off, so they draw different masks for an "
                     "activation that they share.\nSeed the ranks of a tensor-parallel group alike for that dropout."
                 )
-                yield Finding(gap.kind, name, step, ranks, headline, "replicas-differ", why)
+                yield TrainingFinding(gap.kind, name, step, ranks, headline, "replicas-differ", why)
                 return
 
 
@@ -125,7 +127,7 @@ def _same_masks(measurements: Measurements, record: Record) -> Iterator[Caution]
                 yield Caution("same-random-numbers", message, module)
 
 
-def check_noise(measurements: Measurements) -> Outcome:
+def check_noise(measurements: Measurements) -> CheckOutcome:
     """Data-parallel ranks that draw the same noise for their samples. Replaying it in the reference hides that."""
     reference = measurements.runs.reference
     inputs = (one for step in measurements.by_step for one in reference.step(step)[0].inputs)
@@ -133,9 +135,9 @@ def check_noise(measurements: Measurements) -> Outcome:
     # An evaluation may well fix its noise.
     draw = next((occasion for occasion in repeated if not occasion.site.endswith(NO_GRAD)), None)
     if draw is None or all(len(ranks) == 1 for ranks in data_parallel_sets(measurements.alignment.matching)):
-        return Outcome()
+        return CheckOutcome()
     message = (
         f"The data-parallel ranks have different samples, but draw the same random numbers for them"
         f"{format_place(draw.place)}. Once the model is made, seed each of them differently."
     )
-    return Outcome(warnings=(Caution("same-random-numbers", message),))
+    return CheckOutcome(warnings=(Caution("same-random-numbers", message),))

@@ -8,13 +8,13 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import MARGIN, assumed_noise
-from refshard.training.comparison import Finding, Outcome
+from refshard.training.comparison import CheckOutcome, TrainingFinding
 from refshard.training.feeding import count_rounds
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Input, Kind, Occasion
-from refshard.training.rollouts import Rollouts, Share
+from refshard.training.records.schema import Input, InputKind, Occasion
+from refshard.training.rollouts import DrawnRows, Rollouts
 from refshard.training.runs import Runs
 from refshard.training.wording import format_place, format_share
 
@@ -31,7 +31,7 @@ class Policy(NamedTuple):
     is_trained_on: bool
 
 
-def check_rollouts(measurements: Measurements) -> Outcome:
+def check_rollouts(measurements: Measurements) -> CheckOutcome:
     for step in measurements.by_step:
         found = policies(measurements, step)
         if wrong := [policy for policy in found if policy.is_trained_on and policy.error > 2 * policy.allowance]:
@@ -42,8 +42,8 @@ def check_rollouts(measurements: Measurements) -> Outcome:
                 f"{format_share(np.expm1(min(wrong[0].error, 10)))} off the reference's, though the training pass "
                 "agrees.\nLook for weights that generation has not been given, or for another temperature."
             )
-            return Outcome((Finding("samples", None, step, ranks, headline, "other-policy", explanation),))
-    return Outcome()
+            return CheckOutcome((TrainingFinding("samples", None, step, ranks, headline, "other-policy", explanation),))
+    return CheckOutcome()
 
 
 def policies(measurements: Measurements, step: int) -> list[Policy]:
@@ -55,7 +55,7 @@ def policies(measurements: Measurements, step: int) -> list[Policy]:
     rollouts = Rollouts(runs.candidate, count_rounds(matching.reference, runs.candidate), is_last_only=False)
     jittered = [_sampled(record, step) for record in runs.jittered]
     logs: dict[object, list[Array]] = defaultdict(list)
-    firsts: dict[object, tuple[Occasion, Share]] = {}
+    firsts: dict[object, tuple[Occasion, DrawnRows]] = {}
     for occasion, draw in draws.items():
         expected = _log_chances(runs.reference, 0, draw)
         again = (_log_chances(one, 0, own[occasion]) for one, own in zip(runs.jittered, jittered) if occasion in own)
@@ -77,7 +77,7 @@ def policies(measurements: Measurements, step: int) -> list[Policy]:
 def _sampled(record: Record, step: int) -> dict[Occasion, Input]:
     """The first draws of a step may lie in the record of the step before."""
     parts = (record.step(number)[0] for number in (step - 1, step) if number <= record.steps)
-    draws = (one for part in parts for one in part.inputs if one.occasion.kind == Kind.SAMPLED)
+    draws = (one for part in parts for one in part.inputs if one.occasion.kind == InputKind.SAMPLED)
     return {one.occasion: one for one in draws if one.occasion.after == step - 1 and one.chances}
 
 
@@ -86,7 +86,7 @@ def _log_chances(record: Record, rank: int, draw: Input) -> Array:
     return np.asarray(np.log(np.maximum(record.load(rank, draw.chances), 1e-30)))
 
 
-def _is_trained_on(runs: Runs, step: int, rollouts: Rollouts, share: Share) -> bool:
+def _is_trained_on(runs: Runs, step: int, rollouts: Rollouts, share: DrawnRows) -> bool:
     """Whether half of its rows begin as a stretch of the step's samples. An evaluation may have other prompts."""
     record, rollout = runs.candidate, rollouts.rollout_of(share)
     draws = [rollout.get(position) for position in range(_TOKENS_LOOKED_FOR)]

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from refshard.training.checks.saved_files import Fault, Files, ending, keys_of, meant_by
+from refshard.training.checks.saved_files import Files, SavedFault, ending, keys_of, meant_by
 from refshard.training.checks.trained import Trained
-from refshard.training.comparison import Caution, Finding, Outcome, Parting
+from refshard.training.comparison import Caution, CheckOutcome, Parting, TrainingFinding
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.saves import SAVES, Save, Written, saves_by_step
 from refshard.training.records.schema import START
@@ -27,18 +27,18 @@ _WORDS = {
 }
 
 
-def check_saved(measurements: Measurements) -> Outcome:
+def check_saved(measurements: Measurements) -> CheckOutcome:
     alignment, report = measurements.alignment, _Report()
     theirs, ours = saves_by_step(alignment.runs.reference), saves_by_step(alignment.runs.candidate)
     for step in sorted(theirs.keys() | ours.keys()):
         if START < step <= alignment.last_step and not report.faults:
             _check_step(Trained(alignment, step), theirs.get(step, []), ours.get(step, []), report)
-    return Outcome(tuple(report.faults), tuple(report.warnings.values()), tuple(report.notes()))
+    return CheckOutcome(tuple(report.faults), tuple(report.warnings.values()), tuple(report.notes()))
 
 
 class _Report:
     def __init__(self) -> None:
-        self.faults: list[Finding] = []
+        self.faults: list[TrainingFinding] = []
         self.warnings: dict[str, Caution] = {}
         self.right: list[Save] = []
         self.unchecked: dict[str, list[Save]] = defaultdict(list)
@@ -168,11 +168,13 @@ def _step_of_copy(files: Files) -> int | None:
     return step if step != START and not replace(files, trained=files.trained.at(step)).wrong else None
 
 
-def _finding(fault: Fault, step: int) -> Finding:
+def _finding(fault: SavedFault, step: int) -> TrainingFinding:
     (rank, save), name, difference = fault.file, fault.whole.name, fault.difference
     headline = f"step {step}: {_title(save)} {_WORDS.get(difference.cause, 'has other values of')} {name}"
     explanation = (
         f"{difference.explanation}\nWhere the ranks save {save.name}, the reference saves all of it as trained."
     )
     parting = Parting("script", None, save.place, ())
-    return Finding("saved", name, step, difference.ranks or (rank,), headline, difference.cause, explanation, parting)
+    return TrainingFinding(
+        "saved", name, step, difference.ranks or (rank,), headline, difference.cause, explanation, parting
+    )

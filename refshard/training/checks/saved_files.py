@@ -13,7 +13,7 @@ import numpy as np
 from refshard.dtypes import Array
 from refshard.numerics.noise import working
 from refshard.text import format_shape
-from refshard.training.checks.trained import Difference, Saved, Trained, taken_for
+from refshard.training.checks.trained import Saved, SavedDifference, Trained, taken_for
 from refshard.training.groups import format_ranks
 from refshard.training.matching.locating import locate
 from refshard.training.matching.wholes import Whole
@@ -70,10 +70,10 @@ def _list_of(key: str) -> str:
     return f"{above}." if last.isdigit() else ""
 
 
-class Fault(NamedTuple):
+class SavedFault(NamedTuple):
     file: Written
     whole: Whole
-    difference: Difference
+    difference: SavedDifference
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Reading:
     """What one of the ranks' files has."""
 
     regions: dict[Whole, list[Region]] = field(default_factory=lambda: defaultdict(list))
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[SavedFault] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why it may have more than that."""
 
@@ -106,14 +106,14 @@ class Files:
         return [doubt for _, reading in self.readings for doubt in reading.doubts] + differing
 
     @property
-    def wrong(self) -> list[Fault]:
+    def wrong(self) -> list[SavedFault]:
         return [fault for _, reading in self.readings[: len(self._lasting)] for fault in reading.faults]
 
     @property
     def with_weights(self) -> list[Written]:
         return [file for file, reading in self.readings if reading.faults or any(reading.regions.values())]
 
-    def missing(self) -> Iterator[Fault]:
+    def missing(self) -> Iterator[SavedFault]:
         """Where several ranks write one path at once, any one's file may be left. Only what all have counts."""
         by_path: dict[str, list[tuple[Written, Reading]]] = defaultdict(list)
         for file, reading in self.readings:
@@ -129,7 +129,7 @@ class Files:
             if not is_held.all():
                 yield self._absence(whole, ~is_held, list(by_path.values()))
 
-    def _absence(self, whole: Whole, mask: Array, paths: list[list[tuple[Written, Reading]]]) -> Fault:
+    def _absence(self, whole: Whole, mask: Array, paths: list[list[tuple[Written, Reading]]]) -> SavedFault:
         writers = next((own for own in paths if any(reading.regions[whole] for _, reading in own)), paths[0])
         file, ranks = writers[0][0], self.trained.owners(whole, mask)
         if len(writers) > 1:
@@ -143,7 +143,7 @@ class Files:
             text = f"The part of {format_ranks(ranks)} is in no file." if ranks else "A part of it is in no file."
         if file.save.is_collective and not mask.all():
             text += " A distributed checkpoint takes a plain tensor for a replica, and keeps one rank's."
-        return Fault(file, whole, Difference("missing", text, ranks))
+        return SavedFault(file, whole, SavedDifference("missing", text, ranks))
 
     @cached_property
     def _lasting(self) -> list[Written]:
@@ -214,12 +214,12 @@ class Files:
         if not (found or wrong):
             found = self._located(array, [*named, *self.meant.get(key, [])])
         if found and not self._is_shared_out and (text := _misshapen(found[0])):
-            reading.faults.append(Fault(file, found[0].whole, Difference("misplaced", text)))
+            reading.faults.append(SavedFault(file, found[0].whole, SavedDifference("misplaced", text)))
         for saved in found:
             reading.regions[saved.whole].append(saved.region)
         if wrong and not found:
             saved, elements = min(wrong, key=lambda pair: float(pair[1].mean()))
-            reading.faults.append(Fault(file, saved.whole, trained.difference(saved, elements)))
+            reading.faults.append(SavedFault(file, saved.whole, trained.difference(saved, elements)))
         elif not found and array.size > 1:
             reading.doubts.append(f"{tensor.key}, of {format_shape(array.shape)}, is no part of the model that we know")
 

@@ -4,27 +4,27 @@ from collections.abc import Iterator, Sequence
 
 from refshard.text import counted
 from refshard.training.checks import epochs as rules
-from refshard.training.checks.epochs import Stream, epochs_of
+from refshard.training.checks.epochs import RankEpoch, epochs_of
 from refshard.training.checks.replicas import data_parallel_sets, grouped, inputs_of
 from refshard.training.checks.twins import Twins
-from refshard.training.comparison import Caution, Finding, Outcome
+from refshard.training.comparison import Caution, CheckOutcome, TrainingFinding
 from refshard.training.feeding import is_at_an_epochs_end
 from refshard.training.matching.matcher import Matching
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.samples import data_of, rows_of
-from refshard.training.records.split import TRAFFIC, Traffic
+from refshard.training.records.split import TRAFFIC, CollectivesSeen
 
-Result = Finding | Caution | str | None
+Result = TrainingFinding | Caution | str | None
 """A text is a note."""
 
 
-def check_split(measurements: Measurements) -> Outcome:
+def check_split(measurements: Measurements) -> CheckOutcome:
     """It rests on the candidate, and on a reference that was not fed."""
     if not measurements.runs.candidate.has_updates:
-        return Outcome()
+        return CheckOutcome()
     results = list(dict.fromkeys(_results(measurements)))
-    return Outcome(
-        tuple(result for result in results if isinstance(result, Finding))[:1],
+    return CheckOutcome(
+        tuple(result for result in results if isinstance(result, TrainingFinding))[:1],
         tuple(result for result in results if isinstance(result, Caution)),
         tuple(result for result in results if isinstance(result, str)),
     )
@@ -48,7 +48,7 @@ def _results(measurements: Measurements) -> Iterator[Result]:
 
 def _may_be_meant(matching: Matching, twins: Twins, rank: int, has_loader: bool) -> bool:
     """A benchmark runs one dummy batch, and ranks that never communicate are not data-parallel."""
-    traffic = matching.candidate.channel(TRAFFIC, Traffic)[rank]
+    traffic = matching.candidate.channel(TRAFFIC, CollectivesSeen)[rank]
     if traffic and not traffic[0].has_communicated:
         return True
     return twins.has_one_batch(rank) and not (has_loader and _has_other_samples_to_give(matching, rank))
@@ -59,7 +59,7 @@ def _has_other_samples_to_give(matching: Matching, rank: int) -> bool:
     return any(stream.rank == rank and stream.epoch.fingerprint for stream in streams)
 
 
-def _of_dataset(matching: Matching, epochs: list[list[Stream]], reference: Sequence[Stream]) -> Iterator[Result]:
+def _of_dataset(matching: Matching, epochs: list[list[RankEpoch]], reference: Sequence[RankEpoch]) -> Iterator[Result]:
     first, record = epochs[0], matching.candidate
     is_whole = all(stream.epoch.is_whole for stream in first)
     if any(stream.epoch.rows for stream in first):
@@ -85,7 +85,7 @@ def _of_dataset(matching: Matching, epochs: list[list[Stream]], reference: Seque
         yield note
 
 
-def _in_use(matching: Matching, streams: Sequence[Stream]) -> list[Stream]:
+def _in_use(matching: Matching, streams: Sequence[RankEpoch]) -> list[RankEpoch]:
     """A later pipeline stage, or a rank that is sent its batches by a peer, may run a loader and ignore it."""
     record = matching.candidate
     holders = ({rank for part in whole.candidate for rank in part.held.ranks} for whole in matching.wholes)
@@ -94,20 +94,22 @@ def _in_use(matching: Matching, streams: Sequence[Stream]) -> list[Stream]:
     return [stream for stream in streams if stream.rank in {group[0] for group in groups}]
 
 
-def check_missed(measurements: Measurements) -> Outcome:
+def check_missed(measurements: Measurements) -> CheckOutcome:
     """Ranks that share out a batch must miss none of it. A fed reference would miss the same samples, and agree.
 
     So this reads the record that the tensors were matched with, whose reference was not fed.
     """
     runs, matching = measurements.runs, measurements.alignment.matching
     if runs.feed is None or measurements.alignment.last_step < 2 or is_at_an_epochs_end(runs.candidate, 1):
-        return Outcome()
+        return CheckOutcome()
     first = data_of(matching, matching.reference, 1)
     ours, theirs, later = map(rows_of, (first.candidate, first.reference, measurements.data(2).candidate))
     are_distinct = len(theirs) == sum(len(call.samples) for call in first.reference)
     # Ranks that take fewer samples in a step come to the rest in the next.
     if not (ours and ours < theirs and are_distinct and later.isdisjoint(theirs)):
-        return Outcome()
+        return CheckOutcome()
     headline = f"step 1: {len(theirs - ours):,} of the batch's {counted(len(theirs), 'sample')} reach no rank"
     why = "One rank trains on all of them. Is the batch cut by the ranks twice, or is a remainder left over?"
-    return Outcome((Finding("samples", None, 1, tuple(runs.candidate.ranks), headline, "dropped-samples", why),))
+    return CheckOutcome(
+        (TrainingFinding("samples", None, 1, tuple(runs.candidate.ranks), headline, "dropped-samples", why),)
+    )

@@ -41,7 +41,7 @@ class Saved(NamedTuple):
         return beyond(self.values, expected, tolerance)
 
 
-class Difference(NamedTuple):
+class SavedDifference(NamedTuple):
     cause: str
     explanation: str
     ranks: tuple[int, ...] = ()
@@ -142,7 +142,7 @@ class Trained:
         reach = np.abs(now - start).max(initial=0) + np.abs(before - own_before).max(initial=0)
         return saved.is_far_from(now, 4 * float(reach))
 
-    def difference(self, saved: Saved, wrong: Array) -> Difference:
+    def difference(self, saved: Saved, wrong: Array) -> SavedDifference:
         mask = np.zeros(saved.whole.shape, bool)
         saved.region.put(mask, wrong)
         ranks = self.owners(saved.whole, mask)
@@ -151,23 +151,25 @@ class Trained:
             earlier = self.at(step).of_ranks(saved.whole)
             if earlier is not None and not saved.is_far_from(saved.region.take(earlier))[wrong].any():
                 when = "before training" if step == START else f"after step {step}"
-                return Difference("stale", f"{subject} is as it was {when}.", ranks, step)
+                return SavedDifference("stale", f"{subject} is as it was {when}.", ranks, step)
         if not saved.values[wrong].any():
-            return Difference("missing", f"{subject} is zeros.", ranks)
+            return SavedDifference("missing", f"{subject} is zeros.", ranks)
         expected = self.of_ranks(saved.whole)
         expected = next(self.versions(saved.whole)) if expected is None else expected
         own = saved.region.take(expected)
         if not saved._replace(values=np.sort(saved.values, None)).is_far_from(np.sort(own, None)).any():
-            return Difference("misplaced", "It has the right values in another order, as after a wrong gather.", ranks)
+            return SavedDifference(
+                "misplaced", "It has the right values in another order, as after a wrong gather.", ranks
+            )
         if other := next(self.find(saved.values.astype(saved.dtype)), None):
-            return Difference("misplaced", f"It has the values of {other.whole.name}.", ranks)
+            return SavedDifference("misplaced", f"It has the values of {other.whole.name}.", ranks)
         if unit_roundoff(saved.dtype) < unit_roundoff("float16") and np.isin(saved.values[wrong], expected).all():
-            return Difference("misplaced", f"{subject} has the values of another part.", ranks)
+            return SavedDifference("misplaced", f"{subject} has the values of another part.", ranks)
         factor = fit(saved.values, own)
         if distance(saved.values, factor * own) < 16 * unit_roundoff(saved.dtype) * magnitude(saved.values):
-            return Difference("scaled", f"It is {factor:.4g} times the trained weights.", ranks)
+            return SavedDifference("scaled", f"It is {factor:.4g} times the trained weights.", ranks)
         share = format_share(min(relative(distance(saved.values, own), magnitude(own)), 1e6))
-        return Difference("unknown", f"{subject} differs, so that it is off by {share}.", ranks)
+        return SavedDifference("unknown", f"{subject} differs, so that it is off by {share}.", ranks)
 
     def owners(self, whole: Whole, mask: Array) -> tuple[int, ...]:
         """The ranks that hold these elements or, where all hold all, that update them. None, if that is every rank."""

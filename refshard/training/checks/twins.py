@@ -11,14 +11,14 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance
-from refshard.training.checks.epochs import CHANCE, Stream, count_samples, epochs_of
+from refshard.training.checks.epochs import CHANCE, RankEpoch, count_samples, epochs_of
 from refshard.training.checks.replicas import given, grouped, inputs_of, same_model_sets
-from refshard.training.comparison import Finding
+from refshard.training.comparison import TrainingFinding
 from refshard.training.groups import format_ranks
 from refshard.training.matching.held import digest
 from refshard.training.matching.matcher import Matching
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Call
+from refshard.training.records.schema import ModuleCall
 
 _MOST_STEPS = 20
 _MOST_PAIRED = 16
@@ -35,12 +35,12 @@ class Twins:
         self._steps = range(1, min(self._record.steps, _MOST_STEPS) + 1)
         self._rows: dict[int, Rows] = {}
 
-    def find(self) -> Finding | None:
+    def find(self) -> TrainingFinding | None:
         sets = [ranks for ranks in same_model_sets(self._matching) if len(ranks) > 1]
         for ranks, why in itertools.chain.from_iterable(map(self._among, sets)):
             advice = "Give the sampler each rank's own number, or seed each rank's data differently."
             headline = f"{format_ranks(ranks)} train on the same samples"
-            return Finding("samples", None, 1, ranks, headline, "same-samples", f"{why}\n{advice}")
+            return TrainingFinding("samples", None, 1, ranks, headline, "same-samples", f"{why}\n{advice}")
         return None
 
     def has_one_batch(self, rank: int) -> bool:
@@ -83,7 +83,7 @@ class Twins:
         return any(4 * len(set(batch)) <= 3 * len(batch) for batch in batches if batch)
 
     @cached_property
-    def _first_epochs(self) -> list[dict[int, Stream]]:
+    def _first_epochs(self) -> list[dict[int, RankEpoch]]:
         return [{stream.rank: stream for stream in epochs[0]} for epochs in epochs_of(self._record).values()]
 
     def _loaded(self, rank: int) -> Hashable:
@@ -161,12 +161,12 @@ def _work(record: Record, rank: int) -> tuple[set[tuple[int, ...]], dict[str, Fr
     return {shape[1:] for shape in shapes}, {module: Fraction(size, count) for module, size in sizes.items()}
 
 
-def _first_call(record: Record, rank: int, step: int) -> Call | None:
+def _first_call(record: Record, rank: int, step: int) -> ModuleCall | None:
     calls = record.step(step)[rank].calls
     return next((call for call in calls if any(one.shape for one in call.arguments.values())), None)
 
 
-def _columns(record: Record, rank: int, call: Call) -> list[Array]:
+def _columns(record: Record, rank: int, call: ModuleCall) -> list[Array]:
     """The arguments that have something for each sample."""
     count = max((one.shape for one in call.arguments.values() if one.shape), key=math.prod)[:1]
     return [record.load(rank, one) for one in call.arguments.values() if one.shape[:1] == count]

@@ -21,7 +21,7 @@ from refshard.training.matching.wholes import Basis, Parts, Whole
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
-from refshard.training.measuring.trace import Trace
+from refshard.training.measuring.trace import StepActivations
 from refshard.training.runs import Runs
 from refshard.training.wording import format_names, format_share
 
@@ -240,7 +240,7 @@ def _common_module(first: str, second: str) -> str:
     return next(module for module in lineage(parent(first)) if is_inside(second, module))
 
 
-def _may_part_in(trace: Trace, members: str) -> bool:
+def _may_part_in(trace: StepActivations, members: str) -> bool:
     """Whether the runs may first part in a list of modules. Each member's own output can agree in any order."""
     modules = [key.module for key in trace.reference]
     user = next((module for module in lineage(members) if module in modules), "")

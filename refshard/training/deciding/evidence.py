@@ -15,8 +15,8 @@ from refshard.training.deciding.steps import is_length_explained
 from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements, has_loose_tensors
-from refshard.training.measuring.replicas import Reduction
-from refshard.training.records.reader import Ending
+from refshard.training.measuring.replicas import LateReduction
+from refshard.training.records.reader import RecordEnding
 from refshard.training.wording import format_names, format_share
 
 _EMPTY = "it is empty between steps, and its values are kept elsewhere"
@@ -78,7 +78,7 @@ def _why_not_compared(measurements: Measurements, whole: Whole, gaps: Sequence[G
         return _EMPTY if is_placeholder else None
     if any(gap.mismatch and gap.mismatch.cause == "per-rank" for gap in gaps):
         return "each rank has its own"
-    if measurements.reductions.get(whole) is Reduction.UNSEEN:
+    if measurements.reductions.get(whole) is LateReduction.UNSEEN:
         return _UNMOVED
     if any(gap.kind == whole.kind and gap.step == last for gap in gaps):
         return None
@@ -98,7 +98,7 @@ def _without_gradient(measurements: Measurements) -> Iterator[Caution]:
     names = [whole.name for whole, gaps in measurements.by_tensor.items() if _awaits_a_gradient(whole, gaps)]
     if names and measurements.runs.candidate.has_updates:
         steps = counted(len(measurements.alignment.taken_steps), "step")
-        has_ended = measurements.runs.candidate.ending is Ending.FINISHED
+        has_ended = measurements.runs.candidate.ending is RecordEnding.FINISHED
         way_on = "" if has_ended else " If that comes later, raise --steps."
         message = (
             f"In {steps}, no optimizer of either run gets a gradient for {format_names(names)}, so that was not "
@@ -224,7 +224,7 @@ def _per_rank_buffers(measurements: Measurements) -> Obstacle | None:
 def _no_training(measurements: Measurements) -> Obstacle | None:
     alignment = measurements.alignment
     gaps = [gap for gaps in measurements.by_step.values() for gap in gaps]
-    has_ended = measurements.runs.candidate.ending is Ending.FINISHED
+    has_ended = measurements.runs.candidate.ending is RecordEnding.FINISHED
     way_on = "Let the script train for longer" if has_ended else "Raise --steps"
     if not alignment.taken_steps:
         return Obstacle(

@@ -8,12 +8,12 @@ import numpy as np
 from refshard.dtypes import DTYPES, Array, is_floating
 from refshard.training.checks.rollouts import policies
 from refshard.training.comparison import Obstacle
-from refshard.training.feeding import Source
+from refshard.training.feeding import FeedPoint
 from refshard.training.matching.names import is_inside
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Given, Input, Kind, Occasion
+from refshard.training.records.schema import Given, Input, InputKind, Occasion
 from refshard.training.wording import format_module, format_place
 
 WHOLE_BATCH = (
@@ -78,9 +78,9 @@ def _placed_rollouts(measurements: Measurements, step: int, draws: Sequence[Inpu
     found = policies(measurements, step)
     if not found or any(policy.error > policy.allowance for policy in found):
         return set()
-    placed = {one.occasion for one in draws if one.occasion.kind == Kind.SAMPLED and one.given}
+    placed = {one.occasion for one in draws if one.occasion.kind == InputKind.SAMPLED and one.given}
     pairs = itertools.pairwise(one.occasion for one in draws)
-    return placed | {later for earlier, later in pairs if earlier in placed and later.kind == Kind.PERMUTED}
+    return placed | {later for earlier, later in pairs if earlier in placed and later.kind == InputKind.PERMUTED}
 
 
 def _is_sure(measurements: Measurements, step: int, draw: Input) -> bool:
@@ -105,7 +105,7 @@ def _other_imports(measurements: Measurements, step: int) -> list[Input]:
         [
             (one, np.unique(record.load(rank, one.value)))
             for rank, one in _inputs(record, step)
-            if one.occasion.kind == Kind.IMPORTED and is_floating(DTYPES[one.value.dtype])
+            if one.occasion.kind == InputKind.IMPORTED and is_floating(DTYPES[one.value.dtype])
         ]
         for record in (runs.reference, runs.candidate)
     )
@@ -152,7 +152,7 @@ def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Ob
     if is_padded or _is_guessed(measurements, step):
         return Obstacle("samples", f"at step {step} the ranks' batches could be joined only by a guess.")
     has_targets = any(call.targets for part in runs.candidate.step(step) for call in part.calls)
-    if runs.feed.source is Source.ARGUMENTS and (cause == "scaled" or (trace.parts_at_the_loss and not has_targets)):
+    if runs.feed.source is FeedPoint.ARGUMENTS and (cause == "scaled" or (trace.parts_at_the_loss and not has_targets)):
         return Obstacle("samples", "the reference's labels, or its count of them, could not be fed.")
     return None
 

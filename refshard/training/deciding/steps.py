@@ -6,22 +6,22 @@ from collections.abc import Sequence
 
 from refshard.text import counted
 from refshard.training.alignment import has_overflowed
-from refshard.training.comparison import Finding, Obstacle, Parting
+from refshard.training.comparison import Obstacle, Parting, TrainingFinding
 from refshard.training.feeding import is_at_an_epochs_end
 from refshard.training.groups import format_ranks
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.samples import data_of
-from refshard.training.records.reader import Ending, Record
+from refshard.training.records.reader import Record, RecordEnding
 from refshard.training.records.schema import Place
-from refshard.training.runs import Failure, Runs
+from refshard.training.runs import RunFailure, Runs
 from refshard.training.wording import format_place
 
 _HOPELESS_SKIPS = 16
 """By then the scale is 65,536 times smaller than the reference needs."""
 
 
-def skipped_step(measurements: Measurements, step: int, differing: Sequence[Gap]) -> Finding | None:
+def skipped_step(measurements: Measurements, step: int, differing: Sequence[Gap]) -> TrainingFinding | None:
     """A step that some ranks take, and others do not."""
     candidate = measurements.runs.candidate
     if step > candidate.steps:
@@ -46,9 +46,9 @@ def skipped_step(measurements: Measurements, step: int, differing: Sequence[Gap]
     return _skipped(step, ahead, why, next(iter(ranks_by_choice), None))
 
 
-def _skipped(step: int, ranks: set[int], why: str, place: Place | None) -> Finding:
+def _skipped(step: int, ranks: set[int], why: str, place: Place | None) -> TrainingFinding:
     headline = f"step {step}: the optimizer's step{format_place(place)} is skipped on {format_ranks(ranks)} only"
-    return Finding(
+    return TrainingFinding(
         "steps", None, step, tuple(sorted(ranks)), headline, "skipped", why, Parting("optimizer", None, place, ())
     )
 
@@ -68,28 +68,28 @@ def _ranks_ahead(measurements: Measurements, step: int, differing: Sequence[Gap]
     return ahead if has_surplus or (is_rank_wrong and beside != step) else set()
 
 
-def failure_of(runs: Runs) -> Finding | None:
+def failure_of(runs: Runs) -> TrainingFinding | None:
     """The script fails on the ranks, at a step that the reference gets past."""
     failure, reached = runs.candidate_failure, runs.candidate.steps
     if failure is None or (runs.reference_failure and runs.reference.steps <= reached + 1):
         return None
-    if runs.reference.steps <= reached and runs.reference.ending is not Ending.FINISHED:
+    if runs.reference.steps <= reached and runs.reference.ending is not RecordEnding.FINISHED:
         return None
     return failure_finding(failure, runs.reference.world_size, reached)
 
 
-def failure_finding(failure: Failure, reference_nproc: int, steps_taken: int) -> Finding:
+def failure_finding(failure: RunFailure, reference_nproc: int, steps_taken: int) -> TrainingFinding:
     when = f" after {counted(steps_taken, 'step')}" if steps_taken else ""
     headline = (
         f"the script fails on {format_ranks(failure.ranks)}{when}, though it runs on {counted(reference_nproc, 'rank')}"
     )
     parting = Parting("script", None, failure.place, ("`refshard run` checks each op and collective.",))
     step = steps_taken and steps_taken + 1
-    finding = Finding(failure.kind, None, step, failure.ranks, headline, failure.kind, failure.text, parting)
+    finding = TrainingFinding(failure.kind, None, step, failure.ranks, headline, failure.kind, failure.text, parting)
     return finding.with_defects(failure.known, is_certain=True)
 
 
-def ending_fault(measurements: Measurements) -> Finding | None:
+def ending_fault(measurements: Measurements) -> TrainingFinding | None:
     """One script ends after other steps on the ranks than as the reference, or on some ranks than on others."""
     runs, last = measurements.runs, measurements.alignment.last_step
     candidate, reference = runs.candidate, runs.reference
@@ -100,10 +100,10 @@ def ending_fault(measurements: Measurements) -> Finding | None:
     ended = [rank for rank, header in enumerate(candidate.headers) if header.final_step == last]
     if max(candidate.steps_by_rank) > last and any(candidate.step(last)[rank].updates for rank in ended):
         headline = f"the script takes only {counted(last, 'step')} on {format_ranks(ended)}, and more on the others"
-        return Finding("steps", None, last + 1, tuple(ended), headline, "stopped-early")
+        return TrainingFinding("steps", None, last + 1, tuple(ended), headline, "stopped-early")
     if not runs.is_one_program or reference.steps == candidate.steps or is_length_explained(runs):
         return None
-    if runs.feed and reference.ending is Ending.FINISHED:
+    if runs.feed and reference.ending is RecordEnding.FINISHED:
         return None
     if ended and reference.steps > last:
         headline = f"the ranks stop after {counted(last, 'step')}, and the reference takes {_count(reference)}"
@@ -111,14 +111,14 @@ def ending_fault(measurements: Measurements) -> Finding | None:
             "They have seen the same samples up to there. Is the number of steps, or of batches, divided by the "
             "ranks twice?"
         )
-        return Finding("steps", None, last + 1, tuple(ended), headline, "stopped-early", why)
-    if reference.ending is Ending.FINISHED and reference.steps == last:
+        return TrainingFinding("steps", None, last + 1, tuple(ended), headline, "stopped-early", why)
+    if reference.ending is RecordEnding.FINISHED and reference.steps == last:
         headline = f"the reference stops after {counted(last, 'step')}, and the ranks take {_count(candidate)}"
-        return Finding("steps", None, last + 1, tuple(candidate.ranks), headline, "stopped-late")
+        return TrainingFinding("steps", None, last + 1, tuple(candidate.ranks), headline, "stopped-late")
     return None
 
 
-def _never_finite(measurements: Measurements) -> Finding | None:
+def _never_finite(measurements: Measurements) -> TrainingFinding | None:
     """The ranks' gradient scaler skips on and on, long after the reference's has found a scale that fits."""
     runs, alignment = measurements.runs, measurements.alignment
     first = max(alignment.taken_steps, default=0) + 1
@@ -127,7 +127,7 @@ def _never_finite(measurements: Measurements) -> Finding | None:
         return None
     headline = f"from step {first} on, the gradients on the ranks hold NaN or infinity at every scale"
     why = "The gradient scaler skips each of those steps, and the reference's gradients are finite."
-    return Finding("gradient", None, first, tuple(runs.candidate.ranks), headline, "not-finite", why)
+    return TrainingFinding("gradient", None, first, tuple(runs.candidate.ranks), headline, "not-finite", why)
 
 
 def ending_obstacle(measurements: Measurements) -> Obstacle | None:
@@ -144,7 +144,9 @@ def ending_obstacle(measurements: Measurements) -> Obstacle | None:
         message = f"the reference fails after {counted(taken, 'step')}.{way_on}\n{runs.reference_failure.text}"
         return Obstacle("steps", message)
     for role, record in (("ranks", candidate), ("reference", reference)):
-        if not record.steps or (record.ending is Ending.CUT_SHORT and record.has_updates and not runs.is_followed):
+        if not record.steps or (
+            record.ending is RecordEnding.CUT_SHORT and record.has_updates and not runs.is_followed
+        ):
             when = f"after {counted(record.steps, 'step')}" if record.steps else "before its first step was whole"
             return Obstacle("steps", f"the job that recorded the {role} crashed or was killed {when}.{way_on}")
     is_cut = alignment.last_step < min(reference.steps, candidate.steps)
@@ -156,7 +158,7 @@ def ending_obstacle(measurements: Measurements) -> Obstacle | None:
             "steps", f"with its rounding disturbed, the reference ends after {counted(taken, 'step')}.{way_on}"
         )
     shorter = min(reference, candidate, key=lambda record: record.steps)
-    if reference.steps == candidate.steps or shorter.ending is Ending.COMPLETE or is_length_explained(runs):
+    if reference.steps == candidate.steps or shorter.ending is RecordEnding.COMPLETE or is_length_explained(runs):
         return None
     return Obstacle("steps", f"the reference takes {_count(reference)}, and the ranks {_count(candidate)}.{way_on}")
 
@@ -164,7 +166,7 @@ def ending_obstacle(measurements: Measurements) -> Obstacle | None:
 def is_length_explained(runs: Runs) -> bool:
     """Whether two runs that both came to their end may differ in length by as much as they do."""
     shorter, longer = sorted((runs.candidate, runs.reference), key=lambda record: record.steps)
-    if shorter.steps == longer.steps or not shorter.ending is longer.ending is Ending.FINISHED:
+    if shorter.steps == longer.steps or not shorter.ending is longer.ending is RecordEnding.FINISHED:
         return False
     if runs.feed and shorter is runs.candidate and longer.steps <= most_steps_as_fed(shorter):
         return True
@@ -190,4 +192,4 @@ def _has_all_steps(measurements: Measurements) -> bool:
 
 
 def _count(record: Record) -> str:
-    return counted(record.steps, "step") + (" or more" if record.ending is Ending.COMPLETE else "")
+    return counted(record.steps, "step") + (" or more" if record.ending is RecordEnding.COMPLETE else "")

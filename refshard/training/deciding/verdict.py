@@ -7,7 +7,7 @@ from refshard.training.checks.masks import check_masks, check_noise, recomputati
 from refshard.training.checks.rollouts import check_rollouts
 from refshard.training.checks.saved import check_saved
 from refshard.training.checks.split import check_missed, check_split
-from refshard.training.comparison import Caution, Finding, Obstacle, Outcome
+from refshard.training.comparison import Caution, CheckOutcome, Obstacle, TrainingFinding
 from refshard.training.deciding.doubts import doubt_about, sharper, start_obstacle
 from refshard.training.deciding.evidence import Evidence, evidence_of
 from refshard.training.deciding.steps import ending_fault, ending_obstacle, failure_of, skipped_step
@@ -29,12 +29,12 @@ class Verdict:
     evidence: Evidence
     step: int
     """The last that was looked at."""
-    faults: tuple[Finding, ...] = ()
+    faults: tuple[TrainingFinding, ...] = ()
     """Differences that speak for themselves."""
     gaps: tuple[Gap, ...] = ()
     outputs: tuple[Output, ...] = ()
     obstacle: Obstacle | None = None
-    checked: tuple[Outcome, ...] = ()
+    checked: tuple[CheckOutcome, ...] = ()
 
     @property
     def is_fail(self) -> bool:
@@ -63,7 +63,7 @@ def decide(measurements: Measurements) -> Verdict:
     return _with_checks(verdict)
 
 
-def _faults_of_the_ranks_alone(verdict: Verdict) -> tuple[Finding, ...]:
+def _faults_of_the_ranks_alone(verdict: Verdict) -> tuple[TrainingFinding, ...]:
     """Those that need no agreement with the reference, and may be why there is none."""
     measurements = verdict.measurements
     if verdict.obstacle and verdict.step and verdict.obstacle.kind not in ("evidence", "not-finite", "layout"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from refshard.text import counted
-from refshard.training.comparison import Finding, Parting
+from refshard.training.comparison import Parting, TrainingFinding
 from refshard.training.deciding.doubts import BLUNT
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.diagnosing.tensors import in_backward_order, tensor_findings
@@ -21,7 +21,7 @@ from refshard.training.wording import format_module, format_names, format_place,
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[TrainingFinding, ...] = ()
     agrees: tuple[str, ...] = ()
 
 
@@ -42,28 +42,30 @@ def diagnose(verdict: Verdict) -> Diagnosis:
     return Diagnosis((first, *others), tuple(_agreeing(measurements, first.step, parting)))
 
 
-def _on_no_rank(measurements: Measurements) -> list[Finding]:
+def _on_no_rank(measurements: Measurements) -> list[TrainingFinding]:
     """Parameters that the ranks lack, though each of theirs has its place. That would make all else differ."""
     matching = measurements.alignment.matching
     if any(held.declared.kind == "parameter" and not held.is_idle for held in matching.unplaced):
         return []
     ranks, why = tuple(matching.candidate.ranks), "If stages or experts share the model out, their shares leave a gap."
     return [
-        Finding("parameter", whole.name, START, ranks, f"at the start: no rank has {whole.name}", "missing", why)
+        TrainingFinding(
+            "parameter", whole.name, START, ranks, f"at the start: no rank has {whole.name}", "missing", why
+        )
         for whole in matching.wholes
         if whole.kind == "parameter" and not whole.candidate and not whole.first.is_idle
     ]
 
 
-def _output_finding(output: Output) -> Finding:
+def _output_finding(output: Output) -> TrainingFinding:
     found = output.agreement
     assert found is not None
     headline = f"{output.title} differs on {format_ranks(output.ranks)}"
     text = f"It is off by {format_share(found.error)}, where rounding explains {format_share(found.allowance)}."
-    return Finding("output", output.key.module, 1, output.ranks, headline, found.cause, text, error=found.error)
+    return TrainingFinding("output", output.key.module, 1, output.ranks, headline, found.cause, text, error=found.error)
 
 
-def _parting(measurements: Measurements, first: Finding, gap: Gap | None) -> Parting:
+def _parting(measurements: Measurements, first: TrainingFinding, gap: Gap | None) -> Parting:
     if gap and gap.kind in ("parameter", STATE) and measurements.runs.candidate.has_updates:
         place = _step_place(gap)
         line = f"Its gradient agrees, so the runs first part in the optimizer's step{format_place(place)} or after it."
@@ -122,7 +124,7 @@ def _forward(measurements: Measurements, step: int) -> Parting | None:
     return None if is_right else measurements.trace(step).forward
 
 
-def _after_backward(measurements: Measurements, first: Finding, gap: Gap | None, module: str) -> Parting:
+def _after_backward(measurements: Measurements, first: TrainingFinding, gap: Gap | None, module: str) -> Parting:
     """Nothing that passes between modules differs, or nothing was recorded."""
     trace, key = measurements.trace(first.step), PointKey(module, "output", "")
     place = trace.place(key) if key in trace.reference else None

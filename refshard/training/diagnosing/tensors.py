@@ -9,7 +9,7 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance, fit, magnitude
-from refshard.training.comparison import Finding, relative
+from refshard.training.comparison import TrainingFinding, relative
 from refshard.training.diagnosing.accumulation import explain_accumulation, sampled
 from refshard.training.groups import format_ranks
 from refshard.training.matching.names import lineage, parent
@@ -29,7 +29,7 @@ _SUBJECTS = {
 }
 
 
-def tensor_findings(measurements: Measurements, gaps: Sequence[Gap]) -> list[Finding]:
+def tensor_findings(measurements: Measurements, gaps: Sequence[Gap]) -> list[TrainingFinding]:
     """`gaps` are those that differ at one step. Each tensor is reported once, by what differs first in it."""
     gradients = in_backward_order(measurements.runs, [gap for gap in gaps if gap.kind == "gradient"])
     common = _common_factors(measurements, gradients)
@@ -46,12 +46,12 @@ def tensor_findings(measurements: Measurements, gaps: Sequence[Gap]) -> list[Fin
     return [_finding(gap, explanation) for gap, explanation in explained]
 
 
-def _finding(gap: Gap, explanation: Explanation) -> Finding:
+def _finding(gap: Gap, explanation: Explanation) -> TrainingFinding:
     headline = f"step {gap.step}: {_SUBJECTS[gap.kind].format(gap.whole.name)} differs on {format_ranks(gap.ranks)}"
     if gap.kind == "parameter":
         headline += " in its update" if explanation.cause == "settings" else " after its update"
     error = relative(gap.error, gap.size)
-    return Finding(gap.kind, gap.whole.name, gap.step, gap.ranks, headline, *explanation, error=error)
+    return TrainingFinding(gap.kind, gap.whole.name, gap.step, gap.ranks, headline, *explanation, error=error)
 
 
 def in_backward_order(runs: Runs, gaps: Sequence[Gap]) -> list[Gap]:

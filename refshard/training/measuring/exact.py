@@ -19,14 +19,14 @@ _SETTING_TOLERANCE = 1e-4
 _ENOUGH_MOVED = 32
 
 
-class Mismatch(NamedTuple):
+class ExactMismatch(NamedTuple):
     cause: str
     ranks: tuple[int, ...]
     text: str
     is_harmless: bool = False
 
 
-def other_settings(ours: Parts, theirs: Parts, step: int) -> Mismatch | None:
+def other_settings(ours: Parts, theirs: Parts, step: int) -> ExactMismatch | None:
     """A learning rate, a weight decay or the like."""
     expected = next((update.settings for _, update in theirs.updates(step) if update.gradients), {})
     updates = [(rank, update) for rank, update in ours.updates(step) if update.gradients]
@@ -35,7 +35,7 @@ def other_settings(ours: Parts, theirs: Parts, step: int) -> Mismatch | None:
         if other := {rank: value for rank, value in found.items() if not _is_same_setting(value, wanted)}:
             values = " or ".join(dict.fromkeys(other.values()))
             text = f"The optimizer's {key} is {values}, and the reference's is {wanted}."
-            return Mismatch("settings", tuple(sorted(other)), text)
+            return ExactMismatch("settings", tuple(sorted(other)), text)
     return None
 
 
@@ -52,7 +52,7 @@ def _is_near(first: float, second: float) -> bool:
     return abs(first - second) <= _SETTING_TOLERANCE * scale
 
 
-def other_counts(ours: Parts, theirs: Parts, step: int) -> Mismatch | None:
+def other_counts(ours: Parts, theirs: Parts, step: int) -> ExactMismatch | None:
     """How many steps the optimizer takes itself to have made, which Adam's bias correction depends on."""
     found, expected = _counts(ours, step), _counts(theirs, step)
     other = {count: ranks for count, ranks in found.items() if expected and count not in expected}
@@ -60,7 +60,7 @@ def other_counts(ours: Parts, theirs: Parts, step: int) -> Mismatch | None:
         return None
     ranks = tuple(sorted(rank for ranks in other.values() for rank in ranks))
     text = f"The optimizer counts step {min(other)} there, and the reference's counts step {min(expected)}."
-    return Mismatch("optimizer-state", ranks, text)
+    return ExactMismatch("optimizer-state", ranks, text)
 
 
 def _counts(parts: Parts, step: int) -> dict[int, list[int]]:
@@ -74,7 +74,7 @@ def _counts(parts: Parts, step: int) -> dict[int, list[int]]:
     return found
 
 
-def absent_gradient(whole: Whole, theirs: Parts, step: int) -> Mismatch | None:
+def absent_gradient(whole: Whole, theirs: Parts, step: int) -> ExactMismatch | None:
     """None in one run, and a tensor in the other. Given zeros, an optimizer still decays the weight."""
     ours, expected = whole.candidate.updates(step), theirs.updates(step)
     has_ours, has_theirs = (any(update.gradients for _, update in updates) for updates in (ours, expected))
@@ -86,7 +86,7 @@ def absent_gradient(whole: Whole, theirs: Parts, step: int) -> Mismatch | None:
         f"It is {here} on {format_ranks(ranks)}, and {there} in the reference. An optimizer passes over None, but "
         "given zeros it decays the weight, spends its momentum and counts a step."
     )
-    return Mismatch(
+    return ExactMismatch(
         "none-or-zero", ranks, text, all(_is_plain_descent(parts, step) for parts in (whole.candidate, theirs))
     )
 
@@ -102,7 +102,7 @@ def _is_plain_descent(parts: Parts, step: int) -> bool:
     return True
 
 
-def lost_update(changes: Iterable[tuple[tuple[int, ...], Array, Array]]) -> Mismatch | None:
+def lost_update(changes: Iterable[tuple[tuple[int, ...], Array, Array]]) -> ExactMismatch | None:
     """For each piece: its ranks, its change, and the reference's.
 
     An update of about one rounding fits within any allowance. Which elements it moves is chance, but how many is not,
@@ -117,8 +117,8 @@ def lost_update(changes: Iterable[tuple[tuple[int, ...], Array, Array]]) -> Mism
         return None
     ranks, ratio = tuple(sorted({rank for ranks in ratios for rank in ranks})), next(iter(ratios.values()))
     if not ratio:
-        return Mismatch("not-updated", ranks, "It stays as it was there, while the reference's moves.")
-    return Mismatch("scaled", ranks, f"Its update is {ratio:.2g} times as large as the reference's.")
+        return ExactMismatch("not-updated", ranks, "It stays as it was there, while the reference's moves.")
+    return ExactMismatch("scaled", ranks, f"Its update is {ratio:.2g} times as large as the reference's.")
 
 
 def _is_spread(change: Array, size: float) -> bool:

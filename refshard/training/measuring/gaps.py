@@ -13,7 +13,7 @@ from refshard.numerics.noise import MARGIN, distance, magnitude
 from refshard.numerics.rounding import smallest_step, unit_roundoff
 from refshard.training.following import nearest_reduction
 from refshard.training.matching.wholes import Parts, Whole
-from refshard.training.measuring.exact import Mismatch, absent_gradient, lost_update, other_counts, other_settings
+from refshard.training.measuring.exact import ExactMismatch, absent_gradient, lost_update, other_counts, other_settings
 from refshard.training.pieces import Piece, assemble, copies, is_covered, ranks_of
 from refshard.training.records.schema import START
 from refshard.training.regions import covered
@@ -79,7 +79,7 @@ class Gap:
     drift: Drift | None = None
     reduced_error: float | None = None
     """Where replicas differ, the error of their sum or mean."""
-    mismatch: Mismatch | None = None
+    mismatch: ExactMismatch | None = None
     """A difference that no rounding can make."""
     has_moved: bool = False
     """Whether the candidate's parameter changed at all, or its state is other than zero."""

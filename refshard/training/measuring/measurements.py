@@ -16,9 +16,9 @@ from refshard.training.measuring.gaps import Gap, Tensor
 from refshard.training.measuring.growth import Growth
 from refshard.training.measuring.outputs import Output, outputs_of
 from refshard.training.measuring.patterns import Explanation, Suspect, divisors_of
-from refshard.training.measuring.replicas import Reduction, reduction_of, with_replicas_judged
-from refshard.training.measuring.samples import Data, data_of
-from refshard.training.measuring.trace import Trace
+from refshard.training.measuring.replicas import LateReduction, reduction_of, with_replicas_judged
+from refshard.training.measuring.samples import StepData, data_of
+from refshard.training.measuring.trace import StepActivations
 from refshard.training.pieces import assemble
 from refshard.training.runs import Runs
 
@@ -31,11 +31,11 @@ _THREADS = 2
 class Measurements:
     alignment: Alignment
     by_tensor: Mapping[Whole, tuple[Gap, ...]]
-    reductions: Mapping[Whole, Reduction]
+    reductions: Mapping[Whole, LateReduction]
     untraced: tuple[Whole, ...]
     """Parameters whose gradients reach the optimizer in tensors that could not be traced to them."""
-    _traces: dict[int, Trace] = field(default_factory=dict, repr=False)
-    _data: dict[int, Data] = field(default_factory=dict, repr=False)
+    _traces: dict[int, StepActivations] = field(default_factory=dict, repr=False)
+    _data: dict[int, StepData] = field(default_factory=dict, repr=False)
     _patterns: dict[Gap, Explanation | None] = field(default_factory=dict, repr=False)
     _divisors: dict[int, dict[int, list[str]]] = field(default_factory=dict, repr=False)
 
@@ -62,12 +62,12 @@ class Measurements:
     def growth(self) -> Growth:
         return Growth(self.alignment)
 
-    def trace(self, step: int) -> Trace:
+    def trace(self, step: int) -> StepActivations:
         if step not in self._traces:
-            self._traces[step] = Trace(self.runs, self.alignment.matching.modules, step)
+            self._traces[step] = StepActivations(self.runs, self.alignment.matching.modules, step)
         return self._traces[step]
 
-    def data(self, step: int) -> Data:
+    def data(self, step: int) -> StepData:
         if step not in self._data:
             self._data[step] = data_of(self.alignment.matching, self.runs.reference, step)
         return self._data[step]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from refshard.training.measuring.activations import Agreement, PointKey
-from refshard.training.measuring.trace import Trace
+from refshard.training.measuring.trace import StepActivations
 from refshard.training.wording import format_module
 
 
@@ -22,7 +22,7 @@ class Output(NamedTuple):
         return f"the {self.key.point} of {self.name}"
 
 
-def outputs_of(trace: Trace) -> list[Output]:
+def outputs_of(trace: StepActivations) -> list[Output]:
     """The results of the top-level calls or, if those are each rank's own loss, the last tensor before them."""
     results = [key for key, point in trace.reference.items() if point.first.is_top and key.point == "output"]
     keys = [key for key in results if trace.reference[key].first.value.shape]

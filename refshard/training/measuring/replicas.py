@@ -11,7 +11,7 @@ from dataclasses import replace
 from enum import Enum
 
 from refshard.training.groups import format_ranks
-from refshard.training.measuring.exact import Mismatch
+from refshard.training.measuring.exact import ExactMismatch
 from refshard.training.measuring.gaps import STATE, Gap
 from refshard.training.runs import Runs
 from refshard.training.wording import format_share
@@ -19,14 +19,14 @@ from refshard.training.wording import format_share
 _TELLING_STEPS = 3
 
 
-class Reduction(Enum):
+class LateReduction(Enum):
     """Of a gradient that reaches the optimizer right only once it is summed or averaged over its replicas."""
 
     INSIDE = "the optimizer reduces it"
     UNSEEN = "nothing has shown whether the optimizer reduces it"
 
 
-def reduction_of(gaps: Sequence[Gap]) -> Reduction | None:
+def reduction_of(gaps: Sequence[Gap]) -> LateReduction | None:
     """`gaps` are one tensor's, in order. None if no gradient is unreduced, or if the optimizer leaves it so."""
     unreduced = {gap.step for gap in gaps if gap.kind == "gradient" and _is_right_once_reduced(gap)}
     if not unreduced:
@@ -38,23 +38,23 @@ def reduction_of(gaps: Sequence[Gap]) -> Reduction | None:
     if any(gap.drift for gap in moving[:_TELLING_STEPS]) or any(gap.wrong for gap in moving[:1]):
         return None
     if any(gap.size for gap in moving):
-        return Reduction.INSIDE
+        return LateReduction.INSIDE
     if any(gap.kind == STATE and gap.has_moved and len(gap.pieces) > 1 and not gap.drift for gap in results):
-        return Reduction.INSIDE
+        return LateReduction.INSIDE
     is_state_apart = any(gap.kind == STATE and gap.drift for gap in results)
     updates = [update for step in unreduced for _, update in gaps[0].whole.candidate.updates(step)]
-    return Reduction.UNSEEN if any(update.may_reduce for update in updates) and not is_state_apart else None
+    return LateReduction.UNSEEN if any(update.may_reduce for update in updates) and not is_state_apart else None
 
 
 def _is_right_once_reduced(gap: Gap) -> bool:
     return bool(gap.wrong) and gap.reduced_error is not None and gap.reduced_error <= gap.whole_allowance
 
 
-def with_replicas_judged(runs: Runs, gaps: Sequence[Gap], reduction: Reduction | None) -> Iterator[Gap]:
+def with_replicas_judged(runs: Runs, gaps: Sequence[Gap], reduction: LateReduction | None) -> Iterator[Gap]:
     """One tensor's gaps, with gradients reduced where the optimizer does that, and with drift as a mismatch."""
     if any(gap.kind == "buffer" and gap.drift and not gap.whole.first.declared.persistent for gap in gaps):
         # A count or a cache of each rank's own. It is not saved, and what it does to training shows elsewhere.
-        own = Mismatch("per-rank", (), "", is_harmless=True)
+        own = ExactMismatch("per-rank", (), "", is_harmless=True)
         yield from (replace(gap, pieces=(), mismatch=own) for gap in gaps)
         return
     parted = {gap.step for gap in gaps if gap.kind == "parameter" and gap.drift}
@@ -70,7 +70,7 @@ def with_replicas_judged(runs: Runs, gaps: Sequence[Gap], reduction: Reduction |
                 f"Its replicas drift apart: {format_share(gap.drift.fraction)} of their elements are unequal on "
                 f"{format_ranks(gap.drift.ranks)}, which should hold the same values."
             )
-            gap = replace(gap, mismatch=Mismatch("replicas-differ", gap.drift.ranks, text, may_drift))
+            gap = replace(gap, mismatch=ExactMismatch("replicas-differ", gap.drift.ranks, text, may_drift))
         yield gap
 
 

@@ -15,7 +15,7 @@ from refshard.training.matching.matcher import Matching
 from refshard.training.matching.names import ModuleNames, parent
 from refshard.training.pieces import declared_pieces
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import Call, Stored
+from refshard.training.records.schema import ModuleCall, Stored
 from refshard.training.wording import format_module
 
 TARGET = "the loss's target"
@@ -35,7 +35,7 @@ class SeenCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Data:
+class StepData:
     """What each run gave the model in one step, with copies on other ranks left out."""
 
     reference: list[SeenCall]
@@ -101,7 +101,7 @@ class Data:
         return None
 
 
-def data_of(matching: Matching, reference: Record, step: int, most_calls: int | None = None) -> Data:
+def data_of(matching: Matching, reference: Record, step: int, most_calls: int | None = None) -> StepData:
     """The calls that count are those which ran the reference's first layer, since later stages take activations.
 
     With `most_calls`, only so many of each rank's count.
@@ -120,7 +120,7 @@ def data_of(matching: Matching, reference: Record, step: int, most_calls: int | 
         ]
         for calls in (theirs, ours)
     )
-    return Data(theirs, ours)
+    return StepData(theirs, ours)
 
 
 def _key_of_samples(call: SeenCall, ours: Sequence[SeenCall], candidate: Record) -> str:
@@ -154,7 +154,7 @@ def _seen(
     return list(found.values())
 
 
-def _load(record: Record, rank: int, call: Call) -> dict[str, Array]:
+def _load(record: Record, rank: int, call: ModuleCall) -> dict[str, Array]:
     """Samples have at least one dim. A DTensor counts as the rank's own shard of it."""
     stored: dict[str, Stored] = {key: each for key, each in call.arguments.items() if each.shape}
     stored |= {TARGET: call.targets[0]} if stored and call.targets else {}

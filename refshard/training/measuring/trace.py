@@ -27,7 +27,7 @@ from refshard.training.wording import format_module, format_place
 _SAMPLED_ROWS = 16
 
 
-class Trace:
+class StepActivations:
     """One step's activations in both runs, compared as they are asked for."""
 
     def __init__(self, runs: Runs, names: ModuleNames, step: int) -> None:

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from refshard.dtypes import DTYPES, Array, as_dtype
 from refshard.errors import InputError
-from refshard.storage.findings import Finding
+from refshard.storage.findings import CheckpointFinding
 from refshard.storage.formats.safetensors_header import read_headers
 from refshard.storage.sources.local import LocalFolder
 from refshard.text import counted, format_bytes, quoted
@@ -28,7 +28,7 @@ from refshard.training.records.schema import (
     TAIL,
     VERSION,
     Header,
-    Step,
+    RecordedStep,
     Stored,
     channel_file,
     header_file,
@@ -46,7 +46,7 @@ _LARGE_BYTES = 2**22
 T = TypeVar("T")
 
 
-class Ending(Enum):
+class RecordEnding(Enum):
     """Why a record has no more steps."""
 
     COMPLETE = "it has the steps that were asked for"
@@ -67,7 +67,7 @@ def whole_steps(folder: Path) -> int:
 def _read_large(path: Path, key: str) -> Array:
     """Numpy asks for huge pages at this size, and reads without the GIL. The safetensors library does neither."""
     header = read_headers(LocalFolder(path.parent), {path.name: 0})[path.name]
-    if isinstance(header, Finding) or key not in header.tensors:
+    if isinstance(header, CheckpointFinding) or key not in header.tensors:
         raise ValueError("its header does not list that tensor")
     listed = header.tensors[key]
     array = np.empty(listed.sizes, as_dtype(listed.dtype))
@@ -100,7 +100,7 @@ class Record:
         self.headers = [self._header(rank) for rank in self.ranks]
         self.steps_by_rank = [whole_steps(rank_folder(self.folder, rank)) for rank in self.ranks]
         self.steps = min(self.steps_by_rank)
-        self._loaded: dict[int, list[Step]] = {}
+        self._loaded: dict[int, list[RecordedStep]] = {}
         self._channels: dict[str, list[list[Any]]] = {}
         self._open_files: OrderedDict[tuple[int, int, int], tuple[Any, int]] = OrderedDict()
         self._open_bytes = 0
@@ -109,11 +109,11 @@ class Record:
     def __reduce__(self) -> tuple[object, ...]:
         return Record, (self.folder,)
 
-    def step(self, number: int) -> list[Step]:
+    def step(self, number: int) -> list[RecordedStep]:
         """Each rank's part of a step."""
         if number not in self._loaded:
             files = [step_file(rank_folder(self.folder, rank), number) for rank in self.ranks]
-            self._loaded[number] = [self._decoded(Step, self._parsed(file), file) for file in files]
+            self._loaded[number] = [self._decoded(RecordedStep, self._parsed(file), file) for file in files]
         return self._loaded[number]
 
     def channel(self, name: str, kind: type[T]) -> list[list[T]]:
@@ -126,12 +126,12 @@ class Record:
             ]
         return self._channels[name]
 
-    def parts_of(self, rank: int) -> list[Step]:
+    def parts_of(self, rank: int) -> list[RecordedStep]:
         """One rank's part of every step, and of what came after the last."""
-        return [*(self.step(step)[rank] for step in range(1, self.steps + 1)), *self.channel(TAIL, Step)[rank]]
+        return [*(self.step(step)[rank] for step in range(1, self.steps + 1)), *self.channel(TAIL, RecordedStep)[rank]]
 
     @property
-    def start(self) -> list[Step]:
+    def start(self) -> list[RecordedStep]:
         return self.step(START)
 
     @cached_property
@@ -159,13 +159,13 @@ class Record:
         return [set(part.touched_last) for part in self.step(self.steps)]
 
     @cached_property
-    def ending(self) -> Ending:
+    def ending(self) -> RecordEnding:
         if not self.headers[0].steps_asked:
-            return Ending.UNKNOWN
+            return RecordEnding.UNKNOWN
         if len(self.taken_steps) >= self.headers[0].steps_asked:
-            return Ending.COMPLETE
+            return RecordEnding.COMPLETE
         has_finished = any(header.final_step == self.steps for header in self.headers)
-        return Ending.FINISHED if has_finished else Ending.CUT_SHORT
+        return RecordEnding.FINISHED if has_finished else RecordEnding.CUT_SHORT
 
     def bytes_per_step(self) -> int:
         """Those of the last step's weights that are trained, gradients and activations."""

@@ -47,7 +47,7 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Rename:
+class FileRename:
     """Of a file or a folder."""
 
     step: int
@@ -64,7 +64,9 @@ class Written(NamedTuple):
 
 def saves_by_step(record: Record) -> dict[int, list[Written]]:
     """Each rank's last save to each path, under the name that it has once the step's renames are done."""
-    renames = sorted((rename for own in record.channel(RENAMES, Rename) for rename in own), key=lambda one: one.time)
+    renames = sorted(
+        (rename for own in record.channel(RENAMES, FileRename) for rename in own), key=lambda one: one.time
+    )
     found: dict[int, dict[tuple[int, str], Written]] = defaultdict(dict)
     for rank, saves in enumerate(record.channel(SAVES, Save)):
         for save in saves:

@@ -74,7 +74,7 @@ class Declared:
     in_module: bool = True
     """False for a tensor that only an optimizer holds."""
     is_watched: bool = False
-    """Whether `Step.own_gradients` has it in every step in which autograd reaches it."""
+    """Whether `RecordedStep.own_gradients` has it in every step in which autograd reaches it."""
     layer_name: str | None = None
     """Its name in the whole model, where an adapter knows that a rank counts its layers or its experts from 0."""
     is_optimized: bool = False
@@ -98,7 +98,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartOrigin:
     """How a tensor got its starting value."""
 
     kinds: tuple[str, ...]
@@ -158,7 +158,7 @@ class Activation:
 
 
 @dataclass
-class Call:
+class ModuleCall:
     """A call of a module from outside any other."""
 
     module: str
@@ -182,7 +182,7 @@ class Batch:
     """With those, a hash of its arrays, numbers and texts."""
 
 
-class Kind:
+class InputKind:
     """How an input is made."""
 
     DRAWN, PERMUTED, SAMPLED = DRAWS = "drawn", "permuted", "sampled"
@@ -232,7 +232,7 @@ class Occasion:
 
     @property
     def is_drawn(self) -> bool:
-        return self.kind in Kind.DRAWS
+        return self.kind in InputKind.DRAWS
 
     def of_item(self, at: int) -> "Occasion":
         """For an op that gives a list."""
@@ -259,7 +259,7 @@ class Divisor:
 
 
 @dataclass
-class Step:
+class RecordedStep:
     """One rank's part of one optimizer step."""
 
     values: dict[str, Stored] = field(default_factory=dict)
@@ -272,7 +272,7 @@ class Step:
     states: dict[str, OptimizerState] = field(default_factory=dict)
     """At the start of a resumed run, what each optimizer had before its first step."""
     loss_scale: str = ""
-    origins: dict[str, Origin] = field(default_factory=dict)
+    origins: dict[str, StartOrigin] = field(default_factory=dict)
     """At the start, if they were traced."""
     unused_draws: list[Draw] = field(default_factory=list)
     """At the start: those that went into no parameter or buffer, or were overwritten there."""
@@ -281,7 +281,7 @@ class Step:
     gradient_terms: dict[str, Stored] = field(default_factory=dict)
     """The same elements, in a row for each backward pass, where there were several."""
     activations: list[Activation] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)
     choices: list[Stored] = field(default_factory=list)
@@ -357,5 +357,5 @@ def channel_file(folder: Path, channel: str) -> Path:
 
 
 def sample_stride(size: int) -> int:
-    """The spacing of the elements in `Step.own_gradients`."""
+    """The spacing of the elements in `RecordedStep.own_gradients`."""
     return max(1, size // 64) | 1

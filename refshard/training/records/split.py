@@ -34,7 +34,7 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class CollectivesSeen:
     """Whether the rank took part in any collective between its first two updates."""
 
     has_communicated: bool

@@ -10,8 +10,8 @@ from refshard.dtypes import Array, is_floating
 from refshard.training.records.schema import (
     START,
     Header,
+    RecordedStep,
     Sharding,
-    Step,
     Stored,
     channel_file,
     header_file,
@@ -50,7 +50,7 @@ class RankWriter:
             self._flush()
         return stored
 
-    def write_step(self, number: int, step: Step) -> None:
+    def write_step(self, number: int, step: RecordedStep) -> None:
         self._flush()
         _write_whole(step_file(self._folder, number), step)
 

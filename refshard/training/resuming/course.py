@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 
 from refshard.text import counted
-from refshard.training.comparison import Finding
+from refshard.training.comparison import TrainingFinding
 from refshard.training.matching.held import digest
 from refshard.training.measuring.exact import other_settings
-from refshard.training.measuring.samples import Data, data_of
-from refshard.training.records.reader import Ending, Record
+from refshard.training.measuring.samples import StepData, data_of
+from refshard.training.records.reader import Record, RecordEnding
 from refshard.training.records.saves import SAVES, Save
-from refshard.training.records.schema import START, Input, Kind, Stored
+from refshard.training.records.schema import START, Input, InputKind, Stored
 from refshard.training.resuming.files import MISSING
 from refshard.training.resuming.seam import Seam
-from refshard.training.resuming.window import Window
+from refshard.training.resuming.window import StepWindow
 
 _OF_A_SCHEDULE = ("last_epoch", "scheduler", "last_batch_iteration")
 _OF_A_SCALER = ("_growth_tracker", "scaler", "loss_scale")
@@ -23,7 +23,7 @@ def has_same_ranks(seam: Seam) -> bool:
     return seam.first.world_size == seam.resumed.world_size
 
 
-def lost_settings(seam: Seam, step: int) -> Iterator[Finding]:
+def lost_settings(seam: Seam, step: int) -> Iterator[TrainingFinding]:
     theirs, ours = (record.step(step)[0].loss_scale for record in (seam.matching.reference, seam.resumed))
     # Where float16 overflows depends on the ranks, and so does the scale from then on.
     if theirs != ours and (step == 1 or has_same_ranks(seam)):
@@ -48,13 +48,13 @@ def source_of_samples(seam: Seam, step: int) -> int | None:
     """The first run's step, nearest to the right one, that had the samples which the resumed run has in this one."""
     ours, right = data_of(seam.matching, seam.matching.reference, step).candidate, seam.after + step
     for other in sorted(range(1, seam.first.steps + 1), key=lambda other: abs(other - right)):
-        data = Data(data_of(seam.matching, Window(seam.first, other - 1, 1), 1).reference, ours)
+        data = StepData(data_of(seam.matching, StepWindow(seam.first, other - 1, 1), 1).reference, ours)
         if data.is_seen and data.has_same_samples:
             return other
     return None
 
 
-def lost_data(seam: Seam, step: int) -> Iterator[Finding]:
+def lost_data(seam: Seam, step: int) -> Iterator[TrainingFinding]:
     """On other ranks, a right script may share its data out otherwise. Only another step's samples are then certain."""
     source, right = source_of_samples(seam, step), seam.after + step
     if source is None and not has_same_ranks(seam):
@@ -108,7 +108,7 @@ def _is_noise_on_the_same_data(seam: Seam, step: int) -> bool:
     has_other_noise = _has_other_noise(seam, step)
     if batches := _batches(seam.resumed, range(step, step + 1)):
         # Numpy's noise is seen only as it enters torch, so it takes a loader to tell it from data.
-        theirs, ours = (_inputs(record, step, lambda one: one.occasion.kind == Kind.IMPORTED) for record in runs)
+        theirs, ours = (_inputs(record, step, lambda one: one.occasion.kind == InputKind.IMPORTED) for record in runs)
         is_same_data = batches <= _batches(seam.first, range(right - 1, right + 2))
         return is_same_data and (has_other_noise or not theirs <= ours)
     if not has_other_noise:
@@ -123,7 +123,7 @@ def draws_otherwise(seam: Seam, step: int) -> bool:
     return (any(theirs) and theirs != ours) or _has_other_noise(seam, step)
 
 
-def lost_randomness(seam: Seam, step: int) -> Finding:
+def lost_randomness(seam: Seam, step: int) -> TrainingFinding:
     how = f"Step {seam.after + step} draws other dropout masks or noise than it did in the first run."
     saves = [[save for save in own if save.step == seam.after] for own in seam.first.channel(SAVES, Save)]
     states = (own[-1].generators for own in saves if own)
@@ -138,12 +138,12 @@ def lost_randomness(seam: Seam, step: int) -> Finding:
     return seam.finding("random", "random", "the random numbers were not restored", how, where, step=step)
 
 
-def other_end(seam: Seam, resumed: Record) -> Iterator[Finding]:
+def other_end(seam: Seam, resumed: Record) -> Iterator[TrainingFinding]:
     """`resumed` is its whole record."""
     first, end = seam.first, seam.after + (resumed.steps if resumed.has_updates else START)
-    is_early = resumed.ending is Ending.FINISHED and end < first.steps
-    if is_early or (first.ending is Ending.FINISHED and end > first.steps):
+    is_early = resumed.ending is RecordEnding.FINISHED and end < first.steps
+    if is_early or (first.ending is RecordEnding.FINISHED and end > first.steps):
         what = f"the script ends after step {end}" if is_early else f"the script goes on past step {first.steps}"
-        more = "" if first.ending is Ending.FINISHED else " or more"
+        more = "" if first.ending is RecordEnding.FINISHED else " or more"
         how = f"The first run takes {counted(first.steps, 'step')}{more}, so the count of steps was not restored."
         yield seam.finding("steps", "settings", what, how, step=min(end, first.steps) + 1 - seam.after)

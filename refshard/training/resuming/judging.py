@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from refshard.training.comparison import Comparison, Finding
+from refshard.training.comparison import Comparison, TrainingFinding
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.matching.hints import Hints
 from refshard.training.matching.matcher import match
@@ -15,7 +15,7 @@ from refshard.training.records.schema import START
 from refshard.training.resuming import course
 from refshard.training.resuming.files import SavedFiles
 from refshard.training.resuming.seam import Seam, unlike
-from refshard.training.resuming.window import Window
+from refshard.training.resuming.window import StepWindow
 from refshard.training.runs import Runs
 from refshard.training.start.check import Start
 
@@ -27,7 +27,7 @@ def find_seam(first: Record, resumed: Record, interrupted: int, files: SavedFile
 
     def seam_after(step: int) -> Seam:
         steps = min(first.steps - step, resumed.steps)
-        return Seam(first, step, match(Window(first, step, steps), Window(resumed, START, steps), hints), files)
+        return Seam(first, step, match(StepWindow(first, step, steps), StepWindow(resumed, START, steps), hints), files)
 
     seams = [seam_after(interrupted)]
     trained = [whole for whole in seams[0].lost if whole.first.declared.is_optimized]
@@ -96,7 +96,7 @@ def _judge_steps(seam: Seam) -> Verdict:
     return judge(runs, Start(matching, (), (), (), odd, ()))
 
 
-def _exact_faults(seam: Seam, step: int) -> Iterator[Finding]:
+def _exact_faults(seam: Seam, step: int) -> Iterator[TrainingFinding]:
     if step == 1:
         yield from seam.lost_weights()
         yield from seam.lost_state()
@@ -117,7 +117,7 @@ def _why_other_ranks_part(seam: Seam, step: int) -> str:
     )
 
 
-def _renumbered(seam: Seam, verdict: Verdict, finding: Finding) -> Finding:
+def _renumbered(seam: Seam, verdict: Verdict, finding: TrainingFinding) -> TrainingFinding:
     """A difference with nothing lost that is known. If a gradient agrees and its update does not, the state did it."""
     step, gaps = seam.after + finding.step, (gap for gap in verdict.gaps if gap.whole.name == finding.name)
     is_update = finding.kind != "gradient" and any(gap.whole.candidate.updates(gap.step) for gap in gaps)

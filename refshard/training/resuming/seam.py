@@ -10,7 +10,7 @@ import numpy as np
 from refshard.numerics.noise import distance, magnitude
 from refshard.numerics.rounding import unit_roundoff
 from refshard.text import counted
-from refshard.training.comparison import Finding
+from refshard.training.comparison import TrainingFinding
 from refshard.training.groups import format_ranks
 from refshard.training.matching.matcher import Matching
 from refshard.training.matching.wholes import Parts, Whole
@@ -44,11 +44,11 @@ class Seam:
         name: str | None = None,
         step: int = START,
         ranks: Sequence[int] = (),
-    ) -> Finding:
+    ) -> TrainingFinding:
         """`step` counts from the seam."""
         where = f" on {format_ranks(ranks)}" if 0 < len(ranks) < self.resumed.world_size else ""
         headline, ranks = f"resumed after step {self.after}: {what}{where}", tuple(ranks or self.resumed.ranks)
-        return Finding(kind, name, self.after + step, ranks, headline, cause, "\n".join(filter(None, why)))
+        return TrainingFinding(kind, name, self.after + step, ranks, headline, cause, "\n".join(filter(None, why)))
 
     @cached_property
     def lost(self) -> dict[Whole, list[Piece]]:
@@ -60,13 +60,13 @@ class Seam:
         found = {whole: unlike(whole.candidate.values(START), versions[key]) for whole, key in keys.items()}
         return {whole: pieces for whole, pieces in found.items() if pieces}
 
-    def lost_weights(self) -> Iterator[Finding]:
+    def lost_weights(self) -> Iterator[TrainingFinding]:
         """A buffer that is not saved may be a cache, so it counts only if the runs then part."""
         lost = {whole: pieces for whole, pieces in self.lost.items() if whole.first.declared.persistent}
         if lost:
             yield self.on_weights(lost)
 
-    def on_weights(self, lost: dict[Whole, list[Piece]]) -> Finding:
+    def on_weights(self, lost: dict[Whole, list[Piece]]) -> TrainingFinding:
         first, names = next(iter(lost)), [whole.name for whole in lost]
         how = f"{format_names(names)} {'has' if len(names) == 1 else 'have'} other values than the first run had then."
         saved = [piece for whole in lost for piece in whole.reference.values(START)]
@@ -78,7 +78,7 @@ class Seam:
         ranks = ranks_of(piece for pieces in lost.values() for piece in pieces)
         return self.finding(first.kind, "weights", what, how, where, name=first.name, ranks=ranks)
 
-    def lost_state(self) -> Iterator[Finding]:
+    def lost_state(self) -> Iterator[TrainingFinding]:
         names: dict[tuple[str, str], list[str]] = defaultdict(list)
         counts: dict[str, tuple[int, int]] = {}
         ranks: set[int] = set()

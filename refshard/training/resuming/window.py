@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import START, Step
+from refshard.training.records.schema import START, RecordedStep
 
 T = TypeVar("T")
 
 
-class Window(Record):
+class StepWindow(Record):
     """It starts with the values that step `after` left, and has no channels, which count steps in the old way."""
 
     def __init__(self, whole: Record, after: int, steps: int) -> None:
@@ -18,13 +18,13 @@ class Window(Record):
         self.steps_by_rank = [steps] * self.world_size
         self.headers = [replace(one, steps_asked=len(self.taken_steps), final_step=None) for one in self.headers]
 
-    def step(self, number: int) -> list[Step]:
+    def step(self, number: int) -> list[RecordedStep]:
         parts = self.whole.step(self.after + number)
         if not self.after or number > START + 1:
             return parts
         if number not in self._loaded:
             self._loaded[number] = [
-                Step(values=part.values) if number == START else replace(part, groups=first.groups)
+                RecordedStep(values=part.values) if number == START else replace(part, groups=first.groups)
                 for part, first in zip(parts, self.whole.step(START + 1))
             ]
         return self._loaded[number]

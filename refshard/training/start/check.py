@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refshard.training.comparison import Caution, Finding
+from refshard.training.comparison import Caution, TrainingFinding
 from refshard.training.groups import format_ranks
 from refshard.training.matching.matcher import Matching
 from refshard.training.matching.wholes import Whole
 from refshard.training.records.schema import START
-from refshard.training.start.tensor import FEW_ELEMENTS, Fault, TensorStart, UnusedDraws
+from refshard.training.start.tensor import FEW_ELEMENTS, StartFault, TensorStart, UnusedDraws
 from refshard.training.wording import format_names
 
 
@@ -19,7 +19,7 @@ class Start:
     """Each tensor that does not start as the reference's is in one of the lists."""
 
     matching: Matching
-    faults: tuple[Finding, ...]
+    faults: tuple[TrainingFinding, ...]
     drawn: tuple[Whole, ...]
     """Both runs drew them, so the reference may be given the candidate's."""
     unexplained: tuple[Whole, ...]
@@ -58,12 +58,12 @@ def check_start(matching: Matching) -> Start:
     return Start(matching, (*faults, *twins), tuple(drawn), tuple(unexplained), tuple(odd_buffers), tuple(warnings))
 
 
-def _finding(whole: Whole, fault: Fault) -> Finding:
+def _finding(whole: Whole, fault: StartFault) -> TrainingFinding:
     headline = f"at the start: the {whole.kind} {whole.name} differs on {format_ranks(fault.ranks)}"
-    return Finding(whole.kind, whole.name, START, fault.ranks, headline, fault.cause, fault.text)
+    return TrainingFinding(whole.kind, whole.name, START, fault.ranks, headline, fault.cause, fault.text)
 
 
-def _twins(matching: Matching, drawn: Sequence[Whole]) -> tuple[list[Finding], list[Caution]]:
+def _twins(matching: Matching, drawn: Sequence[Whole]) -> tuple[list[TrainingFinding], list[Caution]]:
     """Tensors that differ in the reference, and that ranks drew from one seed.
 
     Experts that start alike are one expert twice. Layers of different pipeline stages that do are less harmful.
@@ -86,7 +86,7 @@ def _twins(matching: Matching, drawn: Sequence[Whole]) -> tuple[list[Finding], l
         ranks = _holders(first) | _holders(other)
         if ranks <= first_stage:
             text = f"It is a clone of {first.name}, since their ranks draw from one seed.\n{advice}"
-            faults.append(_finding(other, Fault(tuple(sorted(ranks)), "clones", text)))
+            faults.append(_finding(other, StartFault(tuple(sorted(ranks)), "clones", text)))
         else:
             names.append(other.name)
     if not names:

@@ -17,7 +17,7 @@ from refshard.training.groups import format_indices, format_ranks
 from refshard.training.matching.wholes import Basis, Parts, Whole
 from refshard.training.pieces import Piece, copies, ranks_of
 from refshard.training.records.reader import Record
-from refshard.training.records.schema import START, Origin
+from refshard.training.records.schema import START, StartOrigin
 from refshard.training.regions import covered
 from refshard.training.wording import format_place
 
@@ -28,7 +28,7 @@ _BY_CHANCE = 1e-7
 _LIKE_SPREAD = 1.25
 
 
-class Fault(NamedTuple):
+class StartFault(NamedTuple):
     ranks: tuple[int, ...]
     cause: str
     text: str
@@ -68,12 +68,12 @@ class TensorStart:
         return [p for p in self.pieces if not _is_same(p.load(), p.region.take(self.expected), p.dtype, dtype)]
 
     @cached_property
-    def theirs(self) -> Origin | None:
+    def theirs(self) -> StartOrigin | None:
         origins = list(_origins(self.whole.reference).values())
         return max(origins, key=lambda origin: origin.kinds != ("received",), default=None)
 
     @cached_property
-    def ours(self) -> dict[int, Origin]:
+    def ours(self) -> dict[int, StartOrigin]:
         """Of the ranks whose values differ. One that only received them has the origin of the rank that sent them."""
         origins = _origins(self.whole.candidate)
         ranks = (rank for rank in ranks_of(self.differing) if rank in origins)
@@ -87,7 +87,7 @@ class TensorStart:
             origin and "drawn" in origin.kinds and "loaded" not in origin.kinds for origin in origins
         )
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self) -> Iterator[StartFault]:
         """The most telling first."""
         if self.differing and self.theirs:
             yield from self._other_origins(self.theirs)
@@ -98,13 +98,13 @@ class TensorStart:
                 text = (
                     f"Its shards are clones: every rank has the same part of it, and none holds {_describe_gap(held)}."
                 )
-                yield Fault(ranks_of(self.pieces), "clones", text)
+                yield StartFault(ranks_of(self.pieces), "clones", text)
             text = f"No rank holds {_describe_gap(held)}: a shard is cut at the wrong place."
-            yield Fault(ranks_of(self.pieces), "missing", text)
+            yield StartFault(ranks_of(self.pieces), "missing", text)
         if self.differing:
             yield from filter(None, [self._never_set(), self._clones(), self._not_random(), self._other_spread()])
 
-    def _unequal_replicas(self) -> Iterator[Fault]:
+    def _unequal_replicas(self) -> Iterator[StartFault]:
         for first, *others in copies(self.pieces):
             values = first.load() if others else np.empty(0)
             if apart := [piece for piece in others if not _is_replica(piece, first, values)]:
@@ -113,15 +113,15 @@ class TensorStart:
                     f"{format_ranks(ranks_of(apart))} should hold the same values, and do not.\nSeed them alike "
                     "before the model is built, or broadcast it."
                 )
-                yield Fault(ranks_of([first, *apart]), "replicas-differ", text)
+                yield StartFault(ranks_of([first, *apart]), "replicas-differ", text)
 
-    def _other_origins(self, theirs: Origin) -> Iterator[Fault]:
+    def _other_origins(self, theirs: StartOrigin) -> Iterator[StartFault]:
         """Ranks that got the tensor in another way than the reference did."""
         for test in (self._is_unset, self._was_not_loaded, self._was_not_replaced, self._was_not_drawn):
             found = {rank: said for rank, origin in self.ours.items() if (said := test(origin, theirs))}
             if found:
                 ranks = (rank for rank in ranks_of(self.differing) if rank in found or rank not in self.ours)
-                yield Fault(tuple(ranks), *next(iter(found.values())))
+                yield StartFault(tuple(ranks), *next(iter(found.values())))
         holders = [self.unused_on_ranks.ranks_by_values.get(draw.values) for draw in theirs.draws]
         is_frozen = self.whole.kind == "parameter" and not self.whole.first.declared.is_optimized
         if is_frozen and holders and None not in holders and all(p.region.is_everything for p in self.differing):
@@ -129,14 +129,14 @@ class TensorStart:
                 f"It is not trained, and rank {holders[0]} had the reference's values{format_place(theirs.drawn_at)} "
                 "until others took their place. Is it broadcast from the wrong rank?"
             )
-            yield Fault(ranks_of(self.differing), "not-loaded", text)
+            yield StartFault(ranks_of(self.differing), "not-loaded", text)
 
-    def _is_unset(self, ours: Origin, theirs: Origin) -> tuple[str, str] | None:
+    def _is_unset(self, ours: StartOrigin, theirs: StartOrigin) -> tuple[str, str] | None:
         if ours.kinds != ("unset",):
             return None
         return "missing", "Its memory was never written there. After `to_empty`, initialise or load every tensor."
 
-    def _was_not_loaded(self, ours: Origin, theirs: Origin) -> tuple[str, str] | None:
+    def _was_not_loaded(self, ours: StartOrigin, theirs: StartOrigin) -> tuple[str, str] | None:
         is_loaded_there = "loaded" in ours.kinds or (ours.restored_at is not None and "loaded" not in theirs.kinds)
         if is_loaded_there or not ("loaded" in theirs.kinds or theirs.restored_at):
             return None
@@ -146,7 +146,7 @@ class TensorStart:
             "some ranks do."
         )
 
-    def _was_not_replaced(self, ours: Origin, theirs: Origin) -> tuple[str, str] | None:
+    def _was_not_replaced(self, ours: StartOrigin, theirs: StartOrigin) -> tuple[str, str] | None:
         """The ranks keep a draw that the reference made too, and then replaced."""
         unused = self.unused_in_reference
         is_dropped = any(draw.site in unused.sites or draw.values in unused.ranks_by_values for draw in ours.draws)
@@ -157,23 +157,23 @@ class TensorStart:
             f"{_describe(theirs)}."
         )
 
-    def _was_not_drawn(self, ours: Origin, theirs: Origin) -> tuple[str, str] | None:
+    def _was_not_drawn(self, ours: StartOrigin, theirs: StartOrigin) -> tuple[str, str] | None:
         if ("loaded" in ours.kinds) <= ("loaded" in theirs.kinds) and ("drawn" in ours.kinds or not theirs.draws):
             return None
         cause = "missing" if ours.kinds == ("computed",) else "other-start"
         return cause, f"There it is {_describe(ours)}, and in the reference it is {_describe(theirs)}."
 
-    def _never_set(self) -> Fault | None:
+    def _never_set(self) -> StartFault | None:
         ranks, constant = ranks_of(self.differing), self.whole.first.constant
         if any(not np.isfinite(piece.load()).all() for piece in self.differing) and np.isfinite(self.expected).all():
-            return Fault(ranks, "not-finite", "It holds NaN or infinity. Was it initialised after `to_empty`?")
+            return StartFault(ranks, "not-finite", "It holds NaN or infinity. Was it initialised after `to_empty`?")
         if constant is not None and self.expected.size > 1:
-            return Fault(ranks, "other-start", f"In the reference it is {constant.real:g} throughout.")
+            return StartFault(ranks, "other-start", f"In the reference it is {constant.real:g} throughout.")
         if any(piece.region.size >= FEW_ELEMENTS and np.ptp(piece.load()) == 0 for piece in self.differing):
-            return Fault(ranks, "missing", "It has one value throughout there, and not in the reference.")
+            return StartFault(ranks, "missing", "It has one value throughout there, and not in the reference.")
         return None
 
-    def _not_random(self) -> Fault | None:
+    def _not_random(self) -> StartFault | None:
         """Values that no draw of the ranks' own can explain."""
         theirs, ranks = self.theirs, ranks_of(self.differing)
         if theirs and "drawn" not in theirs.kinds:
@@ -188,8 +188,8 @@ class TensorStart:
         actual, expected = piece.load(), piece.region.take(self.expected)
         factor = fit(actual, expected)
         if actual.size > 1 and _is_same(actual, expected * factor, piece.dtype, self.whole.first.stored.dtype):
-            return Fault(ranks, "scaled", f"It is {factor:.4g} times the reference's. {how}")
-        return Fault(ranks, "other-start", how)
+            return StartFault(ranks, "scaled", f"It is {factor:.4g} times the reference's. {how}")
+        return StartFault(ranks, "other-start", how)
 
     def _is_fused_draw_reordered(self) -> bool:
         """One draw of a fused weight that is dealt out in plain blocks is as good a draw."""
@@ -198,7 +198,7 @@ class TensorStart:
         actual, expected = map(np.sort, self._samples(self.pieces))
         return _is_same(actual, expected, self.pieces[0].dtype, self.whole.first.stored.dtype)
 
-    def _clones(self) -> Fault | None:
+    def _clones(self) -> StartFault | None:
         """Shards that are different parts of the tensor, and have the same values."""
         groups: dict[bytes, list[Piece]] = defaultdict(list)
         for first, *_ in copies(self.pieces):
@@ -213,22 +213,22 @@ class TensorStart:
                     "it, and start with the same values.\nSeed each shard's draw differently, or draw the whole and "
                     "cut it."
                 )
-                return Fault(ranks_of([first, *twins]), "clones", text)
+                return StartFault(ranks_of([first, *twins]), "clones", text)
         return None
 
-    def _other_spread(self) -> Fault | None:
+    def _other_spread(self) -> StartFault | None:
         """A layer that scales its draw by its own fan-in is wider by up to the root of the number of shards."""
         most = max(_LIKE_SPREAD, math.sqrt(self.nproc))
         one_by_one = [[piece] for piece in self.differing] if len(self.differing) > 1 else []
         for pieces in (self.differing, *one_by_one):
             if (ratio := self.spread(pieces, most)) != 1:
                 text = f"It is drawn {ratio:.3g} times as wide as in the reference."
-                return Fault(ranks_of(pieces), "spread", text)
+                return StartFault(ranks_of(pieces), "spread", text)
         actual, expected = self._samples(self.differing)
         shift, width = abs(actual.mean() - expected.mean()), max(actual.std(), expected.std())
         if actual.size >= FEW_ELEMENTS and shift > width * (0.5 + 2 * _SIGMAS / math.sqrt(actual.size)):
             text = f"It is drawn around {actual.mean():.3g}, and in the reference around {expected.mean():.3g}."
-            return Fault(ranks_of(self.differing), "spread", text)
+            return StartFault(ranks_of(self.differing), "spread", text)
         return None
 
     def spread(self, pieces: Sequence[Piece], most: float = 1.05) -> float:
@@ -250,14 +250,14 @@ class TensorStart:
         return actual, expected
 
 
-def _origins(parts: Parts) -> dict[int, Origin]:
+def _origins(parts: Parts) -> dict[int, StartOrigin]:
     found = (
         (rank, part.held.record.start[rank].origins.get(part.held.name)) for part in parts for rank in part.held.ranks
     )
     return {rank: origin for rank, origin in found if origin}
 
 
-def _describe(origin: Origin) -> str:
+def _describe(origin: StartOrigin) -> str:
     if "loaded" in origin.kinds:
         return f"loaded{format_place(origin.restored_at)}"
     if "drawn" in origin.kinds:

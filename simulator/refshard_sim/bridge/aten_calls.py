@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
-from refshard.cases.aten import AtenCall, Constant, Operand
+from refshard.cases.aten import AtenCall, Constant, TensorArgument
 from refshard.dtypes import DTYPES, Array
 from refshard.layout import Layout, Mesh, Placement, Replicate
 from refshard_sim.bridge.convert import from_torch_placement, to_torch
@@ -39,13 +39,13 @@ def _spec(layout: Layout, dtype: str, mesh: Any, memory_order: tuple[int, ...] |
     return spec_of(layout, dtype, mesh, as_strided=True, memory_order=memory_order)
 
 
-def as_dtensor(operand: Operand, shard: Array, mesh: Any) -> DTensor:
+def as_dtensor(operand: TensorArgument, shard: Array, mesh: Any) -> DTensor:
     """The operand, on a rank that holds `shard`. Unlike what numpy has seen, a clone can be resized as `out=`."""
     spec = _spec(operand.layout, operand.dtype, mesh, operand.memory_order)
     return DTensor(_stored_as(operand, shard), spec, requires_grad=False)
 
 
-def _stored_as(operand: Operand, values: Array) -> torch.Tensor:
+def _stored_as(operand: TensorArgument, values: Array) -> torch.Tensor:
     tensor, order = to_torch(values).clone(), operand.memory_order
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor) if order else tensor
 
@@ -53,7 +53,7 @@ def _stored_as(operand: Operand, values: Array) -> torch.Tensor:
 def takes_its_strides(call: AtenCall) -> bool:
     """Whether on whole tensors the op gives what it gives on contiguous ones."""
 
-    def results(tensor_for: Callable[[Operand], torch.Tensor]) -> list[Any]:
+    def results(tensor_for: Callable[[TensorArgument], torch.Tensor]) -> list[Any]:
         op, args, kwargs = bound(call, tensor_for)
         return [each for each in leaves(op(*args, **kwargs)) if torch.is_tensor(each)]
 
@@ -65,7 +65,9 @@ def takes_its_strides(call: AtenCall) -> bool:
     return True
 
 
-def bound(call: AtenCall, tensor_for: Callable[[Operand], torch.Tensor]) -> tuple[Any, list[Any], dict[str, Any]]:
+def bound(
+    call: AtenCall, tensor_for: Callable[[TensorArgument], torch.Tensor]
+) -> tuple[Any, list[Any], dict[str, Any]]:
     """The op, with its positional and keyword arguments as the dispatcher would hand them on."""
     op, args, kwargs = find_op(call.op), [], {}
     assert op is not None
@@ -200,7 +202,7 @@ def offered_placements(call: AtenCall) -> list[tuple[Placement, ...]]:
             raise _Offered(strategy.strategies)
         return select(strategy, *args, **kwargs)
 
-    def empty(operand: Operand) -> DTensor:
+    def empty(operand: TensorArgument) -> DTensor:
         return as_dtensor(operand, np.zeros(operand.layout.local_shape(0), DTYPES[operand.dtype]), mesh)
 
     with posing_as(0, call.mesh) as mesh, mock.patch.object(propagation, "_select_min_cost_strategy", intercept):

@@ -38,7 +38,7 @@ class Box(NamedTuple):
     rank: int | None
 
 
-class Holding(NamedTuple):
+class RankShards(NamedTuple):
     """What one rank says of a ShardedTensor, and the shards that it holds."""
 
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ def is_sharded_tensor(value: object) -> bool:
     return isinstance(value, private("_shard.sharded_tensor:ShardedTensor"))
 
 
-def share_sharded_tensor(tensor: Any) -> dict[int, Holding]:
+def share_sharded_tensor(tensor: Any) -> dict[int, RankShards]:
     """The holding of each rank of a ShardedTensor's group."""
 
     def box(metadata: Any) -> Box:
@@ -61,5 +61,5 @@ def share_sharded_tensor(tensor: Any) -> dict[int, Holding]:
     metadata = tensor.metadata()
     dtype = str(metadata.tensor_properties.dtype).removeprefix("torch.")
     shards = [(box(shard.metadata), take_snapshot(shard.tensor)) for shard in tensor.local_shards()]
-    holding = Holding(tuple(metadata.size), dtype, tuple(map(box, metadata.shards_metadata)), shards)
+    holding = RankShards(tuple(metadata.size), dtype, tuple(map(box, metadata.shards_metadata)), shards)
     return share(holding, tensor._process_group)

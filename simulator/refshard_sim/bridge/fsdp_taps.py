@@ -16,7 +16,7 @@ from refshard_sim.bridge.snapshots import Snapshot, spec_like, wrap_local
 _MODULE = "fsdp._fully_shard._fsdp_param_group"
 
 
-class Reduction(NamedTuple):
+class GradientTerms(NamedTuple):
     """One parameter's gradient before its reduction. Afterwards it should be `earlier + sum(terms) / divisor`."""
 
     terms: Snapshot
@@ -31,7 +31,7 @@ class FsdpObserver(Protocol):
 
     def snapshot(self, tensor: torch.Tensor) -> Snapshot: ...
     def fsdp_gather(self, name: str, sharded: DTensor, gathered: torch.Tensor) -> None: ...
-    def fsdp_reduce(self, name: str, before: Reduction, gradient: DTensor | None) -> None: ...
+    def fsdp_reduce(self, name: str, before: GradientTerms, gradient: DTensor | None) -> None: ...
     def fault(self, error: Exception) -> None: ...
 
 
@@ -66,7 +66,7 @@ def _name(parameter: Any) -> str:
     return str(parameter._param_fqn or parameter._module_info.param_name)
 
 
-def _before(observer: FsdpObserver, call: dict[str, Any], parameter: Any, local: torch.Tensor) -> Reduction:
+def _before(observer: FsdpObserver, call: dict[str, Any], parameter: Any, local: torch.Tensor) -> GradientTerms:
     sharded = parameter.sharded_param
     mesh, data_mesh = sharded.device_mesh, parameter.mesh_info.mesh
     names = mesh.mesh_dim_names or ()
@@ -83,7 +83,7 @@ def _before(observer: FsdpObserver, call: dict[str, Any], parameter: Any, local:
         gap = "a custom reduce op"
     elif call.get("all_reduce_group") and (not call["all_reduce_grads"] or call["partial_reduce_output"] is not None):
         gap = "the all-reduce is put off to a later step"
-    return Reduction(
+    return GradientTerms(
         observer.snapshot(sharded if gap else wrap_local(local, spec_like(sharded, placements, local.dtype))),
         None if sharded.grad is None else observer.snapshot(sharded.grad),
         call.get("gradient_divide_factor") or data_mesh.size(),

@@ -14,7 +14,7 @@ REFUSALS = (
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandIndex:
     index: int
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from refshard.cases.aten import AtenCall, Operand
+from refshard.cases.aten import AtenCall, TensorArgument
 from refshard.errors import UnavailableError
 from refshard.layout import Layout, Mesh
 from refshard_sim.bridge.aten_calls import CONSTANTS, plain_argument
@@ -72,7 +72,7 @@ def _written_down(value: Any) -> Any:
     if value.layout != torch.strided or value.dtype not in _DTYPE_NAMES or value.numel() > MOST_ELEMENTS:
         raise _Unwritable
     values = tuple(value.detach().resolve_conj().resolve_neg().reshape(-1).tolist())
-    return Operand(Layout(tuple(value.shape), _ONE_RANK, "R"), _DTYPE_NAMES[value.dtype], values)
+    return TensorArgument(Layout(tuple(value.shape), _ONE_RANK, "R"), _DTYPE_NAMES[value.dtype], values)
 
 
 class _Tracer(TorchDispatchMode):

@@ -13,7 +13,7 @@ from refshard_sim.bridge.collective_log import CollectiveLog
 from refshard_sim.bridge.convert import layout_of, to_numpy, to_torch, torch_dtype
 from refshard_sim.bridge.dtensors import from_shards
 from refshard_sim.bridge.meshes import as_if_on
-from refshard_sim.bridge.op_calls import DTypeName, Operand, TorchCall
+from refshard_sim.bridge.op_calls import DTypeName, OperandIndex, TorchCall
 
 Sharded = tuple[Mapping[int, Array], Layout]
 Held = tuple[Array, Layout | None]
@@ -41,7 +41,7 @@ def _filled(argument: Any, tensors: Sequence[Any]) -> Any:
         return [_filled(each, tensors) for each in argument]
     if isinstance(argument, DTypeName):
         return torch_dtype(argument.name)
-    return tensors[argument.index] if isinstance(argument, Operand) else argument
+    return tensors[argument.index] if isinstance(argument, OperandIndex) else argument
 
 
 def make_call(call: TorchCall, tensors: Sequence[Any]) -> Any:

@@ -19,10 +19,10 @@ from refshard_sim.bridge.private import RELEASE
 def watch_for_silent_defects(tell: Callable[[str], None]) -> None:
     """`tell` gets each entry's id once, for the rest of the process's life."""
     if RELEASE.name in RELEASES:
-        _Watcher(tell).install()
+        _DefectWatcher(tell).install()
 
 
-class _Watcher:
+class _DefectWatcher:
     def __init__(self, tell: Callable[[str], None]) -> None:
         self._tell, self._told = tell, set[str]()
         self._groups, self._handles, self._once_frozen = (weakref.WeakSet[Any]() for _ in range(3))

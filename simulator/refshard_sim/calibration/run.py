@@ -19,7 +19,7 @@ from refshard.redistribute.topology_file import topology_json
 from refshard.text import counted, format_shape
 from refshard_sim.calibration import workload
 from refshard_sim.calibration.fit import Floats, Score, fit_links, fit_local_work, score
-from refshard_sim.calibration.workload import DTYPE, Probe, Trial
+from refshard_sim.calibration.workload import DTYPE, Probe, TimedCase
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.conformance.worlds import START_SECONDS, JobWorlds, World, Worlds, open_worlds
 
@@ -157,7 +157,7 @@ def _checked(mesh: Mesh, worlds: Worlds) -> Mesh:
 def _measure(
     worlds: Worlds,
     mesh: Mesh,
-    operations: Sequence[Probe | Trial],
+    operations: Sequence[Probe | TimedCase],
     repeats: int,
     rng: random.Random,
     on_round: Callable[[], None],
@@ -178,7 +178,7 @@ def _measure(
     return times[1:]
 
 
-def _fit(mesh: Mesh, hosts: Topology, probed: dict[Probe, float], tried: Sequence[tuple[Trial, float]]) -> Topology:
+def _fit(mesh: Mesh, hosts: Topology, probed: dict[Probe, float], tried: Sequence[tuple[TimedCase, float]]) -> Topology:
     release = installed_release().name
     plans = [plan_redistribute(*trial.layouts(mesh), dtype=DTYPE, topology=hosts, torch=release) for trial, _ in tried]
     timings = fit_local_work(fit_links(mesh, probed), plans, [time for _, time in tried])

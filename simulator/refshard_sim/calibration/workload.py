@@ -30,7 +30,7 @@ class Probe(NamedTuple):
         return hops, hops * (self.elements // ranks) * ITEMSIZE
 
 
-class Trial(NamedTuple):
+class TimedCase(NamedTuple):
     """One redistribute."""
 
     shape: tuple[int, int]
@@ -53,16 +53,16 @@ def probes(mesh: Mesh, device: str, most_bytes: int) -> list[Probe]:
     ]
 
 
-def trials(mesh: Mesh, count: int, most_bytes: int, rng: random.Random) -> list[Trial]:
+def trials(mesh: Mesh, count: int, most_bytes: int, rng: random.Random) -> list[TimedCase]:
     """Distinct redistributes, with sizes spread evenly on a log scale. About half of the sides split unevenly."""
-    found: dict[Trial, None] = {}
+    found: dict[TimedCase, None] = {}
     while len(found) < count:
         elements = LEAST_BYTES * (most_bytes / LEAST_BYTES) ** rng.random() / ITEMSIZE
         rows = math.sqrt(elements) * 4 ** rng.uniform(-1, 1)
         src = tuple(rng.choice((*_TARGETS, Partial("sum"))) for _ in mesh.shape)
         dst = tuple(rng.choice(_TARGETS) for _ in mesh.shape)
         if src != dst:
-            found[Trial((_side(rows, mesh, rng), _side(elements / rows, mesh, rng)), src, dst)] = None
+            found[TimedCase((_side(rows, mesh, rng), _side(elements / rows, mesh, rng)), src, dst)] = None
     return list(found)
 
 

@@ -8,7 +8,7 @@ from refshard_sim.bridge.fsdp_taps import tap_fsdp
 from refshard_sim.bridge.interception import Interception
 from refshard_sim.bridge.silent_defects import watch_for_silent_defects
 from refshard_sim.capture.races.watching import watch_order_in_a_mode
-from refshard_sim.capture.recorder import Recorder
+from refshard_sim.capture.recorder import OpRecorder
 from refshard_sim.capture.sink import RecordBuffer, Sink
 
 
@@ -18,7 +18,7 @@ def capture_ops(sink: Sink, max_elements: int) -> Iterator[None]:
 
     Torch stays patched afterwards, so a process captures once.
     """
-    recorder = Recorder(RecordBuffer(sink), max_elements)
+    recorder = OpRecorder(RecordBuffer(sink), max_elements)
     tracker, ops = watch_order_in_a_mode(recorder)
     interception = Interception(recorder, max_elements, ops.run)
     tap_fsdp(recorder)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from refshard_sim.bridge.checkpoint_taps import CheckpointCall
 from refshard_sim.bridge.collective_calls import CollectiveCall
 from refshard_sim.bridge.cuda import kernels_of
-from refshard_sim.bridge.fsdp_taps import Reduction
+from refshard_sim.bridge.fsdp_taps import GradientTerms
 from refshard_sim.bridge.interception import Run, newest_autograd_node, running_autograd_node
 from refshard_sim.bridge.op_facts import OpFacts, leaves
 from refshard_sim.bridge.snapshots import Route, Snapshot, is_pending, storage_of, take_snapshot
@@ -50,7 +50,7 @@ _REMEMBERED_NODES = 2**14
 _ORIGIN = "_refshard_origin"
 
 
-class Recorder:
+class OpRecorder:
     """The observer of one rank."""
 
     def __init__(self, buffer: RecordBuffer, max_elements: int) -> None:
@@ -143,7 +143,7 @@ class Recorder:
         record = self._begin("fsdp_gather", f"FSDP's all-gather of {name}", ((Slot(0),), {}), [sharded])
         self._end(record, [self.snapshot(gathered)], makes_node=False)
 
-    def fsdp_reduce(self, name: str, before: Reduction, gradient: DTensor | None) -> None:
+    def fsdp_reduce(self, name: str, before: GradientTerms, gradient: DTensor | None) -> None:
         inputs = [before.terms, *filter(None, [before.earlier])]
         arguments = tuple(map(Slot, range(len(inputs)))), {"via": before.via, "divisor": before.divisor}
         record = self._begin("fsdp_reduce", f"FSDP's reduce-scatter of {name}", arguments, [], before.gap, inputs)

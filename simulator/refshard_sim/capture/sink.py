@@ -126,7 +126,7 @@ class FileSink:
         raise CheckerError("while recording", "".join(traceback.format_exception(error))) from None
 
 
-class _RecordUnpickler(pickle.Unpickler):
+class _OpRecordUnpickler(pickle.Unpickler):
     """Builds records and torch's dtypes, devices and the like, and calls nothing else."""
 
     _MODULES = (records, race_records, snapshots, collective_calls, sites)
@@ -157,4 +157,4 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
             raise InputError(f"{quoted(os.fspath(path))} is not a file of records that this version can read.")
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
-                yield from _RecordUnpickler(file).load()
+                yield from _OpRecordUnpickler(file).load()

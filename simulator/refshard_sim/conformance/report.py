@@ -96,7 +96,7 @@ class AreaReport:
 
 
 @dataclass
-class Report:
+class ConformReport:
     """A whole run: the installed `torch`, the `release` record that it was held to, and each area's tallies."""
 
     torch: str

@@ -11,7 +11,7 @@ from refshard.text import counted
 from refshard_sim.conformance.areas import OP_DB, TRAINING, case_counts, get_area
 from refshard_sim.conformance.areas.stand_in import StandInArea
 from refshard_sim.conformance.op_db.sample import Sample
-from refshard_sim.conformance.report import AreaReport, Report
+from refshard_sim.conformance.report import AreaReport, ConformReport
 from refshard_sim.conformance.state.area import StateArea
 from refshard_sim.conformance.sweep import Sweep
 from refshard_sim.conformance.worlds import STAND_IN, START_SECONDS, StandInWorlds, Worlds, open_worlds
@@ -35,7 +35,7 @@ def conform(
     worlds: Worlds | None = None,
     on_case: Callable[[str], None] = lambda area: None,
     ops: Sequence[str] = (),
-) -> Report:
+) -> ConformReport:
     """Check the installed torch on `cases` generated cases per area. The ranks start here unless given.
 
     `ops` has globs, which pick the ops of the `op-db` area.
@@ -52,7 +52,7 @@ def conform(
         # Start one world now, so that ranks which cannot start are an error of the run, not of an area.
         ranks.run(sizes[0], "bridge.private:private", ("tensor:DTensor.__name__",), START_SECONDS).unwrap()
         device = STAND_IN if isinstance(ranks, StandInWorlds) else ranks.device
-        report = Report(version("torch"), release.name, device, seed)
+        report = ConformReport(version("torch"), release.name, device, seed)
         for area in chosen:
             if ranks.lost:
                 report.areas[area.name] = AreaReport(dict.fromkeys(area.classes, 0), skipped="the run had ended")
@@ -73,7 +73,7 @@ def conform(
     return report
 
 
-def _notes(report: Report, ranks: Worlds, sizes: Sequence[int]) -> Iterator[str]:
+def _notes(report: ConformReport, ranks: Worlds, sizes: Sequence[int]) -> Iterator[str]:
     if not report.torch.startswith(f"{report.release}."):
         yield (
             f"torch {report.torch} has no record, so the nearest, {report.release}, is used. "

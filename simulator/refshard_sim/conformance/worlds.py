@@ -16,7 +16,7 @@ from refshard.redistribute import Topology
 from refshard.text import counted, quoted
 from refshard_sim.ranks import Outcome, Pool, sharing
 from refshard_sim.ranks.processes import MAX_RANKS, check_world_size
-from refshard_sim.ranks.torchrun import Job, JobPool, current_job
+from refshard_sim.ranks.torchrun import JobPool, TorchrunJob, current_job
 
 DEFAULT_WORLDS = (4, 6, 8)
 START_SECONDS = 300.0
@@ -185,7 +185,7 @@ class Worlds:
 class JobWorlds(Worlds):
     """The ranks of a torchrun job. A world smaller than the job is spread over its hosts."""
 
-    def __init__(self, job: Job, device: str = "cpu", scratch: Path | None = None) -> None:
+    def __init__(self, job: TorchrunJob, device: str = "cpu", scratch: Path | None = None) -> None:
         super().__init__(device, scratch)
         self.job = job
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refshard.cases.aten import AtenCall, Constant, Operand, shards_after
+from refshard.cases.aten import AtenCall, Constant, TensorArgument, shards_after
 from refshard.defects.aten.entry import CallObservation
 from refshard.dtypes import DTYPES, Array
 from refshard.layout import Layout
@@ -43,15 +43,15 @@ def calls_as_run(record: Operation) -> Iterator[AtenCall]:
     readings = itertools.product(*([at for at, form in enumerate(forms) if form == source] for source, _ in routes))
     in_order = (moved for moved in itertools.islice(readings, _MOST_READINGS**2) if list(moved) == sorted(set(moved)))
     for moved in itertools.islice(in_order, _MOST_READINGS):
-        operands = [Operand(layout_for(form), form.dtype) for form in forms]
+        operands = [TensorArgument(layout_for(form), form.dtype) for form in forms]
         for at, (source, target) in zip(moved, routes):
-            operands[at] = Operand(layout_for(target), source.dtype, moved_from=layout_for(source))
+            operands[at] = TensorArgument(layout_for(target), source.dtype, moved_from=layout_for(source))
         given = facts.bind(*record.arguments)
         arguments = given | {name: value for name, value in facts.defaults.items() if name not in given}
         yield AtenCall(record.name, {name: _filled(value, operands) for name, value in arguments.items()})
 
 
-def _filled(value: Any, operands: list[Operand]) -> Any:
+def _filled(value: Any, operands: list[TensorArgument]) -> Any:
     if isinstance(value, Slot):
         return operands[value.position]
     if isinstance(value, MemoryFormat):

@@ -14,7 +14,7 @@ from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.records import Alert, CheckpointUse, Collective, End, Operation, Record
 from refshard_sim.capture.sink import read_records
 from refshard_sim.oracle.checkpoints import check_checkpoint
-from refshard_sim.oracle.collectives import Collectives
+from refshard_sim.oracle.collectives import OpenCollectives
 from refshard_sim.oracle.judge import Judge
 from refshard_sim.oracle.order import Order
 from refshard_sim.oracle.pairing import Pairing
@@ -30,7 +30,7 @@ class Checker:
         self.report = report
         self.judge = Judge(report)
         self.pairing = Pairing(self.judge.check, self.judge.note_unpaired)
-        self.collectives = Collectives(report)
+        self.collectives = OpenCollectives(report)
         self.order = Order()
         self.serials = [0] * report.nproc
         """The highest serial that has come from each rank."""

@@ -48,7 +48,7 @@ class _Pending:
         )
 
 
-class Collectives:
+class OpenCollectives:
     """The collectives that some ranks have reached and others have not."""
 
     def __init__(self, report: Report) -> None:

@@ -15,7 +15,7 @@ from refshard_sim.oracle.causes import likely_cause, wrong_value
 from refshard_sim.oracle.computations import chooses_equally, computation_of, only_copies
 from refshard_sim.oracle.known import known_defects
 from refshard_sim.oracle.pairing import Parts
-from refshard_sim.oracle.reference import EXACT_COMPARISON, Reference, Unchecked
+from refshard_sim.oracle.reference import EXACT_COMPARISON, TorchReference, Unchecked
 from refshard_sim.oracle.report import Finding, Report
 from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.ranks.sites import fingerprint
@@ -224,7 +224,7 @@ def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outpu
     computation = computation_of(record)
     if computation is None:
         raise Unchecked("an op that the script registers")
-    reference = Reference(computation, inputs)
+    reference = TorchReference(computation, inputs)
     if len(reference.outputs) != len(record.outputs):
         message = f"{record.name} gives {len(record.outputs)} results, and {len(reference.outputs)} on whole inputs."
         raise Discrepancy("wrong-shape", message, list(parts))
@@ -247,7 +247,7 @@ def _check_answer(parts: Parts, position: int, expected: int, inputs: list[Shard
 
 
 def _check_output(
-    record: Operation, position: int, output: Sharded, reference: Reference | None, inputs: list[Sharded]
+    record: Operation, position: int, output: Sharded, reference: TorchReference | None, inputs: list[Sharded]
 ) -> None:
     role = f"{_role(record, 'outputs', position)}: "
     expected = reference.outputs[position] if reference else None

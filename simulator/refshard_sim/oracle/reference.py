@@ -15,7 +15,7 @@ from refshard.numerics.reference import EXACT_COMPARISON, Computation, Unchecked
 from refshard_sim.bridge.snapshots import view_as_numpy, view_as_torch
 from refshard_sim.oracle.assembly import Sharded
 
-__all__ = ["EXACT_COMPARISON", "Computation", "Reference", "Unchecked", "torch_may_refuse"]
+__all__ = ["EXACT_COMPARISON", "Computation", "TorchReference", "Unchecked", "torch_may_refuse"]
 
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
 
@@ -29,7 +29,7 @@ def torch_may_refuse() -> Iterator[None]:
         raise Unchecked(f"it raises {type(error).__name__} on whole inputs") from error
 
 
-class Reference:
+class TorchReference:
     """The right outputs of a computation on torch tensors. Constructing it may raise `Unchecked`."""
 
     def __init__(self, computation: Computation, inputs: Sequence[Sharded]) -> None:

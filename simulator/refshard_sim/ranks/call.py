@@ -17,7 +17,7 @@ _PROBE_SECONDS = 0.02
 _PATIENCE_SECONDS = 5.0
 
 
-class Call:
+class PoolCall:
     """Sends a call, and waits until each rank has a reply or a failure."""
 
     def __init__(self, server: ForkServer, processes: Sequence[RankProcess], packed: bytes, timeout: float) -> None:

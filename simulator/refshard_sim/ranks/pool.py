@@ -12,7 +12,7 @@ from multiprocess.connection import wait
 
 from refshard.errors import InputError, UnavailableError
 from refshard.text import quoted, suggestion
-from refshard_sim.ranks.call import Call
+from refshard_sim.ranks.call import PoolCall
 from refshard_sim.ranks.outcome import Outcome, describe_failures
 from refshard_sim.ranks.processes import ForkServer, RankProcess, check_world_size, fork_server, signal_all
 from refshard_sim.ranks.progress import in_step
@@ -127,14 +127,14 @@ class Pool:
         if self.backend == "gloo" or self.device == "stand-in":  # NCCL's watchdog would take a pause for a hang.
             threading.Thread(target=self._pause_when_idle, args=(self._processes,), daemon=True).start()
 
-    def _call(self, packed: bytes, timeout: float) -> Call:
+    def _call(self, packed: bytes, timeout: float) -> PoolCall:
         assert self._server is not None
-        call = Call(self._server, self._processes, packed, timeout)
+        call = PoolCall(self._server, self._processes, packed, timeout)
         for reply in call.replies.values():
             self._server.expect_imports(reply.imported)
         return call
 
-    def _fit_for_more(self, call: Call) -> bool:
+    def _fit_for_more(self, call: PoolCall) -> bool:
         replies = call.replies.values()
         if any(failure.kind != "error" for failure in call.failures.values()):
             return False

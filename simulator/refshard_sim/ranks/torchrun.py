@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.1
 # After a failure, how long the other ranks may stand still when their counts don't prove them stranded.
 _PATIENCE_SECONDS = 5.0
 
-_led: list["Job"] = []
+_led: list["TorchrunJob"] = []
 
 
 def launched_by_torchrun() -> bool:
@@ -40,12 +40,12 @@ def launched_by_torchrun() -> bool:
     return all(name in os.environ for name in _JOB_VARIABLES)
 
 
-def current_job() -> "Job | None":
+def current_job() -> "TorchrunJob | None":
     """The job that this process leads, if any."""
     return _led[-1] if _led else None
 
 
-class Job:
+class TorchrunJob:
     """This process's end of the agents' group."""
 
     def __init__(self) -> None:
@@ -132,7 +132,7 @@ class Job:
 class JobPool:
     """Like a `Pool`, with a child of each of `members` for its ranks. Those that fall out of step are replaced."""
 
-    def __init__(self, job: Job, members: Sequence[int], device: str, backend: str) -> None:
+    def __init__(self, job: TorchrunJob, members: Sequence[int], device: str, backend: str) -> None:
         self._job, self._world, self._device, self._backend = job, tuple(members), device, backend
         self._name: str | None = None
 
@@ -162,7 +162,7 @@ class JobPool:
 class _JobCall:
     """Sends a call, and polls the agents until each rank has a reply or a failure."""
 
-    def __init__(self, job: Job, pool: str, world: tuple[int, ...], call: object, timeout: float) -> None:
+    def __init__(self, job: TorchrunJob, pool: str, world: tuple[int, ...], call: object, timeout: float) -> None:
         self.failures: dict[int, RankFailure] = {}
         self._job, self._world = job, world
         self._replies: dict[int, Reply] = {}

@@ -21,7 +21,7 @@ _NO_NUMBER = 2**64 - 1
 _STREAM = "refshard_stream"
 
 
-class _Pass:
+class _BackwardPass:
     def __init__(self, roots: list[Any], streams: dict[Any, Stream]) -> None:
         self._streams, self._caller, self._callers_streams = streams, current_stream(), dict(THREAD.current)
         self._outside = self._node = torch._C._current_autograd_node()
@@ -100,7 +100,7 @@ def _run_on_streams(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> A
     streams = _streams_of(roots := list(filter(None, roots)))
     if THREAD.catch_up is None and all(stream.lane is lane for stream in streams.values()):
         return engine()
-    return _Pass(roots, streams).run(engine)
+    return _BackwardPass(roots, streams).run(engine)
 
 
 TABLE: Table = {"torch.autograd._engine_run_backward": Wrap(_run_backward)}

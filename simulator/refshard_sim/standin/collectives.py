@@ -21,7 +21,7 @@ from refshard_sim.standin.locations import is_on_host
 from refshard_sim.standin.memory_order import is_dense, is_in_order, raw_memory
 from refshard_sim.standin.patching import register_kernel
 from refshard_sim.standin.process_groups import backends_of, is_nccl_only
-from refshard_sim.standin.reductions import Reduction, take_reduction
+from refshard_sim.standin.reductions import NamedReduceOp, take_reduction
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _GLOO_DTYPES = (*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
@@ -38,7 +38,7 @@ class _Call:
 
     group: Any
     arguments: dict[str, Any]
-    reduction: Reduction
+    reduction: NamedReduceOp
     proceed: Callable[..., Any]
 
     def pass_on(self, **changes: Any) -> Any:

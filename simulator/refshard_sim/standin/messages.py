@@ -15,7 +15,7 @@ from refshard_sim.standin.patching import Table, Wrap, do_nothing
 from refshard_sim.standin.process_groups import backends_of, is_connected_eagerly
 
 
-class _Pending(dist.Work):
+class _MessageWork(dist.Work):
     """Work as NCCL gives it for a send or a receive. Gloo's can be waited for only once, and cannot be polled."""
 
     def __init__(self, finish: Callable[[], object], earlier: Sequence[Flight] = ()) -> None:
@@ -44,9 +44,9 @@ class _Pending(dist.Work):
 
 
 # Gloo drops a message whose work is freed, and NCCL does not.
-_unfinished: dict[_Pending, None] = {}
+_unfinished: dict[_MessageWork, None] = {}
 _sent_to_self: defaultdict[Any, deque[torch.Tensor]] = defaultdict(deque)
-_batch_begun: list[list[_Pending]] = []
+_batch_begun: list[list[_MessageWork]] = []
 """While a batch is open: the works that were unfinished before it."""
 
 
@@ -75,8 +75,8 @@ def _send(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag
     message = _as_carried(tensors[0]).clone()
     if peer == group.rank():
         _sent_to_self[group].append(message)
-        return _Pending(do_nothing)
-    return _Pending(original(group, [message], peer, 0).wait, in_flight(communicator))  # NCCL ignores tags.
+        return _MessageWork(do_nothing)
+    return _MessageWork(original(group, [message], peer, 0).wait, in_flight(communicator))  # NCCL ignores tags.
 
 
 def _recv(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
@@ -84,9 +84,9 @@ def _recv(original: Any, group: Any, tensors: list[torch.Tensor], peer: int, tag
         return original(group, tensors, peer, tag)
     buffer, communicator = _as_carried(tensors[0]), _communicator(group, peer)
     if peer == group.rank():
-        work = _Pending(lambda: buffer.copy_(_sent_to_self[group].popleft()))
+        work = _MessageWork(lambda: buffer.copy_(_sent_to_self[group].popleft()))
     else:
-        work = _Pending(original(group, [buffer], peer, 0).wait, in_flight(communicator))
+        work = _MessageWork(original(group, [buffer], peer, 0).wait, in_flight(communicator))
     add_flight(communicator, Flight(work.complete, lambda: work not in _unfinished, [buffer], is_receive=True))
     return work
 
@@ -113,7 +113,7 @@ def _end_coalescing(original: Any, group: Any, device: Any) -> Any:
         return original(group, device)
     earlier = set(_batch_begun.pop())
     batch = [work for work in list(_unfinished) if work not in earlier]
-    return _Pending(lambda: list(map(_Pending.complete, batch)), in_flight((group, None)))
+    return _MessageWork(lambda: list(map(_MessageWork.complete, batch)), in_flight((group, None)))
 
 
 TABLE: Table = {

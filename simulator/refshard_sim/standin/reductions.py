@@ -19,7 +19,7 @@ _FUNCTIONAL_OPS = (
 )
 
 
-class Reduction(NamedTuple):
+class NamedReduceOp(NamedTuple):
     """A `ReduceOp`, by name. Torch's C++ asks only for sums, which is why that is the default."""
 
     name: str = "SUM"
@@ -27,15 +27,15 @@ class Reduction(NamedTuple):
 
 
 class _Noted(threading.local):
-    reduction = Reduction()
+    reduction = NamedReduceOp()
 
 
 _NOTED = _Noted()
 
 
-def take_reduction(opaque: Any) -> Reduction:
+def take_reduction(opaque: Any) -> NamedReduceOp:
     """The reduction of the collective that this thread is dispatching. Call it once for each."""
-    noted, _NOTED.reduction = _NOTED.reduction, Reduction()
+    noted, _NOTED.reduction = _NOTED.reduction, NamedReduceOp()
     return noted._replace(name=ReduceOp.RedOpType(opaque.op()).name) if hasattr(opaque, "op") else noted
 
 
@@ -51,11 +51,11 @@ class _NotingAttribute:
     def __set__(self, options: object, reduce_op: Any) -> None:
         self._original.__set__(options, reduce_op)
         stored = self.__get__(options)
-        _NOTED.reduction = Reduction(stored.op.name, stored.__getstate__()[1])
+        _NOTED.reduction = NamedReduceOp(stored.op.name, stored.__getstate__()[1])
 
 
 def _note_functional(op: Any, proceed: Any, tensors: Any, name: str, *args: Any) -> Any:
-    _NOTED.reduction = Reduction(name.upper())
+    _NOTED.reduction = NamedReduceOp(name.upper())
     return proceed(tensors, name, *args)
 
 

@@ -9,7 +9,7 @@ from refshard.layout.boxes import tiling_faults
 from refshard.numerics.tolerance import Tolerance
 from refshard.text import format_shape, quoted
 from refshard_sim.bridge.convert import to_numpy
-from refshard_sim.bridge.exchange import Box, Holding
+from refshard_sim.bridge.exchange import Box, RankShards
 from refshard_sim.oracle.assembly import Discrepancy, first_index, group_ranks, is_padded, minority, show
 from refshard_sim.ranks.outcome import name_ranks
 
@@ -34,7 +34,7 @@ def as_expected(expected: object, shape: tuple[int, ...], dtype: str) -> Array:
     return array
 
 
-def check_holdings(holdings: dict[int, Holding], expected: object, tolerance: Tolerance) -> None:
+def check_holdings(holdings: dict[int, RankShards], expected: object, tolerance: Tolerance) -> None:
     """Raise `Discrepancy` unless the ranks' shards tile one tensor, which is `expected` if that is given."""
     first = next(iter(holdings.values()))
     views = group_ranks({rank: _describe(holding) for rank, holding in holdings.items()})
@@ -58,7 +58,7 @@ def _name(box: Box) -> str:
     return f"rank {box.rank}'s {format_shape(box.sizes)} shard at {list(box.offsets)}"
 
 
-def _describe(holding: Holding) -> str:
+def _describe(holding: RankShards) -> str:
     return f"{holding.dtype} {format_shape(holding.shape)} in [{', '.join(map(_name, holding.boxes))}]"
 
 
@@ -66,7 +66,7 @@ def _region(box: Box) -> tuple[slice, ...]:
     return tuple(slice(offset, offset + size) for offset, size in zip(box.offsets, box.sizes))
 
 
-def _check_tiling(holding: Holding) -> None:
+def _check_tiling(holding: RankShards) -> None:
     for box in holding.boxes:
         ends = [offset + size for offset, size in zip(box.offsets, box.sizes)]
         if all(box.sizes) and any(end > length for end, length in zip(ends, holding.shape)):
@@ -79,7 +79,7 @@ def _check_tiling(holding: Holding) -> None:
         raise Discrepancy("wrong-shape", f"global index {list(fault.offsets)} lies in {covering}.", [])
 
 
-def _shard(rank: int, holding: Holding, position: int) -> Array:
+def _shard(rank: int, holding: RankShards, position: int) -> Array:
     box, snapshot = holding.shards[position]
     if snapshot.gap:
         raise UnsupportedError(f"The shard on rank {rank} cannot be read: it is {snapshot.gap}.")

@@ -14,7 +14,7 @@ from refshard.numerics.operand import Operand
 from refshard.numerics.reference import Computation, Reference
 from refshard.rulecheck import Counterexample
 from refshard.rulecheck.check import find_counterexample
-from refshard.rulecheck.functions import Function, Result, RuleBroken
+from refshard.rulecheck.functions import Function, RuleBroken, ShardedResult
 from refshard.rulecheck.rules import read_rule
 from refshard.rulecheck.search import Search
 from refshard.rulecheck.trials import ShapeLike
@@ -44,10 +44,12 @@ class _TorchFunction(Function):
     def differentiate(self, arrays: Sequence[Array], grad_outputs: Sequence[Array]) -> list[Array | None]:
         return functions.run_whole(self.function, arrays, grad_outputs)
 
-    def run_sharded(self, inputs: Sequence[DistArray]) -> list[Result]:
+    def run_sharded(self, inputs: Sequence[DistArray]) -> list[ShardedResult]:
         return [each for each in self._on_ranks(inputs, None) if each is not None]
 
-    def differentiate_sharded(self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]) -> list[Result | None]:
+    def differentiate_sharded(
+        self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]
+    ) -> list[ShardedResult | None]:
         return self._on_ranks(inputs, grad_outputs)
 
     def _pool(self, world_size: int, rules: list[Registration]) -> Pool:
@@ -56,7 +58,9 @@ class _TorchFunction(Function):
             self._own_pools[world_size] = self._cleanup.enter_context(Pool(world_size))
         return self._own_pools.get(world_size) or shared_pool(world_size)
 
-    def _on_ranks(self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array] | None) -> list[Result | None]:
+    def _on_ranks(
+        self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array] | None
+    ) -> list[ShardedResult | None]:
         mesh, wholes = inputs[0].mesh, [each.full() for each in inputs]
         with OpLog() as log:
             functions.run_whole(self.function, wholes, grad_outputs)
@@ -72,7 +76,7 @@ class _TorchFunction(Function):
             raise RuleBroken(("" if grad_outputs is None else "in the backward pass, ") + _first_failure(outcome))
         by_position = zip(*(outcome.values[rank] for rank in mesh.members))
         return [
-            parts[0] and Result({rank: shard for rank, (shard, _) in zip(mesh.members, parts)}, parts[0][1])
+            parts[0] and ShardedResult({rank: shard for rank, (shard, _) in zip(mesh.members, parts)}, parts[0][1])
             for parts in by_position
         ]
 

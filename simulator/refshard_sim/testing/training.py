@@ -10,7 +10,7 @@ from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.ranks.shipping import pack_call
 from refshard_sim.views import Workspace
-from refshard_sim.watch.compare.launching import Launcher
+from refshard_sim.watch.compare.launching import RunStarter
 from refshard_sim.watch.compare.precisions import compare_jobs
 from refshard_sim.watch.compare.request import Request
 
@@ -49,7 +49,7 @@ def assert_trains_alike(
             jobs.append(Job(_CALLER, (str(file),), ranks, module=True, device=device))
         is_one_program = reference is None and reference_args is None
         request = Request(jobs[0], jobs[1], is_one_program, steps, same_data, precision, read_hints(hints), strict)
-        comparison = compare_jobs(Launcher(workspace, timeout), request)
+        comparison = compare_jobs(RunStarter(workspace, timeout), request)
     if comparison.exit_status:
         raise AssertionError("\n".join(describe(comparison)))
     return comparison

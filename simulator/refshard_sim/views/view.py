@@ -27,7 +27,7 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ViewSnapshot:
     """A view's files as they stood at one moment. It lasts as long as its workspace."""
 
     layers: tuple[Path, ...]
@@ -64,7 +64,7 @@ class View:
         """Any process of the run may write here why the run must end with no verdict."""
         return self.folder / "stopped"
 
-    def create(self, start_from: Snapshot | None = None) -> None:
+    def create(self, start_from: ViewSnapshot | None = None) -> None:
         for layer in self.layers:
             layer.mkdir(parents=True, exist_ok=True)
         self.stop_file.touch()
@@ -90,7 +90,7 @@ class View:
         if is_full(self.scratch[0]):
             raise FullDiskError(self.scratch[0].parent, is_temporary=True)
 
-    def take_snapshot(self, name: str) -> Snapshot:
+    def take_snapshot(self, name: str) -> ViewSnapshot:
         """Keep the files as they stand, while nothing writes to them. On a rank, call `Link.keep_view` instead."""
         snapshot = self._snapshot(name)
         if snapshot.layers[0].exists():
@@ -100,13 +100,15 @@ class View:
             _copy_layer(layer, copy)
         return snapshot
 
-    def snapshot(self, name: str) -> Snapshot | None:
+    def snapshot(self, name: str) -> ViewSnapshot | None:
         """The snapshot that was kept under this name, if the run got that far."""
         snapshot = self._snapshot(name)
         return snapshot if snapshot.layers[0].exists() else None
 
-    def _snapshot(self, name: str) -> Snapshot:
-        return Snapshot(tuple(folder / "snapshots" / self.name / f"at-{quote(name, '')}" for folder in self.scratch))
+    def _snapshot(self, name: str) -> ViewSnapshot:
+        return ViewSnapshot(
+            tuple(folder / "snapshots" / self.name / f"at-{quote(name, '')}" for folder in self.scratch)
+        )
 
 
 def is_full(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from typing import Self
 from refshard.errors import FullDiskError, StoppedError, is_full_disk
 from refshard_sim.views.keeping import check_keep_folder, keep_run
 from refshard_sim.views.scratch import remove_tree, view_scratch
-from refshard_sim.views.view import Snapshot, View
+from refshard_sim.views.view import View, ViewSnapshot
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
@@ -66,7 +66,7 @@ class Workspace:
         """For the caller's own temporary files. Every run sees them."""
         return self._scratch[0]
 
-    def new_view(self, name: str, start_from: Snapshot | None = None) -> View:
+    def new_view(self, name: str, start_from: ViewSnapshot | None = None) -> View:
         """The user's files as they are, or as a snapshot has them. A name that is taken gets a number."""
         if self._stopped:
             raise StoppedError(self._stopped)

@@ -16,8 +16,8 @@ from refshard_sim.ranks.processes import check_world_size
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.views import Workspace
 from refshard_sim.watch.compare import compare_script
-from refshard_sim.watch.compare.launching import Launcher
-from refshard_sim.watch.compare.progress import Progress
+from refshard_sim.watch.compare.launching import RunStarter
+from refshard_sim.watch.compare.progress import ProgressLines
 from refshard_sim.watch.compare.request import Request
 
 
@@ -26,13 +26,13 @@ def comparing(grid: Grid, args: Sequence[str] = (), progress: TextIO | None = No
     """Within this, the working folder is the grid's. Every run gets `args` after all of its others."""
     with contextlib.chdir(grid.folder), Workspace() as workspace:
         timeout = grid.options.get("timeout", TIMEOUT_SECONDS)
-        yield ScriptComparer(grid, args, Launcher(workspace, timeout, Progress(progress), shared={}))
+        yield ScriptComparer(grid, args, RunStarter(workspace, timeout, ProgressLines(progress), shared={}))
 
 
 class ScriptComparer:
     """What would be wrong for every combination is refused here, before any runs."""
 
-    def __init__(self, grid: Grid, args: Sequence[str], launcher: Launcher) -> None:
+    def __init__(self, grid: Grid, args: Sequence[str], launcher: RunStarter) -> None:
         self._grid, self._last_args, self._launcher = grid, args, launcher
         line = split_line(grid.line) if isinstance(grid.line, str) else grid.line
         self._words = [*(f"{name}={value}" for name, value in grid.common.env.items()), *line, *grid.common.args]

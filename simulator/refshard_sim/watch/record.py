@@ -18,7 +18,7 @@ from refshard.text import quoted
 from refshard.training.records.schema import rank_folder
 from refshard.training.runs import check_steps
 from refshard_sim.bridge.training import default_store
-from refshard_sim.capture.training.recorder import Recorder
+from refshard_sim.capture.training.recorder import TrainingRecorder
 from refshard_sim.capture.training.settings import Jitter, Recording
 from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.script.rank_main import run_as_main
@@ -78,13 +78,13 @@ def _name_of_job(folder: Path) -> str:
     return hashlib.sha256(ascii([os.geteuid(), os.path.realpath(folder), *facts]).encode()).hexdigest()[:16]
 
 
-def _jittered_recorder(recording: Recording, host: _Torchrun, job: Job, rank: int) -> Recorder:
+def _jittered_recorder(recording: Recording, host: _Torchrun, job: Job, rank: int) -> TrainingRecorder:
     """The script's numbers are disturbed, so it goes on in a view, where only this rank's record is real."""
     real = rank_folder(recording.folder, rank).resolve()
     real.mkdir(parents=True)
     view = continue_in_view(_name_of_job(recording.folder), real, [job.script, *job.args])
     # A recorder makes its own folder, and the real one had to exist before the view did.
-    recorder = Recorder(replace(recording, folder=view.record_folder, jitter=Jitter()), host)
+    recorder = TrainingRecorder(replace(recording, folder=view.record_folder, jitter=Jitter()), host)
     made = rank_folder(view.record_folder, rank)
     made.rmdir()
     made.symlink_to(real)
@@ -100,7 +100,7 @@ def record_script(script: str, args: Sequence[str], folder: Path, steps: int, mo
     if rank_folder(folder, rank).exists():
         raise InputError(f"{quoted(str(folder))} holds a record already. Give another folder, or remove that one.")
     host = _Torchrun(folder)
-    recorder = _jittered_recorder(recording, host, job, rank) if jitter else Recorder(recording, host)
+    recorder = _jittered_recorder(recording, host, job, rank) if jitter else TrainingRecorder(recording, host)
     recorder.install()
     sys.argv = [script, *args]
     try:

@@ -10,7 +10,7 @@ from refshard.redistribute.timings import DimTiming, Rate, Timings
 from refshard.redistribute.topology_file import load_topology
 from refshard_sim.calibration import calibrate
 from refshard_sim.calibration.fit import fit_costs, score
-from refshard_sim.calibration.workload import Probe, Trial
+from refshard_sim.calibration.workload import Probe, TimedCase
 from refshard_sim.conformance.worlds import Worlds
 from refshard_sim.ranks import Outcome
 
@@ -41,7 +41,7 @@ class Clockwork(Worlds):
     def time(self, mesh, operation):
         if isinstance(operation[0], Collective):
             return MACHINE.dims[operation[1]].rate.time(*Probe(*operation).load(mesh))
-        layouts = Trial(*operation).layouts(mesh)
+        layouts = TimedCase(*operation).layouts(mesh)
         return MACHINE.predict(plan_redistribute(*layouts).steps) * (10 if layouts in self.slowed else 1)
 
 

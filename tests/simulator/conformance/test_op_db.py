@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from refshard import Layout, Mesh
-from refshard.cases.aten import Operand, operand
+from refshard.cases.aten import TensorArgument, operand
 from refshard.defects import get_defect
 from refshard.defects.aten.entry import call
 from refshard.defects.aten.verdicts import published_verdicts
@@ -18,7 +18,7 @@ from refshard.layout.meaning import value_of
 from refshard_sim.conformance import conform
 from refshard_sim.conformance.op_db.checking import ask, check_on_ranks, check_screened
 from refshard_sim.conformance.op_db.sample import divergence_of
-from refshard_sim.conformance.op_db.trial import Status
+from refshard_sim.conformance.op_db.trial import CallStatus
 from refshard_sim.conformance.op_db.whole_sweep import WholeSweep
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.ranks import shared_pool
@@ -138,13 +138,13 @@ def test_one_process_gives_the_verdicts_of_real_ranks():
     cases = [case for name in ("view", "sum", "squeeze") for case in ask(WORLDS, plan, name, 0, [2, 3], 6)]
     screened = ask(WORLDS, "screen", cases)
     assert [each.status for each in screened] == [check_on_ranks(WORLDS, case).status for case in cases]
-    assert {Status.AGREES, Status.FAILS} <= {each.status for each in screened}
+    assert {CallStatus.AGREES, CallStatus.FAILS} <= {each.status for each in screened}
 
 
 def test_an_op_with_no_rule_is_unsupported_and_an_error_on_some_ranks_is_a_failure():
     ruleless = call("searchsorted.Tensor", sorted_sequence=operand((2,)), self=operand((2,), "S(0)"))
     trials = check_screened(WORLDS, [ruleless, get_defect("item-of-empty-shard").pinned])
-    assert [(each.status, each.kind) for each in trials] == [(Status.UNSUPPORTED, ""), (Status.FAILS, "error")]
+    assert [(each.status, each.kind) for each in trials] == [(CallStatus.UNSUPPORTED, ""), (CallStatus.FAILS, "error")]
 
 
 def test_a_sweep_resumes_and_rechecks_only_what_diverged(tmp_path, monkeypatch):
@@ -172,6 +172,6 @@ def test_the_terms_of_an_unsigned_maximum_do_not_wrap():
 @pytest.mark.parametrize("placements", ["P(sum),S(0)", "P(avg),P(sum)", "P(max),R", "S(0),P(min)"])
 def test_an_operands_terms_reduce_to_its_values(placements):
     values = (0.25, -3.0, np.inf, 0.0, 7.5)
-    tensor = Operand(Layout((5,), Mesh((2, 3)), placements), values=values)
+    tensor = TensorArgument(Layout((5,), Mesh((2, 3)), placements), values=values)
     assert value_of(tensor.shards(), tensor.layout).tolist() == list(values)
     assert not np.array_equal(*tensor.terms().reshape(-1, 5)[:2])

@@ -72,12 +72,12 @@ def tf32_in_a_record(folder):
     import torch
 
     from refshard.training.records.reader import Record
-    from refshard_sim.capture.training.recorder import Recorder
+    from refshard_sim.capture.training.recorder import TrainingRecorder
     from refshard_sim.capture.training.settings import Recording
     from refshard_sim.watch import record
 
     record._Torchrun.has_real_gpu = True
-    recorder = Recorder(Recording(folder, 1), record._Torchrun(folder))
+    recorder = TrainingRecorder(Recording(folder, 1), record._Torchrun(folder))
     recorder.install()
     torch.backends.fp32_precision = "tf32"
     model = torch.nn.Linear(2, 2)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum
 
-from refshard.training.checks.logs.sources import Source, Tally, pooled
+from refshard.training.checks.logs.sources import NumberSource, Tally, pooled
 
 _FAIR_CHANCE = 0.25
 
@@ -21,11 +21,11 @@ class Cause(Enum):
     UNKNOWN = "The cause is unknown. Check that it is reduced over the ranks."
 
 
-def is_fair(source: Source) -> bool:
+def is_fair(source: NumberSource) -> bool:
     return source.chance < _FAIR_CHANCE
 
 
-def is_one_of_several(source: Source) -> bool:
+def is_one_of_several(source: NumberSource) -> bool:
     """Whether it is one rank's value, where the ranks have different ones."""
     return source.is_own and len(_distinct(source.by_rank)) > 1
 
@@ -35,7 +35,7 @@ def _distinct(by_rank: Sequence[Tally]) -> list[Tally]:
     return list({tuple(read.value for read in tally.reads): tally for tally in by_rank}.values())
 
 
-def repairs(source: Source) -> Iterator[tuple[Cause, float]]:
+def repairs(source: NumberSource) -> Iterator[tuple[Cause, float]]:
     """What would have been shown after each way of reducing it."""
     own, by_rank = source.own, source.by_rank
     whole = pooled(by_rank)

@@ -46,7 +46,7 @@ def number_of(text: str) -> float:
         return math.nan
 
 
-class Showing(NamedTuple):
+class ShownNumber(NamedTuple):
     """One number of one line, in one rank's log."""
 
     log: Log
@@ -106,7 +106,7 @@ class Overlap(NamedTuple):
     """Whether each of the reference's batches is the ranks' batches at the same point."""
 
 
-def overlap_of(expected: Showing, actual: Showing, ranks: Sequence[Log]) -> Overlap | None:
+def overlap_of(expected: ShownNumber, actual: ShownNumber, ranks: Sequence[Log]) -> Overlap | None:
     """None unless the evaluations behind two showings are known to be of the same samples."""
     theirs = [forward for forward in expected.forwards if forward.is_evaluation]
     by_rank = (counterparts(actual.forwards, actual.log.forwards, log.forwards) for log in ranks)

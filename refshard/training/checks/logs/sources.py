@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from refshard.training.checks.logs.entries import Read
-from refshard.training.checks.logs.log import Log, Showing, between, counterparts, in_step, number_of
+from refshard.training.checks.logs.log import Log, ShownNumber, between, counterparts, in_step, number_of
 
 _ROUNDING = 2e-6
 """Of a sum that the script may have taken in float32."""
@@ -50,7 +50,7 @@ def pooled(tallies: Sequence[Tally]) -> Tally:
     return Tally([read for tally in tallies for read in tally.reads])
 
 
-class Source(NamedTuple):
+class NumberSource(NamedTuple):
     """One way to arrive at a shown number."""
 
     recipe: tuple[str, str]
@@ -67,7 +67,7 @@ class Source(NamedTuple):
     divisor: float
 
 
-def sources_of(showing: Showing, ranks: Sequence[Log]) -> list[Source]:
+def sources_of(showing: ShownNumber, ranks: Sequence[Log]) -> list[NumberSource]:
     log, line = showing.log, showing.line
     if not (showing.value and math.isfinite(showing.value) and showing.last_digit):
         return []
@@ -83,7 +83,7 @@ def sources_of(showing: Showing, ranks: Sequence[Log]) -> list[Source]:
             for amount, divisors, is_own in _amounts(own, by_rank):
                 recipe = site, window
                 for chance, value, divisor in _fits(showing, amount, counts | divisors):
-                    found.append(Source(recipe, tries * len(sites), chance, value, own, by_rank, is_own, divisor))
+                    found.append(NumberSource(recipe, tries * len(sites), chance, value, own, by_rank, is_own, divisor))
     return found
 
 
@@ -99,7 +99,7 @@ def _windows(reads: list[Read], previous: int) -> Iterator[tuple[str, int, list[
     yield from ((f"from {reads[at].step}", 4 * len(starts), reads[at:]) for at in starts)
 
 
-def _counts(showing: Showing, sites: list[list[Read]], world_size: int) -> set[float]:
+def _counts(showing: ShownNumber, sites: list[list[Read]], world_size: int) -> set[float]:
     """Batches, samples and whole numbers that left tensors."""
     forwards = showing.forwards
     evaluation = [forward for forward in in_step(forwards, showing.line.step) if forward.is_evaluation]
@@ -125,7 +125,7 @@ def _amounts(own: Tally, by_rank: Sequence[Tally]) -> Iterator[tuple[float, set[
         yield from ((sum(means) / len(means), set(), False) for means in zip(*(tally.means for tally in by_rank)))
 
 
-def _fits(showing: Showing, amount: float, counts: set[float]) -> Iterator[tuple[float, float, float]]:
+def _fits(showing: ShownNumber, amount: float, counts: set[float]) -> Iterator[tuple[float, float, float]]:
     """The chance, the exact value and the divisor, for each way in which an amount gives the shown number."""
     shown, digit = showing.value, showing.last_digit
     width = digit / 2 + _ROUNDING * abs(shown)
@@ -145,7 +145,7 @@ def _fits(showing: Showing, amount: float, counts: set[float]) -> Iterator[tuple
                 yield chance * (len(counts) + factor), scaled * factor, 1
 
 
-def chance_of(expected: Sequence[Source], actual: Sequence[Source]) -> float:
+def chance_of(expected: Sequence[NumberSource], actual: Sequence[NumberSource]) -> float:
     """That two showings would fit so well if they came from no tensor. The same recipe in both runs is one try."""
     best: dict[tuple[str, str], float] = {}
     for source in actual:
@@ -155,7 +155,7 @@ def chance_of(expected: Sequence[Source], actual: Sequence[Source]) -> float:
     return min(1, _VARIANTS * min(chances, default=1))
 
 
-def chance_of_series(series: Sequence[Sequence[Source]]) -> float:
+def chance_of_series(series: Sequence[Sequence[NumberSource]]) -> float:
     """As `chance_of`, for one run's showings, if one recipe gives them all. Each may have too few digits by itself."""
     best = [{source.recipe: source for source in sorted(sources, key=lambda one: -one.chance)} for sources in series]
     shared = (recipe for recipe in best[0] if all(recipe in found for found in best))

@@ -51,7 +51,7 @@ class _Callback(threading.local):
     """While this thread runs a future's callback: that future's."""
 
 
-class Collectives:
+class CollectiveLaunches:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._communicators: dict[tuple[str, int | None], Lane] = {}

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from refshard_sim.bridge.op_facts import cache_by_identity, facts_of, leaves
 from refshard_sim.bridge.patching import call_torch
 from refshard_sim.bridge.training import EagerMode
-from refshard_sim.capture.races.collectives import Collectives, places_in_collective
+from refshard_sim.capture.races.collectives import CollectiveLaunches, places_in_collective
 from refshard_sim.capture.races.memory import WHOLE
 from refshard_sim.capture.races.tracker import Place, Tracker, lane_at, plain_memory, renew_memory
 from refshard_sim.standin.backward import is_summing_gradients
@@ -35,7 +35,7 @@ _OWN_FRAMES = 5
 """That lie above every op's caller, at least. Walking a frame is most of what a trail costs."""
 
 
-class _Plan(NamedTuple):
+class _OpAccesses(NamedTuple):
     name: str
     family: str
     is_built_in: bool
@@ -48,7 +48,7 @@ class _Plan(NamedTuple):
 
 
 @cache_by_identity
-def _plan_of(op: Any) -> _Plan | None:
+def _plan_of(op: Any) -> _OpAccesses | None:
     """None for an op that touches no values."""
     if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("prim", "profiler"):
         return None
@@ -60,7 +60,7 @@ def _plan_of(op: Any) -> _Plan | None:
         for position, argument in enumerate(op._schema.arguments)
         if "Tensor" in str(argument.type) and (argument.name in facts.written or argument.name not in facts.unread)
     )
-    return _Plan(
+    return _OpAccesses(
         facts.name,
         facts.family,
         op.namespace == "aten",
@@ -73,7 +73,7 @@ def _plan_of(op: Any) -> _Plan | None:
 
 
 class Ops:
-    def __init__(self, tracker: Tracker, collectives: Collectives) -> None:
+    def __init__(self, tracker: Tracker, collectives: CollectiveLaunches) -> None:
         self._tracker, self._collectives = tracker, collectives
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -98,7 +98,7 @@ class Ops:
             raise
         return result
 
-    def _note(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
+    def _note(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
         if is_summing_gradients():
             _new_places(result, _likely_location(args, kwargs))
         elif plan.is_collective:
@@ -114,7 +114,7 @@ class Ops:
         else:
             self._compute(plan, args, kwargs, result)
 
-    def _compute(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
+    def _compute(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
         """Each tensor is used where it is. Nearly every op comes here."""
         tracker, use, where = self._tracker, None, None
         given = _given(plan, args, kwargs)
@@ -148,7 +148,7 @@ class Ops:
                 elif plan.fills_results:
                     memory.note(use, True, WHOLE)
 
-    def _copy_across(self, plan: _Plan, args: Any, kwargs: Any, result: Any) -> None:
+    def _copy_across(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
         """Only a non-blocking copy that needs no staging on the host outlives its call there."""
         made = _new_places(result, RUNNING.location) if plan.makes_results and RUNNING.location is not None else []
         targets, sources = (made, _places(args[0])) if plan.makes_results else (_places(args[0]), _places(args[1]))
@@ -192,7 +192,7 @@ class OrderMode(EagerMode):
             return self._ops.run(op, args, kwargs or {})
 
 
-def _given(plan: _Plan, args: Any, kwargs: Any) -> list[tuple[Any, bool, bool]]:
+def _given(plan: _OpAccesses, args: Any, kwargs: Any) -> list[tuple[Any, bool, bool]]:
     count = len(args)
     return [(args[at] if at < count else kwargs.get(name), writes, picks) for at, name, writes, picks in plan.arguments]
 
@@ -203,7 +203,7 @@ def _likely_location(args: Any, kwargs: Any) -> int:
     return max([place[1].location for place in _places(args[:1])], default=named)
 
 
-def _crosses(plan: _Plan, args: Any) -> bool:
+def _crosses(plan: _OpAccesses, args: Any) -> bool:
     """Whether a copy goes from the host to a GPU, or back."""
     locations = [place[1].location for place in _places(args[:2])]
     locations += [RUNNING.location] if plan.makes_results and RUNNING.location is not None else []
@@ -228,7 +228,7 @@ def _new_places(result: Any, location: int) -> list[Place]:
     return [(result, renew_memory(storage, location))]
 
 
-def _needs_values_on_host(plan: _Plan, args: Any, kwargs: Any) -> bool:
+def _needs_values_on_host(plan: _OpAccesses, args: Any, kwargs: Any) -> bool:
     if plan.family not in _WITH_MASKS:
         return kwargs.get("output_size") is None
     has_mask = any(index is not None and index.dtype == torch.bool for index in leaves(args[1]))

@@ -30,7 +30,7 @@ _REMEMBERED_NODES = 2**14
 _DISPATCH_IS_OFF = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 
 
-class Listener(Protocol):
+class RaceListener(Protocol):
     def next_serial(self) -> int: ...
     def post(self, record: Hazard | Exchange, /) -> None: ...
     def is_our_own_work(self) -> bool: ...
@@ -40,7 +40,7 @@ class Listener(Protocol):
 class Tracker:
     """Follows the thread that made it. Its methods that take tensors are for use inside `own_work`."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: RaceListener) -> None:
         self.listener = listener
         self.is_on = True
         self.is_muted = False

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR
 from refshard_sim.bridge.training import intercept
-from refshard_sim.capture.races.collectives import Collectives, Ticket, kind_of
+from refshard_sim.capture.races.collectives import CollectiveLaunches, Ticket, kind_of
 from refshard_sim.capture.races.tracker import Tracker, lane_at, record_on
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.locations import HOST
@@ -20,7 +20,7 @@ from refshard_sim.standin.locations import HOST
 class Waits:
     """Each work and each future stands for the tickets that a wait on it redeems."""
 
-    def __init__(self, tracker: Tracker, collectives: Collectives) -> None:
+    def __init__(self, tracker: Tracker, collectives: CollectiveLaunches) -> None:
         self._tracker, self._collectives = tracker, collectives
         self._tickets: weakref.WeakKeyDictionary[Any, list[Ticket]] = weakref.WeakKeyDictionary()
         self._classes: set[type] = set()

@@ -9,9 +9,9 @@ import torch
 
 from refshard_sim import standin
 from refshard_sim.bridge.training import intercept, keep_mode
-from refshard_sim.capture.races.collectives import Collectives
+from refshard_sim.capture.races.collectives import CollectiveLaunches
 from refshard_sim.capture.races.ops import Ops, OrderMode
-from refshard_sim.capture.races.tracker import PLAIN, Listener, Tracker, memory_of, record_on, renew_memory
+from refshard_sim.capture.races.tracker import PLAIN, RaceListener, Tracker, memory_of, record_on, renew_memory
 from refshard_sim.capture.races.trails import trail_here
 from refshard_sim.capture.races.waits import Waits
 from refshard_sim.standin.gpus import GPUS
@@ -21,7 +21,7 @@ from refshard_sim.standin.streams import Stream, current_lane
 _READ_ON_HOST = ("tolist", "numpy", "__repr__", "__reduce_ex__")
 
 
-def watch_order(listener: Listener) -> Tracker:
+def watch_order(listener: RaceListener) -> Tracker:
     """Report this thread's races until the tracker is stopped."""
     tracker, ops = watch_order_in_a_mode(listener)
     if tracker.is_on:
@@ -29,10 +29,10 @@ def watch_order(listener: Listener) -> Tracker:
     return tracker
 
 
-def watch_order_in_a_mode(listener: Listener) -> tuple[Tracker, Ops]:
+def watch_order_in_a_mode(listener: RaceListener) -> tuple[Tracker, Ops]:
     """For a caller that has a dispatch mode anyway, and runs each op through the `Ops`."""
     tracker = Tracker(listener)
-    collectives = Collectives(tracker)
+    collectives = CollectiveLaunches(tracker)
     if standin.is_installed() or not torch.cuda.is_available():
         _watch_memory(tracker)
         Waits(tracker, collectives).install()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from refshard.errors import RefshardError
-from refshard.training.records.schema import Activation, Place, Step, Stored
+from refshard.training.records.schema import Activation, Place, RecordedStep, Stored
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.training import copy_out, out_of_sight, version_of
 from refshard_sim.capture.training.nests import tensors_in
@@ -23,7 +23,9 @@ _MOST_RESULTS = 8
 class Activations:
     """One step's. They serve only to say where runs part, so the inner ones are dropped when they grow too large."""
 
-    def __init__(self, writer: RankWriter, step: Step, guard: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, writer: RankWriter, step: RecordedStep, guard: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self._writer, self._step, self._guard = writer, step, guard
         self._bytes = 0
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int | None, list[Activation]]] = {}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from refshard.training.choices import FEATURES, Routes
+from refshard.training.choices import FEATURES, TokenRoutes
 from refshard_sim.bridge.training import is_in_backward, local_of, on_module_call, out_of_sight
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.nests import tensors_in
@@ -23,7 +23,7 @@ _MOST_ELEMENTS = 2**22
 class Choices:
     def __init__(self, journal: Journal) -> None:
         self._journal, following = journal, journal.recording.following
-        self._routes = Routes(following.matching) if following else None
+        self._routes = TokenRoutes(following.matching) if following else None
         self._arguments: list[Any] = []
         """Those of each module that is running."""
         self._is_training = False

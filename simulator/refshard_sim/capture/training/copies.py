@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from refshard.training.records.schema import Declared
 from refshard_sim.bridge.training import local_of
 from refshard_sim.capture.training.modules import script_variables
-from refshard_sim.capture.training.slots import Slot, has_values
+from refshard_sim.capture.training.slots import TensorSlot, has_values
 
 
-def copies_of(slots: Sequence[Slot], has_trained: bool) -> Iterator[Slot]:
+def copies_of(slots: Sequence[TensorSlot], has_trained: bool) -> Iterator[TensorSlot]:
     """Those in the script's variables, or in their attributes.
 
     Sums of gradients and moments are shaped like a copy too. But they start as constants, and later have other values
@@ -32,7 +32,9 @@ def copies_of(slots: Sequence[Slot], has_trained: bool) -> Iterator[Slot]:
         if any(_is_copy(container[key], slot.tensor() if has_trained else None) for key, slot in pairs):
             declared = Declared("parameter", in_module=False, is_spare=True)
             for key, slot in pairs:
-                yield Slot(f"{title}.{slot.name}", declared, functools.partial(_entry, container, key), slot.sharding)
+                yield TensorSlot(
+                    f"{title}.{slot.name}", declared, functools.partial(_entry, container, key), slot.sharding
+                )
 
 
 def _containers() -> Iterator[tuple[str, Any]]:
@@ -50,7 +52,7 @@ def _containers() -> Iterator[tuple[str, Any]]:
                     yield title, found
 
 
-def _paired(container: Any, trained: Sequence[Slot]) -> list[tuple[Any, Slot]]:
+def _paired(container: Any, trained: Sequence[TensorSlot]) -> list[tuple[Any, TensorSlot]]:
     """A list goes by order. A dict goes by name, less any prefix that a wrapper has added."""
     if not isinstance(container, Mapping):
         return list(enumerate(trained)) if len(container) == len(trained) else []

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from refshard.dtypes import Array
-from refshard.training.feeding import Fed, Feed, Source, target_key
-from refshard.training.records.schema import Batch, Call, Step, Stored
+from refshard.training.feeding import Fed, Feed, FeedPoint, target_key
+from refshard.training.records.schema import Batch, ModuleCall, RecordedStep, Stored
 from refshard_sim.bridge.training import intercept
 from refshard_sim.capture.training.modules import wrapped_by
 from refshard_sim.capture.training.nests import tensors_in, with_tensors
@@ -28,12 +28,12 @@ LOSSES = (
 Store = Callable[[torch.Tensor], Stored | None]
 
 
-class Data:
+class DataRecorder:
     """Each method returns what the script is to go on with."""
 
     def __init__(self, feed: Feed | None) -> None:
-        self._loader_feed = feed if feed and feed.source is not Source.ARGUMENTS else None
-        self._argument_feed = feed if feed and feed.source is Source.ARGUMENTS else None
+        self._loader_feed = feed if feed and feed.source is not FeedPoint.ARGUMENTS else None
+        self._argument_feed = feed if feed and feed.source is FeedPoint.ARGUMENTS else None
         self._datasets: list[object] = []
         self._measured: list[object] = []
         self._counts: Counter[object] = Counter()
@@ -76,7 +76,7 @@ class Data:
         self.loader_lengths[at : at + 1] = [min([own, *self.loader_lengths[at : at + 1]])]
         return self._loader_feed.loader_length(at, own) if self._loader_feed else own
 
-    def batch(self, dataset: object, batch: Any, step: Step, store: Store) -> Any:
+    def batch(self, dataset: object, batch: Any, step: RecordedStep, store: Store) -> Any:
         loader = self._loader(dataset)
         index = self._next(loader)
         if self._loader_feed and (whole := self._collated(dataset, self._loader_feed.parts(loader, index))) is not None:
@@ -108,7 +108,13 @@ class Data:
         return None
 
     def arguments(
-        self, module: nn.Module, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], number: int, store: Store
+        self,
+        module: nn.Module,
+        step: RecordedStep,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        number: int,
+        store: Store,
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For the step's latest call. `store` gives None for what is no data."""
         call = step.calls[-1]
@@ -120,7 +126,7 @@ class Data:
         call.arguments = _stored(named, store)
         return tuple(named.values())[: len(args)], {name: named[name] for name in kwargs}
 
-    def target(self, target: Any, call: Call, store: Store) -> Any:
+    def target(self, target: Any, call: ModuleCall, store: Store) -> Any:
         if not isinstance(target, torch.Tensor) or target.requires_grad:
             return target
         key = target_key(len(call.targets))

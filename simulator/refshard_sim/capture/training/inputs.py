@@ -24,8 +24,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.weak import WeakIdKeyDictionary
 
 from refshard.dtypes import Array
-from refshard.training.records.schema import NO_GRAD, START, Divisor, Given, Input, Kind, Occasion, Place
-from refshard.training.replaying import Replay, Replayed
+from refshard.training.records.schema import NO_GRAD, START, Divisor, Given, Input, InputKind, Occasion, Place
+from refshard.training.replaying import InputReplay, Replayed
 from refshard_sim.bridge.convert import to_torch
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, checksum
@@ -56,8 +56,8 @@ _MOST_COPIED_BYTES = 2**30
 _MOST_SOURCES = 64
 _PICKS = "slice select index index_select gather take view _unsafe_view stack cat split split_with_sizes unbind"
 _FILLS = "ones zeros full new_ones new_zeros new_full"
-_KINDS = dict.fromkeys(_PICKS.split(), Kind.PICKED) | dict.fromkeys(_FILLS.split(), Kind.FILLED)
-_KINDS["lift_fresh"] = Kind.IMPORTED
+_KINDS = dict.fromkeys(_PICKS.split(), InputKind.PICKED) | dict.fromkeys(_FILLS.split(), InputKind.FILLED)
+_KINDS["lift_fresh"] = InputKind.IMPORTED
 _SCALINGS = {"div": 1, "div_": 1, "_foreach_div_": 1, "mul": -1, "mul_": -1, "_foreach_mul_": -1}
 _DRAW_ONLY_DROPOUT = ("attention", "dropout", "rnn", "lstm")
 _UNREPLAYED = "unreplayed"
@@ -66,7 +66,7 @@ _MAKES_SEEDS = torch.utils.data.__path__[0]
 
 
 @dataclass(eq=False)
-class _Source:
+class _WaitingInput:
     """An input that has yet to meet the model."""
 
     occasion: Occasion
@@ -75,7 +75,7 @@ class _Source:
     chances: Array | None = None
 
 
-_Sources: TypeAlias = tuple[_Source, ...]
+_Sources: TypeAlias = tuple[_WaitingInput, ...]
 
 
 class Inputs(EagerMode):
@@ -86,7 +86,7 @@ class Inputs(EagerMode):
         self._journal, self._is_between_modules = journal, is_between_modules
         following = journal.recording.following
         self._feed = following.feed if following else None
-        self._replay = Replay(following.matching, self._feed) if following else None
+        self._replay = InputReplay(following.matching, self._feed) if following else None
         self._data: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """For each storage that is data, the sources of each view of it."""
         self._counts: Counter[object] = Counter()
@@ -139,12 +139,12 @@ class Inputs(EagerMode):
             return number
         with journal.guard():
             occasion = self._occasion(
-                original, Kind.DRAWN, repr([value for value in args if type(value) in (int, float)])
+                original, InputKind.DRAWN, repr([value for value in args if type(value) in (int, float)])
             )
             replayed = self._replayed(occasion, (), can_grow=False)
             values = replayed.values if replayed else np.array(number)
             if occasion.index < MAX_AT_A_SITE:
-                self._record((_Source(occasion, values, replayed.given if replayed else Given.OWN),))
+                self._record((_WaitingInput(occasion, values, replayed.given if replayed else Given.OWN),))
         return float(values)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -152,7 +152,7 @@ class Inputs(EagerMode):
             return NotImplemented
         kwargs, (name, kind, writes) = kwargs or {}, _facts_of(op)
         is_outside = self._is_between_modules() and not is_in_backward()
-        is_of_note = is_outside or writes or kind not in ("", Kind.PICKED, Kind.FILLED) or op in CHOOSERS
+        is_of_note = is_outside or writes or kind not in ("", InputKind.PICKED, InputKind.FILLED) or op in CHOOSERS
         if not is_of_note or self.is_paused or self._journal.is_guarded or not self._journal.is_recording:
             return op(*args, **kwargs)
         if op in CHOOSERS and not is_outside and _is_plain(args[0]):
@@ -162,7 +162,7 @@ class Inputs(EagerMode):
             return op(*args, **kwargs)
         with out_of_sight(ops=False):
             tensors = [value for value in leaves([*args, *kwargs.values()]) if isinstance(value, torch.Tensor)]
-            is_data = kind == Kind.IMPORTED or ("recv" not in name and all(map(self.is_data, tensors)))
+            is_data = kind == InputKind.IMPORTED or ("recv" not in name and all(map(self.is_data, tensors)))
             sources = self._sources(tensors) if is_outside else ()
             if not is_data and not (writes and self._is_early):
                 self._record(sources)
@@ -172,7 +172,7 @@ class Inputs(EagerMode):
         is_training = torch.is_grad_enabled() or self._choices.is_in_training_call
         if name == "multinomial" and not (is_data or writes or is_training) and _is_plain(args[0]):
             result, own = self._sampled(op, args, kwargs), ()
-        elif kind in Kind.DRAWS:
+        elif kind in InputKind.DRAWS:
             result, own = self._drawn(kind, op, args, kwargs, is_outside and is_data)
         elif kind and is_data and not is_in_backward():
             result = self._picked(kind, op, args, kwargs, sources)
@@ -207,7 +207,7 @@ class Inputs(EagerMode):
                 replayed = self._redrawn[own]
                 return _replaced(result, replayed.values, writes) if replayed else result, ()
             numbers = [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
-            occasion = self._occasion(op, kind, "" if kind == Kind.PERMUTED else repr(numbers))
+            occasion = self._occasion(op, kind, "" if kind == InputKind.PERMUTED else repr(numbers))
             replayed = self._replayed(occasion, tuple(result.shape), can_grow=not writes)
             self._redrawn[own] = replayed
             result = _replaced(result, replayed.values, writes) if replayed else result
@@ -220,7 +220,7 @@ class Inputs(EagerMode):
         result, journal = op(*args, **kwargs), self._journal
         with journal.guard(), out_of_sight():
             self.draws += 1
-            occasion = self._occasion(op, Kind.SAMPLED)
+            occasion = self._occasion(op, InputKind.SAMPLED)
             stretch = len(journal.step.calls), journal.data.fetches
             latest_stretch, latest = self._latest_sampled.get(occasion.site, (None, None))
             if latest and latest.after == occasion.after and latest_stretch == stretch:
@@ -232,7 +232,7 @@ class Inputs(EagerMode):
                 _replaced(result, replayed.values, in_place=True)
             chances = args[0].gather(-1, result).double() / args[0].sum(-1, keepdim=True, dtype=torch.float64)
             given = replayed.given if replayed else Given.OWN
-            self._record((_Source(occasion, copy_out(result)[0], given, copy_out(chances)[0]),))
+            self._record((_WaitingInput(occasion, copy_out(result)[0], given, copy_out(chances)[0]),))
         return result
 
     def _picked(self, kind: str, op: Any, args: Any, kwargs: Any, sources: _Sources) -> Any:
@@ -296,7 +296,7 @@ class Inputs(EagerMode):
         if not is_kept and occasion.is_drawn and not occasion.is_early:
             self._journal.step.is_feed_guessed = True
         given = replayed.given if replayed else Given.OWN
-        return (_Source(occasion, copy_out(tensor)[0], given),) if is_kept else ()
+        return (_WaitingInput(occasion, copy_out(tensor)[0], given),) if is_kept else ()
 
     def _record(self, sources: _Sources) -> None:
         journal = self._journal
@@ -331,7 +331,11 @@ def _facts_of(op: Any) -> tuple[str, str, bool]:
     name = op.__name__.partition(".")[0]
     writes = op._schema.is_mutable or op.namespace == "c10d"
     if torch.Tag.nondeterministic_seeded in op.tags and not any(word in name for word in _DRAW_ONLY_DROPOUT):
-        return name, _UNREPLAYED if "rrelu" in name else Kind.PERMUTED if name == "randperm" else Kind.DRAWN, writes
+        return (
+            name,
+            _UNREPLAYED if "rrelu" in name else InputKind.PERMUTED if name == "randperm" else InputKind.DRAWN,
+            writes,
+        )
     return name, "" if writes else _KINDS.get(name, ""), writes
 
 

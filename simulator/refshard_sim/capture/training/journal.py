@@ -18,18 +18,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from refshard.training.following import Leader
-from refshard.training.records.schema import FORMAT, START, TAIL, VERSION, Header, Origin, Step
+from refshard.training.records.schema import FORMAT, START, TAIL, VERSION, Header, RecordedStep, StartOrigin
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.cuda import allows_tf32
 from refshard_sim.bridge.snapshots import DTYPE_NAMES
 from refshard_sim.bridge.training import process_groups
 from refshard_sim.capture.training.activations import Activations
-from refshard_sim.capture.training.data import Data
+from refshard_sim.capture.training.data import DataRecorder
 from refshard_sim.capture.training.jitter import JitterMode
 from refshard_sim.capture.training.optimizers import Optimizers
 from refshard_sim.capture.training.origins import Origins
 from refshard_sim.capture.training.settings import Leg, Recording
-from refshard_sim.capture.training.slots import Slot
+from refshard_sim.capture.training.slots import TensorSlot
 from refshard_sim.capture.training.weights import Weights
 
 MAX_SKIPPED_STEPS = 48
@@ -63,11 +63,11 @@ class Journal:
         leader = Leader(recording.following, self.rank) if recording.following else None
         self.weights = Weights(self.writer, leader, recording.only, is_read_twice=recording.may_be_killed)
         self.optimizers = Optimizers(self.writer, self.weights, leader, with_masters=recording.leg is not None)
-        self.data = Data(recording.following.feed if recording.following else None)
+        self.data = DataRecorder(recording.following.feed if recording.following else None)
         self.jitter = recording.jitter and JitterMode(recording.jitter)
         self.origins: Origins | None = None
         self.meshes: list[DeviceMesh] = []
-        self.step = Step()
+        self.step = RecordedStep()
         self.activations = Activations(self.writer, self.step, self.guard)
         self.stepped: list[Optimizer] = []
         """The optimizers that have had their turn in the open step."""
@@ -79,8 +79,8 @@ class Journal:
         """Called before the first optimizer of each step has its turn."""
         self.steps_asked = recording.steps
         self.is_start_final = self.is_complete = self.is_guarded = False
-        self._start, self._is_start_written = Step(), False
-        self._previous: Step | None = None
+        self._start, self._is_start_written = RecordedStep(), False
+        self._previous: RecordedStep | None = None
         """The step before, while its weights may still be on their way."""
         self._late: set[str] = set()
         """The parameters that have come late in any step."""
@@ -132,7 +132,7 @@ class Journal:
         if self.origins:
             self.origins.trace(is_on)
 
-    def origins_of(self, slots: Sequence[Slot]) -> dict[str, Origin]:
+    def origins_of(self, slots: Sequence[TensorSlot]) -> dict[str, StartOrigin]:
         """Ops are not traced during training, so what seems to come from outside then is of no known origin."""
         tensors = {slot.name: tensor for slot in slots if (tensor := slot.tensor()) is not None}
         found = {name: self.origins and self.origins.origin_of(tensor) for name, tensor in tensors.items()}
@@ -146,11 +146,11 @@ class Journal:
     def restart(self) -> None:
         """What has run so far was a trial."""
         self.forget_models()
-        self._start = Step()
+        self._start = RecordedStep()
         for noted in (self.step.calls, self.step.activations, self.step.random_modules, self.step.dropout):
             noted.clear()
 
-    def record_start(self, new: Sequence[Slot]) -> None:
+    def record_start(self, new: Sequence[TensorSlot]) -> None:
         self.optimizers.watch()
         if self.origins:
             self._start.origins |= self.origins_of(new)
@@ -178,7 +178,7 @@ class Journal:
         # Only a job that may bring weights late runs one more pass, to see them come.
         is_whole = self.weights.is_updated_in_place(self.step) and not (self._late or touched)
         is_over = self._has_every_step and (is_whole or is_stuck or not self.stepped)
-        self.writer.step, self._previous, self.step, self.stepped = self.number + 1, self.step, Step(), []
+        self.writer.step, self._previous, self.step, self.stepped = self.number + 1, self.step, RecordedStep(), []
         self.optimizers.begin_step()
         self.activations = Activations(self.writer, self.step, self.guard)
         if is_over:
@@ -214,7 +214,7 @@ class Journal:
             last.late, last.touched_last = sorted(pending), sorted(self._unusual)
             self.writer.write_step(self.number - 1, last)
         if self.step is not self._previous and (self.step.batches or self.step.inputs):
-            self.writer.append(TAIL, Step(batches=self.step.batches, inputs=self.step.inputs))
+            self.writer.append(TAIL, RecordedStep(batches=self.step.batches, inputs=self.step.inputs))
         self._write_header(final_step=self.number - 1)
         self._complete()
 

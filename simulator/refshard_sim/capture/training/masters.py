@@ -15,7 +15,7 @@ from refshard.dtypes import Array
 from refshard_sim.bridge.snapshots import view_as_numpy
 from refshard_sim.bridge.training import local_of
 from refshard_sim.capture.training.adapters import ADAPTERS
-from refshard_sim.capture.training.slots import Link, Slot, link_by_address, trained_parameters
+from refshard_sim.capture.training.slots import MasterLink, TensorSlot, link_by_address, trained_parameters
 
 _MOST_ANCHORS = 4096
 
@@ -29,7 +29,7 @@ class _Stretch(NamedTuple):
     length: int
 
 
-def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list[torch.Tensor]:
+def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> list[torch.Tensor]:
     """Add links to the slots, and return the tensors that stand for nothing in them."""
     for adapter in ADAPTERS:
         linked = set(map(id, adapter.link(tensors, slots)))
@@ -38,7 +38,7 @@ def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list
     copies = [tensor for tensor in tensors if not link_by_address(tensor, slots)]
     if not copies or not trained:
         return copies
-    tracer, loose = _Tracer([_flat(local_of(tensor)) for _, tensor in trained]), []
+    tracer, loose = _MasterTracer([_flat(local_of(tensor)) for _, tensor in trained]), []
     dtype = trained[0][1].dtype
     named = {id(adapter.master_of(tensor)): at for at, (_, tensor) in enumerate(trained) for adapter in ADAPTERS}
     for tensor in copies:
@@ -47,19 +47,19 @@ def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[Slot]) -> list
         for at, index, start, length in stretches:
             slot, parameter = trained[index]
             is_whole = local_of(parameter).shape == local_of(tensor).shape and length == values.size
-            slot.links.append(Link(tensor, None if is_whole else slice(at, at + length), start, is_copy=True))
+            slot.links.append(MasterLink(tensor, None if is_whole else slice(at, at + length), start, is_copy=True))
         loose += [] if stretches else [tensor]
     return [tensor for tensor in loose if not _link_near_copy(tensor, trained)]
 
 
-def _link_near_copy(tensor: torch.Tensor, trained: Sequence[tuple[Slot, torch.Tensor]]) -> bool:
+def _link_near_copy(tensor: torch.Tensor, trained: Sequence[tuple[TensorSlot, torch.Tensor]]) -> bool:
     """A step on zeros, which makes the optimizer's state, decays a master by less than a 16-bit weight would show."""
     ours = local_of(tensor)
     for slot, parameter in trained:
         theirs = local_of(parameter)
         is_free = len(slot.links) == 1 and theirs.shape == ours.shape
         if is_free and np.allclose(_flat(ours), _flat(theirs), rtol=2**-8, atol=0):
-            slot.links.append(Link(tensor, None, 0, is_copy=True))
+            slot.links.append(MasterLink(tensor, None, 0, is_copy=True))
             return True
     return False
 
@@ -68,7 +68,7 @@ def _flat(local: torch.Tensor) -> Array:
     return view_as_numpy(local.cpu().reshape(-1).to(torch.promote_types(local.dtype, torch.float32)))
 
 
-class _Tracer:
+class _MasterTracer:
     def __init__(self, parameters: list[Array]) -> None:
         self._parameters = parameters
         self._is_constant = [bool(np.all(each == each[:1])) for each in parameters]

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from refshard.errors import RefshardError
 from refshard.numerics.noise import working
 from refshard.training.following import Leader
-from refshard.training.records.schema import MASTER, OptimizerState, Step, Stored, Update, sample_stride
+from refshard.training.records.schema import MASTER, OptimizerState, RecordedStep, Stored, Update, sample_stride
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.training import copy_in, copy_out, local_of, out_of_sight
 from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.modules import caller
-from refshard_sim.capture.training.slots import Link, Slot, is_plain_parameter
+from refshard_sim.capture.training.slots import MasterLink, TensorSlot, is_plain_parameter
 from refshard_sim.capture.training.weights import Weights, tensors_of
 
 # Not every key of a parameter group: scripts also keep their ranks and shard sizes there.
@@ -72,7 +72,7 @@ class Optimizers:
             sample = sample.to(torch.promote_types(sample.dtype, torch.float32), copy=True)
             self._own_gradients.setdefault(name, []).append(sample)
 
-    def _linked(self, optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor, Slot, Link]]:
+    def _linked(self, optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor, TensorSlot, MasterLink]]:
         for group, tensor in tensors_of(optimizer):
             yield from ((group, tensor, slot, link) for slot, link in self._weights.linked_to(tensor))
 
@@ -83,7 +83,7 @@ class Optimizers:
         return has_overflowed if is_skipped is None else is_skipped
 
     def record_gradients(
-        self, optimizer: Optimizer, step: Step, has_overflowed: bool, is_skipped: bool, factor: float
+        self, optimizer: Optimizer, step: RecordedStep, has_overflowed: bool, is_skipped: bool, factor: float
     ) -> None:
         """The optimizer will multiply them by `factor`."""
         self._stepped |= {(id(optimizer), id(tensor)): (optimizer, tensor) for _, tensor in tensors_of(optimizer)}
@@ -93,7 +93,7 @@ class Optimizers:
             scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales gradients itself.
             self._record_updates(optimizer, step, update, (1 if scale is None else float(scale)) / (factor or 1))
 
-    def _record_updates(self, optimizer: Optimizer, step: Step, update: Update, scale: float) -> None:
+    def _record_updates(self, optimizer: Optimizer, step: RecordedStep, update: Update, scale: float) -> None:
         settings: dict[int, dict[str, str]] = {}
         for group, tensor, slot, link in self._linked(optimizer):
             if id(group) not in settings:
@@ -117,7 +117,7 @@ class Optimizers:
                 step.gradient_terms[name] = self._writer.store(terms)
         self._own_gradients = {}
 
-    def _record_gradient(self, slot: Slot, link: Link, gradient: torch.Tensor, scale: float) -> Stored:
+    def _record_gradient(self, slot: TensorSlot, link: MasterLink, gradient: torch.Tensor, scale: float) -> Stored:
         gradient = _part_for(link, gradient)
         array, sharding = copy_out(gradient, may_borrow=True)
         if scale != 1:
@@ -129,11 +129,11 @@ class Optimizers:
                 copy_in(local_of(gradient), working(values) if scale == 1 else working(values) * scale)
         return stored
 
-    def record_states(self, step: Step) -> None:
+    def record_states(self, step: RecordedStep) -> None:
         step.states = {}
         self._record_states(list(self._stepped.values()), step)
 
-    def record_first_state(self, optimizer: Optimizer, start: Step) -> bool:
+    def record_first_state(self, optimizer: Optimizer, start: RecordedStep) -> bool:
         """Of the tensors that it is about to step for the first time. Returns whether there were any."""
         new = [tensor for _, tensor in tensors_of(optimizer) if (id(optimizer), id(tensor)) not in self._first_seen]
         self._first_seen.update((id(optimizer), id(tensor)) for tensor in new)
@@ -141,7 +141,7 @@ class Optimizers:
         return bool(new)
 
     @out_of_sight(ops=False)
-    def _record_states(self, tensors: Sequence[tuple[Optimizer, torch.Tensor]], step: Step) -> None:
+    def _record_states(self, tensors: Sequence[tuple[Optimizer, torch.Tensor]], step: RecordedStep) -> None:
         """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
         size = sum(local_of(tensor).numel() for _, tensor in tensors)
         for optimizer, tensor in tensors:
@@ -158,7 +158,7 @@ class Optimizers:
                     ):
                         state.tensors[str(key)] = (*state.tensors.get(str(key), ()), stored)
 
-    def _record_state(self, slot: Slot, link: Link, value: Any) -> Stored | None:
+    def _record_state(self, slot: TensorSlot, link: MasterLink, value: Any) -> Stored | None:
         if not (torch.is_tensor(value) and value.is_floating_point() and value.shape == link.tensor.shape):
             return None
         is_alike = isinstance(value, DTensor) == isinstance(link.tensor, DTensor)
@@ -210,11 +210,11 @@ def _gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return next((found for adapter in ADAPTERS if (found := adapter.gradient_of(tensor)) is not None), None)
 
 
-def _size_of(link: Link) -> int:
+def _size_of(link: MasterLink) -> int:
     return int(local_of(link.tensor).numel() if link.within is None else link.within.stop - link.within.start)
 
 
-def _part_for(link: Link, tensor: torch.Tensor) -> torch.Tensor:
+def _part_for(link: MasterLink, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if link.within is None else local_of(tensor).reshape(-1)[link.within]
 
 

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from refshard.training.records.schema import Draw, Origin, Place
+from refshard.training.records.schema import Draw, Place, StartOrigin
 from refshard_sim.bridge.op_facts import leaves
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES
 from refshard_sim.bridge.training import EagerMode, intercept, keep_mode, local_of
@@ -84,7 +84,7 @@ class Origins(EagerMode):
     def trace(self, is_on: bool) -> None:
         keep_mode(self, is_on)
 
-    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
+    def origin_of(self, tensor: torch.Tensor) -> StartOrigin | None:
         """None if that is not known."""
         local = local_of(tensor)
         if not _is_traced(local):
@@ -92,14 +92,14 @@ class Origins(EagerMode):
         sources = _joined(sources for _, _, sources in self._read(local))
         if all(source.kind == "unset" and source.garbage != _hash_of(local) for source in sources):
             return None  # Something that is no op of torch's may have written to it.
-        return Origin(
+        return StartOrigin(
             tuple(sorted({source.kind for source in sources})),
             tuple(sorted({source.draw for source in sources if source.draw}, key=str)),
             min(filter(None, (source.drawn_at for source in sources)), key=str, default=None),
             min(filter(None, (source.restored_at for source in sources)), key=str, default=None),
         )
 
-    def unused_draws(self, origins: Iterable[Origin]) -> list[Draw]:
+    def unused_draws(self, origins: Iterable[StartOrigin]) -> list[Draw]:
         used = {draw for origin in origins for draw in origin.draws}
         return [draw for draws in self._draws.values() for draw in draws if draw not in used]
 

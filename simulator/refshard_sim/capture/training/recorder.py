@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
-from refshard.training.records.schema import START, Call, Stored
+from refshard.training.records.schema import START, ModuleCall, Stored
 from refshard_sim.bridge.cuda import keep_backward_on_this_thread
 from refshard_sim.bridge.training import (
     initialise_lazily,
@@ -37,7 +37,7 @@ from refshard_sim.capture.training.journal import Host, Journal
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.capture.training.origins import Origins
 from refshard_sim.capture.training.settings import Leg, Recording
-from refshard_sim.capture.training.slots import Slot
+from refshard_sim.capture.training.slots import TensorSlot
 from refshard_sim.capture.training.stepping import Stepping
 
 MAX_CALLS = 4096
@@ -47,7 +47,7 @@ _FEW_ELEMENTS = 8
 _OTHER_SEEDS = 2**20
 
 
-class Recorder:
+class TrainingRecorder:
     """Records for the rest of the process's life, up to the last step that was asked for."""
 
     def __init__(self, recording: Recording, host: Host) -> None:
@@ -135,7 +135,7 @@ class Recorder:
             if not is_top:
                 name = None if self._stack[0] is None else self._weights.models.name_of(module)
             elif (name := self._enter_model(module)) is not None:
-                journal.step.calls.append(Call(name))
+                journal.step.calls.append(ModuleCall(name))
                 self._inputs.meet_model((args, kwargs))
                 args, kwargs = journal.data.arguments(module, journal.step, args, kwargs, journal.number, self._store)
             elif journal.is_recording:
@@ -237,7 +237,7 @@ class Recorder:
         for adapter in ADAPTERS:
             adapter.watch_skips(self._stepping.decide_skip)
 
-    def _record_start(self, new: Sequence[Slot]) -> None:
+    def _record_start(self, new: Sequence[TensorSlot]) -> None:
         if new:
             self._keep_every_path()
             self._inputs.add_weights(tensor for slot in new if (tensor := slot.tensor()) is not None)

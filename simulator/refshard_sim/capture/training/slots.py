@@ -21,7 +21,7 @@ from refshard_sim.bridge.training import (
 from refshard_sim.capture.training.modules import join
 
 
-class Link(NamedTuple):
+class MasterLink(NamedTuple):
     """An optimizer's tensor that stands for a parameter, or that has a stretch which stands for a stretch of one."""
 
     tensor: torch.Tensor
@@ -34,13 +34,13 @@ class Link(NamedTuple):
 
 
 @dataclass(eq=False)
-class Slot:
+class TensorSlot:
     name: str
     declared: Declared
     tensor: Callable[[], torch.Tensor | None]
     sharding: Sharding | None = None
     """For FSDP1, whose tensors do not say it themselves."""
-    links: list[Link] = field(default_factory=list)
+    links: list[MasterLink] = field(default_factory=list)
     owner: nn.Module | None = None
 
     @property
@@ -60,7 +60,7 @@ class Slot:
         array, sharding = copy_out(tensor, may_borrow=True)
         return array, self.sharding or sharding
 
-    def stretch(self, link: Link) -> Sharding | None:
+    def stretch(self, link: MasterLink) -> Sharding | None:
         """Which part of this parameter a link stands for."""
         if link.within is None or (parameter := self.tensor()) is None:
             return self.sharding
@@ -69,12 +69,12 @@ class Slot:
         return replace(whole, span=(start, start + link.within.stop - link.within.start))
 
 
-def trained_parameters(slots: Sequence[Slot]) -> list[tuple[Slot, torch.Tensor]]:
+def trained_parameters(slots: Sequence[TensorSlot]) -> list[tuple[TensorSlot, torch.Tensor]]:
     found = ((slot, slot.tensor()) for slot in slots if slot.declared.kind == "parameter")
     return [(slot, tensor) for slot, tensor in found if tensor is not None and tensor.requires_grad]
 
 
-def link_by_address(tensor: torch.Tensor, slots: Sequence[Slot], copy_of: torch.Tensor | None = None) -> bool:
+def link_by_address(tensor: torch.Tensor, slots: Sequence[TensorSlot], copy_of: torch.Tensor | None = None) -> bool:
     """Link a tensor to the parameters that share memory with it, or with its original. Returns whether any do."""
     is_linked, is_copy = False, copy_of is not None
     with out_of_sight():
@@ -86,7 +86,9 @@ def link_by_address(tensor: torch.Tensor, slots: Sequence[Slot], copy_of: torch.
                 first, past = max(0, shift), min(ours.numel(), shift + theirs.numel())
                 if first < past:
                     is_whole = not shift and ours.shape == theirs.shape
-                    slot.links.append(Link(tensor, None if is_whole else slice(first, past), first - shift, is_copy))
+                    slot.links.append(
+                        MasterLink(tensor, None if is_whole else slice(first, past), first - shift, is_copy)
+                    )
                     is_linked = True
     return is_linked
 
@@ -104,7 +106,7 @@ def itself(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return lambda: tensor
 
 
-def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[Slot]:
+def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[TensorSlot]:
     """In the model's order. A tied tensor has one slot, under its first name."""
     gathered = {(id(owner), key): shard for _, each in modules for owner, key, shard in sharded_parameters(each)}
     pieces = [piece for _, each in modules for piece in flat_pieces(each)]
@@ -113,9 +115,9 @@ def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[Slot]:
         for owner, key in piece.owners:
             flattened.setdefault(id(owner), {})[key] = at
     flats = {id(piece.flat) for piece in pieces}
-    found: dict[object, Slot] = {}
+    found: dict[object, TensorSlot] = {}
 
-    def add(identity: object, slot: Slot) -> None:
+    def add(identity: object, slot: TensorSlot) -> None:
         first = found.setdefault(identity, slot)
         if slot.name not in (first.name, *first.declared.aliases):
             first.declared = replace(first.declared, aliases=(*first.declared.aliases, slot.name))
@@ -124,18 +126,21 @@ def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[Slot]:
         own = flattened.get(id(module), {})
         for key, at in own.items():
             piece = pieces[at]
-            link = Link(piece.flat, piece.within) if piece.view is None else Link(piece.view)
+            link = MasterLink(piece.flat, piece.within) if piece.view is None else MasterLink(piece.view)
             declared = Declared("parameter", is_gathered=True)
-            add(("flat", at), Slot(join(name, key), declared, piece.local, piece.sharding, [link], module))
+            add(("flat", at), TensorSlot(join(name, key), declared, piece.local, piece.sharding, [link], module))
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             tensor = gathered.get((id(module), key), parameter)
             if key not in own and id(tensor) not in flats and has_values(tensor):
                 is_gathered = (id(module), key) in gathered
                 declared = Declared("parameter", is_watched=is_plain_parameter(tensor), is_gathered=is_gathered)
-                add(id(tensor), Slot(join(name, key), declared, itself(tensor), None, [Link(tensor)], module))
+                add(
+                    id(tensor),
+                    TensorSlot(join(name, key), declared, itself(tensor), None, [MasterLink(tensor)], module),
+                )
         for key, buffer in module.named_buffers(recurse=False):
             if has_values(buffer):
                 declared = Declared("buffer", persistent=is_persistent(module, key))
                 read = functools.partial(getattr, module, key, None)
-                add(id(buffer), Slot(join(name, key), declared, read, owner=module))
+                add(id(buffer), TensorSlot(join(name, key), declared, read, owner=module))
     return list(found.values())

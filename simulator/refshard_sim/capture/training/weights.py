@@ -13,7 +13,7 @@ from refshard.dtypes import Array
 from refshard.errors import RefshardError
 from refshard.training.following import Leader
 from refshard.training.matching.held import digest
-from refshard.training.records.schema import START, Declared, Step, Stored
+from refshard.training.records.schema import START, Declared, RecordedStep, Stored
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.snapshots import checksum
 from refshard_sim.bridge.training import copy_in, local_of, out_of_sight
@@ -21,7 +21,7 @@ from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.copies import copies_of
 from refshard_sim.capture.training.masters import link_masters
 from refshard_sim.capture.training.modules import Models, variable_name, walk
-from refshard_sim.capture.training.slots import Link, Slot, has_values, itself, slots_of
+from refshard_sim.capture.training.slots import MasterLink, TensorSlot, has_values, itself, slots_of
 
 _LOOKS_FOR_COPIES = 4
 """A moving average is made before the first step, or soon after it."""
@@ -39,8 +39,8 @@ class Weights:
     ) -> None:
         self._writer, self._leader, self._only, self._is_read_twice = writer, leader, only, is_read_twice
         self.models = Models()
-        self.slots: dict[str, Slot] = {}
-        self._linked: dict[int, list[tuple[Slot, Link]]] = {}
+        self.slots: dict[str, TensorSlot] = {}
+        self._linked: dict[int, list[tuple[TensorSlot, MasterLink]]] = {}
         self._optimized: set[int] = set()
         self._unchanged: dict[str, tuple[object, Stored]] = {}
         self._checksums: dict[str, int | None] = {}
@@ -51,7 +51,7 @@ class Weights:
         self.models.forget()
         self.slots, self._linked, self._optimized, self._checksums = {}, {}, set(), {}
 
-    def take_in(self, called: nn.Module | None, optimizers: Sequence[Optimizer]) -> list[Slot]:
+    def take_in(self, called: nn.Module | None, optimizers: Sequence[Optimizer]) -> list[TensorSlot]:
         """Find the tensors of a module's model, of some optimizers, and of spare models. Returns those that are new."""
         optimized = [tensor for optimizer in optimizers for _, tensor in tensors_of(optimizer)]
         optimized = [tensor for tensor in optimized if id(tensor) not in self._optimized]
@@ -66,7 +66,9 @@ class Weights:
             name = variable_name(tensor)
             if name is None or name in self.slots:
                 name = f"optimizer.{sum(not slot.declared.in_module for slot in self.slots.values())}"
-            new.append(Slot(name, Declared("parameter", in_module=False), itself(tensor), links=[Link(tensor)]))
+            new.append(
+                TensorSlot(name, Declared("parameter", in_module=False), itself(tensor), links=[MasterLink(tensor)])
+            )
             self.slots[name] = new[-1]
         self._linked = {}
         for slot in self.slots.values():
@@ -75,7 +77,7 @@ class Weights:
         self.update_roles()
         return new
 
-    def take_in_spares(self) -> list[Slot]:
+    def take_in_spares(self) -> list[TensorSlot]:
         new = self._new_slots() if self.models.find_spares() else []
         self.update_roles()
         if self._looks_left:
@@ -86,7 +88,7 @@ class Weights:
             new += copies
         return new
 
-    def _new_slots(self) -> list[Slot]:
+    def _new_slots(self) -> list[TensorSlot]:
         held = {id(link.tensor) for slot in self.slots.values() for link in slot.links[:1]}
         new = [slot for slot in slots_of(self.models.modules) if slot.name not in self.slots]
         new = [slot for slot in new if not (slot.links and id(slot.links[0].tensor) in held)]
@@ -107,10 +109,10 @@ class Weights:
             if (declared.is_optimized, declared.is_spare, declared.needs_gradient) != (is_optimized, is_spare, needs):
                 slot.declared = replace(declared, is_optimized=is_optimized, is_spare=is_spare, needs_gradient=needs)
 
-    def is_wanted(self, slot: Slot) -> bool:
+    def is_wanted(self, slot: TensorSlot) -> bool:
         return self._only is None or slot.name in self._only
 
-    def linked_to(self, tensor: torch.Tensor) -> list[tuple[Slot, Link]]:
+    def linked_to(self, tensor: torch.Tensor) -> list[tuple[TensorSlot, MasterLink]]:
         """The parameters that an optimizer's tensor stands for."""
         return self._linked.get(id(tensor), [])
 
@@ -121,7 +123,7 @@ class Weights:
         ]
         return [slot.name for slot in slots_of(list(walk(module, "")))] == names
 
-    def is_updated_in_place(self, step: Step) -> bool:
+    def is_updated_in_place(self, step: RecordedStep) -> bool:
         """Whether optimizers have stepped every parameter itself, so that no gather or copy is still to come."""
         return all(
             slot.name in step.updates and len(slot.links) == 1 for slot in self.slots.values() if slot.is_trained
@@ -140,7 +142,7 @@ class Weights:
     def knows(self, optimizer: Optimizer) -> bool:
         return all(id(tensor) in self._optimized or not has_values(tensor) for _, tensor in tensors_of(optimizer))
 
-    def record(self, slots: Sequence[Slot], step: Step, number: int) -> None:
+    def record(self, slots: Sequence[TensorSlot], step: RecordedStep, number: int) -> None:
         """Record what the rank has, and then take over what the run that it follows had."""
         for _, module in self.models.modules if self._record(slots, step, number) else ():
             if hasattr(module, "_get_fsdp_state"):
@@ -149,7 +151,7 @@ class Weights:
             adapter.drop_gathered(slots)
 
     @out_of_sight(ops=False)
-    def _record(self, slots: Sequence[Slot], step: Step, number: int) -> bool:
+    def _record(self, slots: Sequence[TensorSlot], step: RecordedStep, number: int) -> bool:
         """Returns whether any tensor was overwritten."""
         has_changed = False
         for slot in filter(self.is_wanted, slots):
@@ -170,7 +172,7 @@ class Weights:
         return has_changed
 
     @out_of_sight(ops=False)
-    def record_late(self, step: Step, number: int) -> bool:
+    def record_late(self, step: RecordedStep, number: int) -> bool:
         """Read again, after the next backward pass, the parameters that have changed. Returns whether any had."""
         checksums, self._checksums = self._checksums, {}
         for name, before in checksums.items():
@@ -188,7 +190,7 @@ class Weights:
                 self._follow(slot, number, step.values[name], found[0])
         return bool(step.late)
 
-    def _store(self, slot: Slot, array: Array, sharding: Any) -> Stored:
+    def _store(self, slot: TensorSlot, array: Array, sharding: Any) -> Stored:
         """What may not have changed since it was last read is written again only if it has."""
         if slot.is_trained and not self._is_read_twice:
             return self._writer.store(array, sharding)
@@ -197,7 +199,7 @@ class Weights:
             self._unchanged[slot.name] = contents, self._writer.store(array, sharding)
         return self._unchanged[slot.name][1]
 
-    def _follow(self, slot: Slot, number: int, stored: Stored, own: Array) -> bool:
+    def _follow(self, slot: TensorSlot, number: int, stored: Stored, own: Array) -> bool:
         """Returns whether the tensor was overwritten."""
         values = self._leader.value(slot.name, number, stored, own) if self._leader else None
         tensor = slot.tensor()
@@ -216,6 +218,6 @@ class Weights:
         return True
 
 
-def _checksum_of(slot: Slot) -> int | None:
+def _checksum_of(slot: TensorSlot) -> int | None:
     tensor = slot.tensor()
     return None if tensor is None else checksum(tensor)

@@ -28,7 +28,7 @@ _SATURATING = ("tanh", "sigmoid")
 """Their derivatives are taken from their results, which are near 1."""
 
 
-class _Modelled(NamedTuple):
+class _ModelledBackward(NamedTuple):
     tensors: list[DistArray]
     """The operands, and last the gradient of the result."""
     gradients: list[Any]
@@ -37,7 +37,7 @@ class _Modelled(NamedTuple):
     """For each operand, its dense gradient."""
 
 
-def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _Modelled:
+def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _ModelledBackward:
     leaves = [each.requires_grad_() for each in draw_operands(case.forward, release, device)]
     arriving = draw_array(case.grad, as_dtype(case.forward.dtype), np.random.default_rng(1), signed=True)
     arriving.torch, arriving.topology = release.name, leaves[0].topology
@@ -53,7 +53,7 @@ def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _
         )
         return Reference(computation, operands)
 
-    return _Modelled([*leaves, arriving], gradients, sent, list(map(reference, range(len(leaves)))))
+    return _ModelledBackward([*leaves, arriving], gradients, sent, list(map(reference, range(len(leaves)))))
 
 
 def _may_refuse(case: OpGradientCase, release: Release) -> bool:
@@ -96,13 +96,13 @@ def check_op_gradient(case: OpGradientCase, check: Check) -> None:
         )
 
 
-def _hold_references(check: Check, dense: list[Any], ours: _Modelled) -> None:
+def _hold_references(check: Check, dense: list[Any], ours: _ModelledBackward) -> None:
     """Both sides are held to the model's gradient on one rank, so that must be dense torch's."""
     for at, (gradient, reference) in enumerate(zip(dense, ours.references)):
         hold_to_dense(check, Side.MODEL, [gradient], None, reference, f"dense torch's gradient {at}, against ours")
 
 
-def _compare_choices(ours: _Modelled, seen: list[Any], check: Check) -> None:
+def _compare_choices(ours: _ModelledBackward, seen: list[Any], check: Check) -> None:
     placements = [str(each.layout) for each in ours.gradients], [str(layout) for _, layout in seen[0]["held"]]
     check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the gradients' placements", placements[:1], placements[1:])
     steps = [step for event in ours.sent.backward.events for step in event.steps]

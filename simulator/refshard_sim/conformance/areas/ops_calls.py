@@ -10,9 +10,9 @@ from refshard.cases.op_names import Op
 from refshard.cases.ops import OpCase, scalar_before
 from refshard.dtypes import Array
 from refshard.ops.rules.pointwise import ARITIES, UFUNCS
-from refshard_sim.bridge.op_calls import DTypeName, Operand, TorchCall
+from refshard_sim.bridge.op_calls import DTypeName, OperandIndex, TorchCall
 
-_X, _Y = Operand(0), Operand(1)
+_X, _Y = OperandIndex(0), OperandIndex(1)
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     Op.SUM: np.sum,
     Op.MEAN: np.mean,
@@ -74,7 +74,7 @@ def run_numpy(case: OpCase, arrays: list[Any]) -> Any:
 
 def torch_calls(case: OpCase) -> list[TorchCall]:
     """The last call gives the result."""
-    op, tensors = case.op, tuple(map(Operand, range(len(case.inputs))))
+    op, tensors = case.op, tuple(map(OperandIndex, range(len(case.inputs))))
     if op.removesuffix("_") in ARITIES and case.argument is not None:
         scalars = [case.argument] if op.endswith("_") else [scalar_before(case.argument), case.argument]
         return [TorchCall(f"Tensor.{op}", (_X, scalar)) for scalar in scalars]

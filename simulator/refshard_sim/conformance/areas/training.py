@@ -20,7 +20,7 @@ from refshard.parallel.shards import layout_of
 from refshard.releases import Release
 from refshard.strategies import training_cases
 from refshard.training import Comparison
-from refshard.training.comparison import Finding
+from refshard.training.comparison import TrainingFinding
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import START
 from refshard_sim.conformance.area import Area
@@ -118,7 +118,9 @@ def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: Trainin
     when = "after the load, " if leg else ""
     findings = comparison.findings
     if obstacle == "start":  # A script may have reasons to start from other weights. This program has none.
-        findings = [Finding("parameter", "", START, (), str(comparison.inconclusive).partition(". ")[0], "unknown")]
+        findings = [
+            TrainingFinding("parameter", "", START, (), str(comparison.inconclusive).partition(". ")[0], "unknown")
+        ]
     for finding in findings:
         with check.observing(Observation(case, expected=[case.plans[leg]], actual=[finding.to_json()])):
             check.fail(Side.TORCH, Failure.WRONG_DATA, when + finding.message)

@@ -7,7 +7,7 @@ from typing import Any
 from refshard.cases.aten import AtenCall
 from refshard.errors import CheckerError, UnavailableError
 from refshard_sim.conformance.check import CASE_SECONDS
-from refshard_sim.conformance.op_db.trial import Case, Spinning, Status, TorchError, Trial
+from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, Case, Spinning, TorchError
 from refshard_sim.conformance.worlds import Worlds
 from refshard_sim.ranks import Outcome
 from refshard_sim.ranks.outcome import describe_failures
@@ -37,32 +37,32 @@ def ask(worlds: Worlds, name: str, *arguments: object) -> Any:
     return outcome.unwrap()[0]
 
 
-def check_on_ranks(worlds: Worlds, call: AtenCall) -> Trial:
+def check_on_ranks(worlds: Worlds, call: AtenCall) -> CallTrial:
     """Make one call on real Gloo ranks, and judge it."""
     outcome = worlds.run(call.mesh.size, f"{_TORCH_SIDE}:record_on_rank", (call,), CASE_SECONDS)
     _raise_own_faults(outcome, repr(call))
     kinds = ["hang" if failure.error_type == Spinning.__name__ else failure.kind for failure in outcome.failures]
     if kinds == ["error"] * call.mesh.size:
-        return Trial(call, Status.UNSUPPORTED, message=outcome.failures[0].message)
+        return CallTrial(call, CallStatus.UNSUPPORTED, message=outcome.failures[0].message)
     if kinds:
         kind = "crash" if "crash" in kinds else "hang" if set(kinds) == {"hang"} else "error"
-        trial: Trial = ask(worlds, "judge_failure", call, outcome.values, kind, describe_failures(outcome.failures))
+        trial: CallTrial = ask(worlds, "judge_failure", call, outcome.values, kind, describe_failures(outcome.failures))
     else:
         trial = ask(worlds, "judge", call, outcome.values)
     return trial
 
 
-def check_screened(worlds: Worlds, cases: Sequence[Case]) -> list[Trial]:
+def check_screened(worlds: Worlds, cases: Sequence[Case]) -> list[CallTrial]:
     """Check many calls in one process. Real ranks get those that it cannot run, and confirm each kind of failure."""
     calls = [each for each in cases if isinstance(each, AtenCall)]
     # A kernel may crash on a shard, and then the ranks show which.
     outcome = _ask_helper(worlds, "screen", calls)
     _raise_own_faults(outcome, "the screening of calls")
     crashed = any(failure.kind == "crash" for failure in outcome.failures)
-    trials = [each for each in cases if isinstance(each, Trial)]
+    trials = [each for each in cases if isinstance(each, CallTrial)]
     confirmed: Counter[tuple[str, str]] = Counter()
     for call, trial in zip(calls, [None] * len(calls) if crashed else outcome.unwrap()[0]):
-        if trial is None or (trial.status is Status.FAILS and confirmed[call.op, trial.kind] < _CONFIRMATIONS):
+        if trial is None or (trial.status is CallStatus.FAILS and confirmed[call.op, trial.kind] < _CONFIRMATIONS):
             trial = check_on_ranks(worlds, call)
             confirmed[call.op, trial.kind] += 1
         trials.append(trial)

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from refshard.cases.aten import AtenCall, Operand
+from refshard.cases.aten import AtenCall, TensorArgument
 from refshard.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
 from refshard.layout.layout import PlacementsLike
 from refshard.layout.notation import format_placements
@@ -85,7 +85,7 @@ class Drawer:
         lead = [Shard(0), Shard(0)] if is_ordered else lead
         shares_follow = self._chooser.choice([1, 1, 0.5, 0])
 
-        def place(operand: Operand) -> str:
+        def place(operand: TensorArgument) -> str:
             if operand is leader or self._chooser.random() < shares_follow:
                 placements = [self._following(operand, leader, each) for each in lead]
             else:
@@ -121,7 +121,7 @@ class Drawer:
             return Mesh((first, size // first))
         return Mesh(size)
 
-    def _placement(self, operand: Operand, kind: str) -> Placement:
+    def _placement(self, operand: TensorArgument, kind: str) -> Placement:
         ndim = operand.layout.ndim
         if _can_be_partial(operand, kind):
             return Partial(kind)
@@ -129,7 +129,7 @@ class Drawer:
             return Replicate()
         return Shard({"first": 0, "last": ndim - 1}.get(kind, self._chooser.randrange(ndim)))
 
-    def _following(self, operand: Operand, leader: Operand, lead: Placement) -> Placement:
+    def _following(self, operand: TensorArgument, leader: TensorArgument, lead: Placement) -> Placement:
         """The placement that a program would likely give an operand, beside one that has `lead`."""
         if isinstance(lead, Partial):
             return lead if _can_be_partial(operand, lead.reduce_op) else Replicate()
@@ -154,7 +154,7 @@ class Drawer:
         return AtenCall(call.op, {name: respell(each) if name in _DIM_ARGUMENTS else each for name, each in named})
 
 
-def _stored_as(operand: Operand, order: list[int]) -> Operand:
+def _stored_as(operand: TensorArgument, order: list[int]) -> TensorArgument:
     return dataclasses.replace(operand, memory_order=None if order == sorted(order) else tuple(order))
 
 
@@ -174,7 +174,7 @@ def _is_worth_trying(call: AtenCall, row: tuple[Placement, ...]) -> bool:
     return len(row) == len(call.operands) and all(fits) and set(row) != {Replicate()}
 
 
-def _can_be_partial(operand: Operand, reduce_op: str) -> bool:
+def _can_be_partial(operand: TensorArgument, reduce_op: str) -> bool:
     if reduce_op not in ("sum", "avg", "max", "min"):
         return False
     if operand.dtype.startswith("float"):

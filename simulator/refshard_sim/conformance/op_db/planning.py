@@ -16,7 +16,7 @@ from refshard_sim.bridge.aten_calls import (
 from refshard_sim.bridge.op_db import is_borrowed, traced_calls
 from refshard_sim.bridge.op_facts import facts_of, find_op
 from refshard_sim.conformance.op_db.drawing import Drawer
-from refshard_sim.conformance.op_db.trial import Case, Status, Trial
+from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, Case
 
 _SAMPLES_PER_ROUND, _LEAST_SAMPLES, _MOST_SAMPLES = 16, 3, 100
 _ROWS_PER_CALL = 3
@@ -27,18 +27,18 @@ _TOO_COSTLY = f"torch would trace its decomposition more than {_MOST_DECOMPOSITI
 
 def rounds_of(name: str, seed: int, world_sizes: Sequence[int], rounds: int) -> list[Case] | str:
     """Some rounds of cases, each over every aten op that the op calls. Or why it has none."""
-    plan = _Plan(name, seed, world_sizes, _SAMPLES_PER_ROUND * rounds)
+    plan = _RoundPlanner(name, seed, world_sizes, _SAMPLES_PER_ROUND * rounds)
     return plan.obstacle or list({repr(each): each for _ in range(rounds) for each in plan.one_round()}.values())
 
 
 def first_cases(name: str, seed: int, world_sizes: Sequence[int], count: int) -> list[Case] | str:
     """`count` cases of an op, or why it has none."""
-    plan = _Plan(name, seed, world_sizes, max(count // 2, _LEAST_SAMPLES))
+    plan = _RoundPlanner(name, seed, world_sizes, max(count // 2, _LEAST_SAMPLES))
     endless = (each for _ in itertools.count() for each in plan.one_round())
     return plan.obstacle or list(itertools.islice(endless, count))
 
 
-class _Plan:
+class _RoundPlanner:
     def __init__(self, name: str, seed: int, world_sizes: Sequence[int], samples: int) -> None:
         traced = traced_calls(name, seed, min(samples, _MOST_SAMPLES))
         self.obstacle = traced if isinstance(traced, str) else None
@@ -90,4 +90,4 @@ def _affordable(draw: Callable[[], AtenCall]) -> Case:
         call = _with_strides_that_it_takes(draw())
         if decompositions_traced(call) <= _MOST_DECOMPOSITIONS:
             return call
-    return Trial(call, Status.UNCHECKED, message=_TOO_COSTLY)
+    return CallTrial(call, CallStatus.UNCHECKED, message=_TOO_COSTLY)

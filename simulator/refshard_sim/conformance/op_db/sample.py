@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from refshard.cases.aten import AtenCall, Operand
+from refshard.cases.aten import AtenCall, TensorArgument
 from refshard.defects.aten.verdicts import matching_names
 from refshard.errors import InputError, UnavailableError
 from refshard.layout import Layout, Mesh, Replicate
@@ -18,7 +18,7 @@ from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.op_db.checking import ask, check_on_ranks
 from refshard_sim.conformance.op_db.drawing import CLASSES, classes_of, placed
 from refshard_sim.conformance.op_db.script import script_for
-from refshard_sim.conformance.op_db.trial import Case, Status, Trial, enter, explaining_defects
+from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, Case, enter, explaining_defects
 from refshard_sim.conformance.report import AreaReport, Divergence
 from refshard_sim.conformance.worlds import JobWorlds, Worlds
 
@@ -38,11 +38,11 @@ def select_ops(worlds: Worlds, globs: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for glob in globs for name in matching_names(glob, names))) or names
 
 
-def divergence_of(trial: Trial, worlds: Worlds, release: Release) -> Divergence:
+def divergence_of(trial: CallTrial, worlds: Worlds, release: Release) -> Divergence:
     """An unexplained failure, shrunk on real ranks."""
 
-    def is_unexplained(each: Trial) -> bool:
-        return each.status is Status.FAILS and not explaining_defects(each, release)
+    def is_unexplained(each: CallTrial) -> bool:
+        return each.status is CallStatus.FAILS and not explaining_defects(each, release)
 
     smallest = shrink(trial, lambda call: check_on_ranks(worlds, call), is_unexplained)
     check = Check(worlds, smallest.call.mesh.size, release, ())
@@ -91,7 +91,7 @@ class Sample:
                 raise UnavailableError(f"there is no case of {obstacles[0]}")
 
     def _check(self, case: Case) -> None:
-        trial = case if isinstance(case, Trial) else check_on_ranks(self.worlds, case)
+        trial = case if isinstance(case, CallTrial) else check_on_ranks(self.worlds, case)
         check = Check(self.worlds, trial.call.mesh.size, self.release, ())
         enter(trial, check)
         self.report.record(check, classes_of(trial.call))
@@ -102,7 +102,9 @@ class Sample:
             self.report.divergences.append(divergence_of(trial, self.worlds, self.release))
 
 
-def shrink(trial: Trial, check: Callable[[AtenCall], Trial], still_fails: Callable[[Trial], bool]) -> Trial:
+def shrink(
+    trial: CallTrial, check: Callable[[AtenCall], CallTrial], still_fails: Callable[[CallTrial], bool]
+) -> CallTrial:
     """The smallest trial found that fails with the same kind of finding."""
     tried: set[object] = {_key(trial.call)}
     while len(tried) <= MOST_CHECKS:
@@ -137,13 +139,13 @@ def _smaller(call: AtenCall) -> Iterator[AtenCall]:
     yield call.map_operands(_rounded)
 
 
-def _cut(operand: Operand, old: int, new: int) -> Operand:
+def _cut(operand: TensorArgument, old: int, new: int) -> TensorArgument:
     array = operand.array[tuple(slice(new if length == old else None) for length in operand.layout.shape)]
     layout = Layout(array.shape, operand.layout.mesh, str(operand.layout))
     return dataclasses.replace(operand, layout=layout, values=tuple(np.ravel(array).tolist()))
 
 
-def _rounded(operand: Operand) -> Operand:
+def _rounded(operand: TensorArgument) -> TensorArgument:
     if not operand.dtype.startswith("float"):
         return operand
     return dataclasses.replace(operand, values=tuple(np.round(operand.values).tolist()))

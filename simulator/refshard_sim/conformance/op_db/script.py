@@ -1,6 +1,6 @@
 """The reproducer of one call. Its expected values come from the same call on whole tensors."""
 
-from refshard.cases.aten import AtenCall, Operand
+from refshard.cases.aten import AtenCall, TensorArgument
 from refshard_sim.conformance.scripts import dtensor_lines, mesh_lines, placements_code, script, tensor_code
 
 _COMPARISON = """\
@@ -38,7 +38,7 @@ def script_for(call: AtenCall) -> str:
     return script(call.mesh.size, body, ["from torch.utils._pytree import tree_leaves"])
 
 
-def _distributing(name: str, whole: str, operand: Operand) -> list[str]:
+def _distributing(name: str, whole: str, operand: TensorArgument) -> list[str]:
     layout = operand.layout
     if layout.partials or not layout.has_default_order:
         return dtensor_lines(name, operand.shards(), layout)

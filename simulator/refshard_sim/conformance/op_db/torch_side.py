@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from refshard.cases.aten import AtenCall, Operand, shards_after
+from refshard.cases.aten import AtenCall, TensorArgument, shards_after
 from refshard.defects import Defect, Failure, Observation, ledger
 from refshard.dtypes import Array
 from refshard.errors import RefshardError
@@ -22,10 +22,10 @@ from refshard_sim.bridge.op_db import MOST_ELEMENTS
 from refshard_sim.bridge.op_facts import facts_of, find_op
 from refshard_sim.bridge.private import RELEASE
 from refshard_sim.bridge.snapshots import layout_for, route_between
-from refshard_sim.capture.recorder import Recorder
+from refshard_sim.capture.recorder import OpRecorder
 from refshard_sim.capture.records import Operation
 from refshard_sim.conformance.op_db.other_areas import shown_entries
-from refshard_sim.conformance.op_db.trial import Spinning, Status, TorchError, Trial
+from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, Spinning, TorchError
 from refshard_sim.oracle.as_run import calls_as_run, observe
 from refshard_sim.oracle.judge import Judge
 from refshard_sim.oracle.known import known_defects
@@ -65,10 +65,12 @@ def _limited_cpu_time(call: AtenCall) -> Iterator[None]:
         signal.signal(signal.SIGVTALRM, earlier)
 
 
-def _record(call: AtenCall, tensor_for: Callable[[Operand], Any], move: Callable[..., Any], run: bool = True) -> Any:
+def _record(
+    call: AtenCall, tensor_for: Callable[[TensorArgument], Any], move: Callable[..., Any], run: bool = True
+) -> Any:
     """This rank's record of the call. `move(torch's function, shard, source, target)` redistributes an operand."""
     kept: Any = _KeptRecords()
-    recorder = Recorder(kept, 100 * MOST_ELEMENTS)
+    recorder = OpRecorder(kept, 100 * MOST_ELEMENTS)
     op, args, kwargs = aten_calls.bound(call, tensor_for)
 
     def noted_move(original: Any, shard: torch.Tensor, source: Any, target: Any, **options: Any) -> Any:
@@ -92,7 +94,7 @@ def record_on_rank(call: AtenCall) -> bytes:
     mesh = device_mesh(call.mesh)
     aten_calls.forget_strategies()
 
-    def tensor_for(operand: Operand) -> Any:
+    def tensor_for(operand: TensorArgument) -> Any:
         return aten_calls.as_dtensor(operand, operand.shards()[dist.get_rank()], mesh)
 
     if find_op(call.op) is None:
@@ -100,12 +102,12 @@ def record_on_rank(call: AtenCall) -> bytes:
     return pickle.dumps(_record(call, tensor_for, lambda original, *args, **options: original(*args, **options)))
 
 
-def judge(call: AtenCall, records: Sequence[bytes]) -> Trial:
+def judge(call: AtenCall, records: Sequence[bytes]) -> CallTrial:
     """The verdict on every rank's record."""
     return _judged(call, dict(enumerate(map(pickle.loads, records))))
 
 
-def judge_failure(call: AtenCall, records: Sequence[bytes | None], kind: str, report: str) -> Trial:
+def judge_failure(call: AtenCall, records: Sequence[bytes | None], kind: str, report: str) -> CallTrial:
     """The verdict where some ranks raised, crashed or hung. Any rank that came through saw how operands were moved."""
     record = next((pickle.loads(each) for each in records if each), None)
     record = record or _record_posing_as(0, call, {id(each): each.shards() for each in call.operands}, run=False)
@@ -113,7 +115,7 @@ def judge_failure(call: AtenCall, records: Sequence[bytes | None], kind: str, re
     observations = tuple(Observation(each, failure=Failure(kind), report=report) for each in calls)
     known = known_defects(record, kind, report) if kind == Failure.ERROR else ()
     others = _ids(_in_other_areas(known))  # An error has been held to their patterns already.
-    return Trial(call, Status.FAILS, kind, report, calls, observations, others, others)
+    return CallTrial(call, CallStatus.FAILS, kind, report, calls, observations, others, others)
 
 
 def _in_other_areas(known: Sequence[Defect]) -> list[Defect]:
@@ -124,7 +126,7 @@ def _ids(entries: Sequence[Defect]) -> tuple[str, ...]:
     return tuple(each.id for each in entries)
 
 
-def _judged(call: AtenCall, parts: Parts) -> Trial:
+def _judged(call: AtenCall, parts: Parts) -> CallTrial:
     report = Report(torch.__version__, len(parts))
     oracle = Judge(report)
     with warnings.catch_warnings(action="ignore"):
@@ -134,17 +136,17 @@ def _judged(call: AtenCall, parts: Parts) -> Trial:
         seen = tuple(observe(parts, finding.message))
         others = _in_other_areas(finding.known)
         shown = shown_entries(others, parts[0], finding.kind, seen) if others else []
-        return Trial(call, Status.FAILS, finding.kind, finding.message, calls, seen, _ids(others), _ids(shown))
+        return CallTrial(call, CallStatus.FAILS, finding.kind, finding.message, calls, seen, _ids(others), _ids(shown))
     for _, reason in report.unchecked:
-        return Trial(call, Status.UNCHECKED, message=reason)
-    return Trial(call, Status.AGREES, as_run=calls)
+        return CallTrial(call, CallStatus.UNCHECKED, message=reason)
+    return CallTrial(call, CallStatus.AGREES, as_run=calls)
 
 
 class _NeedsRanks(BaseException):
     """The call does what only real ranks can show. Torch would dress an `Exception` up as its own."""
 
 
-def screen(calls: Sequence[AtenCall]) -> list[Trial | None]:
+def screen(calls: Sequence[AtenCall]) -> list[CallTrial | None]:
     """Try calls in this process alone, as each rank in turn. None means that real ranks must decide.
 
     This is several times cheaper, since torch works each strategy out once. Operands are cut from their known values
@@ -155,7 +157,7 @@ def screen(calls: Sequence[AtenCall]) -> list[Trial | None]:
         return [None if aten_calls.has_own_handler(find_op(call.op)) else _screened(call) for call in calls]
 
 
-def _screened(call: AtenCall) -> Trial | None:
+def _screened(call: AtenCall) -> CallTrial | None:
     parts, errors = {}, []
     shards = {id(operand): operand.shards() for operand in call.operands}
     for rank in call.mesh.members:
@@ -170,14 +172,14 @@ def _screened(call: AtenCall) -> Trial | None:
             if isinstance(error.__cause__, NotImplementedError) or "Sharding propagation failed" in str(error):
                 break  # These come before anything that depends on the rank.
     if errors:
-        return None if parts else Trial(call, Status.UNSUPPORTED, message=errors[0])
+        return None if parts else CallTrial(call, CallStatus.UNSUPPORTED, message=errors[0])
     return _judged(call, parts)
 
 
 def _record_posing_as(rank: int, call: AtenCall, shards: dict[int, dict[int, Array]], run: bool = True) -> Operation:
-    operands: dict[int, Operand] = {}
+    operands: dict[int, TensorArgument] = {}
 
-    def tensor_for(operand: Operand) -> Any:
+    def tensor_for(operand: TensorArgument) -> Any:
         tensor = aten_calls.as_dtensor(operand, shards[id(operand)][rank], mesh)
         operands[id(tensor._local_tensor)] = operand
         return tensor

@@ -19,7 +19,7 @@ class Spinning(BaseException):
     """The op is in a loop that does not end. Torch would dress an `Exception` up as its own."""
 
 
-class Status(enum.StrEnum):
+class CallStatus(enum.StrEnum):
     AGREES = "agrees"
     UNSUPPORTED = "unsupported"
     """Torch has no rule for the op, or every rank refuses the call."""
@@ -29,11 +29,11 @@ class Status(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Trial:
+class CallTrial:
     """`kind` is that of a finding of `refshard run`, and `message` says what is wrong, or why nothing was judged."""
 
     call: AtenCall
-    status: Status
+    status: CallStatus
     kind: str = ""
     message: str = ""
     as_run: tuple[AtenCall, ...] = field(default=(), repr=False)
@@ -45,22 +45,22 @@ class Trial:
     """Those of them whose symptom it is."""
 
 
-Case = AtenCall | Trial
+Case = AtenCall | CallTrial
 """A call to check, or the trial of one that is known not to be checked."""
 
 
-def _matched_defects(trial: Trial, release: Release) -> tuple[Defect, ...]:
+def _matched_defects(trial: CallTrial, release: Release) -> tuple[Defect, ...]:
     """The entries whose predicates hold for the call."""
     found = [entry for call in trial.as_run for entry in matching(call, release)]
     return tuple(dict.fromkeys([*found, *map(get_defect, trial.known_elsewhere)]))
 
 
-def explaining_defects(trial: Trial, release: Release) -> tuple[Defect, ...]:
+def explaining_defects(trial: CallTrial, release: Release) -> tuple[Defect, ...]:
     """The entries whose symptom a failure is."""
     return tuple(entry for entry in _matched_defects(trial, release) if _explains(entry, trial))
 
 
-def _explains(entry: Defect, trial: Trial) -> bool:
+def _explains(entry: Defect, trial: CallTrial) -> bool:
     if entry.id in trial.known_elsewhere:
         return entry.id in trial.shown_elsewhere
     return any(entry.applies_to(seen.case) and entry.explains(seen) for seen in trial.observations)
@@ -74,13 +74,13 @@ class _Mismatch(Mismatch):
         return defect in self.explained_by
 
 
-def enter(trial: Trial, check: Check) -> None:
+def enter(trial: CallTrial, check: Check) -> None:
     """Record a trial as one case of `refshard conform`. A call that torch does not support counts as refused."""
     check.defects = _matched_defects(trial, check.release)
-    check.refused = trial.status is Status.UNSUPPORTED
-    if trial.status is Status.UNCHECKED:
+    check.refused = trial.status is CallStatus.UNSUPPORTED
+    if trial.status is CallStatus.UNCHECKED:
         check.unchecked.add(f"the values: {trial.message}")
-    if trial.status is Status.FAILS:
+    if trial.status is CallStatus.FAILS:
         failure, known = _FAILURES.get(trial.kind, Failure.WRONG_DATA), explaining_defects(trial, check.release)
         shown = [each for each in trial.observations if any(entry.explains(each) for entry in known)]
         seen = next(iter([*shown, *trial.observations]), None)

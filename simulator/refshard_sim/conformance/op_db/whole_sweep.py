@@ -13,33 +13,33 @@ from refshard.defects.aten.verdicts import FORMAT_VERSION, OpVerdict
 from refshard.releases import Release
 from refshard_sim.conformance.op_db.checking import ask, check_screened
 from refshard_sim.conformance.op_db.sample import WORLD_SIZES, divergence_of
-from refshard_sim.conformance.op_db.trial import Status, Trial, explaining_defects
+from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, explaining_defects
 from refshard_sim.conformance.worlds import Worlds
 
 # How torch refuses an op whatever its placements: it has no rule, or its shape depends on its values.
 _NO_RULE = re.compile(r"NotImplementedError|\w+: aten\.[\w.]+\n")
 
 
-def verdict_of(name: str, trials: Sequence[Trial] | str, release: Release) -> OpVerdict:
+def verdict_of(name: str, trials: Sequence[CallTrial] | str, release: Release) -> OpVerdict:
     """An op's tallies, from its trials or from the reason that it has none."""
     if isinstance(trials, str):
         return OpVerdict(name, reason=trials)
-    statuses: dict[str, set[Status]] = defaultdict(set)
+    statuses: dict[str, set[CallStatus]] = defaultdict(set)
     for trial in trials:
         statuses[trial.call.family].add(trial.status)
-    refused = [trial for trial in trials if statuses[trial.call.family] == {Status.UNSUPPORTED}]
+    refused = [trial for trial in trials if statuses[trial.call.family] == {CallStatus.UNSUPPORTED}]
     no_rule = {
         each.call.family for each in refused if _NO_RULE.match(each.message) and "out" not in each.call.arguments
     }
     counts = Counter(trial.status for trial in trials)
-    explanations = [explaining_defects(trial, release) for trial in trials if trial.status is Status.FAILS]
-    reasons = Counter(trial.message for trial in trials if trial.status is Status.UNCHECKED)
+    explanations = [explaining_defects(trial, release) for trial in trials if trial.status is CallStatus.FAILS]
+    reasons = Counter(trial.message for trial in trials if trial.status is CallStatus.UNCHECKED)
     return OpVerdict(
         name,
         aten=tuple(sorted(statuses)),
-        agree=counts[Status.AGREES],
-        unsupported=counts[Status.UNSUPPORTED],
-        unchecked=counts[Status.UNCHECKED],
+        agree=counts[CallStatus.AGREES],
+        unsupported=counts[CallStatus.UNSUPPORTED],
+        unchecked=counts[CallStatus.UNCHECKED],
         known=sum(map(bool, explanations)),
         unexplained=explanations.count(()),
         defects=tuple(sorted({entry.id for entries in explanations for entry in entries})),
@@ -88,14 +88,14 @@ class WholeSweep:
         trials = cases if isinstance(cases, str) else check_screened(worlds, cases)
         verdict = verdict_of(name, trials, self.release)
         if verdict.unexplained:
-            self._write_reproducers([each for each in trials if isinstance(each, Trial)], worlds)
+            self._write_reproducers([each for each in trials if isinstance(each, CallTrial)], worlds)
         self.save(verdict)
         return verdict
 
-    def _write_reproducers(self, trials: list[Trial], worlds: Worlds) -> None:
+    def _write_reproducers(self, trials: list[CallTrial], worlds: Worlds) -> None:
         """One for each aten op and kind of finding, whichever ops of the database call it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for trial in trials:
             path = self.folder / f"repro_{trial.call.family}_{trial.kind.replace('-', '_')}.py"
-            if trial.status is Status.FAILS and not explaining_defects(trial, self.release) and not path.exists():
+            if trial.status is CallStatus.FAILS and not explaining_defects(trial, self.release) and not path.exists():
                 path.write_text(divergence_of(trial, worlds, self.release).script, encoding="utf-8")

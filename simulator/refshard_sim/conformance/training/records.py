@@ -21,7 +21,7 @@ from refshard.cases.training import Plan, TrainingCase
 from refshard.layout import Mesh
 from refshard.parallel.collectives import Issued
 from refshard.training.following import Following, Leader
-from refshard.training.records.schema import FORMAT, START, VERSION, Call, Header, Step, rank_folder
+from refshard.training.records.schema import FORMAT, START, VERSION, Header, ModuleCall, RecordedStep, rank_folder
 from refshard.training.records.writer import RankWriter
 from refshard_sim.bridge.aten_calls import forget_strategies
 from refshard_sim.bridge.collective_log import CollectiveLog
@@ -53,7 +53,7 @@ class _Record:
         self._weights = Weights(self._writer, leader, None, is_read_twice=False)
         self._optimizers = Optimizers(self._writer, self._weights, leader, with_masters=False)
         self._weights.models.modules = [pair for model in trainer.models for pair in walk(model, "")]
-        slots, start = self._weights.take_in(None, trainer.optimizers), Step()
+        slots, start = self._weights.take_in(None, trainer.optimizers), RecordedStep()
         for slot in slots:
             slot.declared = replace(slot.declared, is_watched=False)
         self._weights.record(slots, start, START)
@@ -61,7 +61,7 @@ class _Record:
 
     def take_step(self, number: int, computing: Any, updating: Any) -> None:
         """The two contexts are around the passes, and around clipping and the optimizer."""
-        trainer, step = self._trainer, Step()
+        trainer, step = self._trainer, RecordedStep()
         with computing:
             trainer.compute_gradients(number)
         with updating:
@@ -73,14 +73,14 @@ class _Record:
         self._write(step, number)
         trainer.after_update(number)
 
-    def _write(self, step: Step, number: int) -> None:
+    def _write(self, step: RecordedStep, number: int) -> None:
         trainer, slots = self._trainer, self._weights.slots
         self._weights.record(list(slots.values()), step, self._writer.step)
         self._optimizers.record_states(step)
         self._optimizers.begin_step()
         modules = [name for name, _ in self._weights.models.modules]
         for tokens, _ in trainer.samples(number).numpy():
-            step.calls.append(Call("", {"tokens": self._writer.store(tokens)}, modules))
+            step.calls.append(ModuleCall("", {"tokens": self._writer.store(tokens)}, modules))
         step.groups = process_groups([trainer.mesh]) if trainer.mesh is not None else {}
         step.groups = {name: ranks for name, ranks in step.groups.items() if not name.startswith("#")}
         step.narrow_types = [_NARROW_TYPES[trainer.case.precision]] if trainer.case.precision else []

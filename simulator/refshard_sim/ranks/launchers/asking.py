@@ -8,7 +8,7 @@ from typing import NoReturn
 from refshard.errors import InputError, RefshardError, UnavailableError
 from refshard_sim.ranks.launchers.launch import Hosts, Launch
 from refshard_sim.ranks.launchers.line import LAUNCHERS, Command
-from refshard_sim.ranks.script import Job, Link, run_job
+from refshard_sim.ranks.script import Job, LauncherLink, run_job
 
 
 def ask(command: Command, hosts: Hosts) -> Launch:
@@ -31,7 +31,7 @@ def ask(command: Command, hosts: Hosts) -> Launch:
     raise UnavailableError(f"{name} could not read the line.\n{result.describe_failures()}")
 
 
-def answer(link: Link, question: tuple[Command, Hosts]) -> NoReturn:
+def answer(link: LauncherLink, question: tuple[Command, Hosts]) -> NoReturn:
     """A job's wrapper, which ends it before any script runs."""
     link.send(read_here(*question))
     link.stop()

@@ -3,7 +3,7 @@
 from refshard_sim.ranks.script.ending import Ending
 from refshard_sim.ranks.script.job import Job, SpawnsError
 from refshard_sim.ranks.script.launch import JobResult, run_job
-from refshard_sim.ranks.script.link import Link
+from refshard_sim.ranks.script.link import LauncherLink
 from refshard_sim.ranks.script.running import RunningJob, warm_up
 
-__all__ = ["Ending", "Job", "JobResult", "Link", "RunningJob", "SpawnsError", "run_job", "warm_up"]
+__all__ = ["Ending", "Job", "JobResult", "LauncherLink", "RunningJob", "SpawnsError", "run_job", "warm_up"]

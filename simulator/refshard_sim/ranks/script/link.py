@@ -20,7 +20,7 @@ from refshard_sim.ranks.sites import Site, stack_from
 _HEARTBEAT_SECONDS = 0.2
 
 
-class Link:
+class LauncherLink:
     """What a wrapper is given. Once either end has closed it, messages are dropped and the script runs on."""
 
     def __init__(self, connection: Connection, device: Device, end: Callable[[Ending], NoReturn]) -> None:
@@ -78,7 +78,7 @@ class Link:
 
 
 def receive(connection: Connection) -> object:
-    """The launcher's end of `Link.send`. Large buffers are read straight into the memory that they stay in."""
+    """The launcher's end of `LauncherLink.send`. Large buffers are read straight into the memory that they stay in."""
     pickled, sizes = pickle.loads(connection.recv_bytes())
     buffers = [bytearray(size) for size in sizes]
     for buffer in buffers:

@@ -31,7 +31,7 @@ from refshard_sim.ranks.forkserver import STACK_SIGNAL
 from refshard_sim.ranks.launchers import lightning, nested, spawning
 from refshard_sim.ranks.script.ending import Ending, ending_by_exception, ending_by_exit, ending_by_fault
 from refshard_sim.ranks.script.job import Device, Job
-from refshard_sim.ranks.script.link import Link
+from refshard_sim.ranks.script.link import LauncherLink
 from refshard_sim.ranks.script.protocol import RELEASE, RankSetup
 from refshard_sim.ranks.sites import Site, stack_from
 from refshard_sim.ranks.worker import reseed
@@ -44,7 +44,7 @@ class _Rank:
     def __init__(self, connection: Connection, setup: RankSetup) -> None:
         self._setup = setup
         self._pid = os.getpid()
-        self._link = Link(connection, setup.device, self._end)
+        self._link = LauncherLink(connection, setup.device, self._end)
         self._wrapper = contextlib.ExitStack()
         self._released = threading.Event()
         self._ending: Ending | None = None

@@ -22,7 +22,7 @@ _attention_kernel = kernel("flash-attn's attention")
 
 
 @dataclass(frozen=True)
-class _Attention:
+class _FlashAttention:
     dropout: float
     scale: float | None
     is_causal: bool
@@ -154,7 +154,7 @@ def flash_attn_func(
     window_size: tuple[int, int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Any = None,
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:
-    attention = _Attention(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    attention = _FlashAttention(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return attention.forward(q, k, v, return_attn_probs)
 
 
@@ -165,7 +165,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False, return_attn_probs: bool = False, block_table: Any = None,
 ) -> Any:
     bounds = _bounds(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table)
-    attention = _Attention(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, bounds)
+    attention = _FlashAttention(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, bounds)
     return attention.forward(q, k, v, return_attn_probs)
 
 
@@ -174,7 +174,7 @@ def _flash_attn_forward(
     window_size_right: int, softcap: float, alibi_slopes: Any, return_softmax: bool,
 ) -> Any:
     window = window_size_left, window_size_right
-    return _Attention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes).raw_forward(q, k, v)
+    return _FlashAttention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes).raw_forward(q, k, v)
 
 
 def _flash_attn_backward(
@@ -183,7 +183,7 @@ def _flash_attn_backward(
     alibi_slopes: Any, deterministic: bool, rng_state: Any = None,
 ) -> Any:
     window = window_size_left, window_size_right
-    attention = _Attention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    attention = _FlashAttention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     return attention.raw_backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), rng_state)
 
 
@@ -195,7 +195,7 @@ def _flash_attn_varlen_forward(
 ) -> Any:
     window = window_size_left, window_size_right
     bounds = _bounds(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, leftpad_k, seqused_k)
-    return _Attention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, bounds).raw_forward(q, k, v)
+    return _FlashAttention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, bounds).raw_forward(q, k, v)
 
 
 def _flash_attn_varlen_backward(
@@ -205,7 +205,7 @@ def _flash_attn_varlen_backward(
     rng_state: Any = None, zero_tensors: bool = False,
 ) -> Any:
     window, bounds = (window_size_left, window_size_right), _bounds(cu_seqlens_q, cu_seqlens_k, max_seqlen_q)
-    attention = _Attention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, bounds)
+    attention = _FlashAttention(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, bounds)
     return attention.raw_backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), rng_state)
 # fmt: on
 

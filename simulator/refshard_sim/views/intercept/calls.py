@@ -12,8 +12,8 @@ from typing import Any
 
 from refshard.errors import UnavailableError
 from refshard_sim.views.intercept.directories import Listings, WorkingFolders, status_field
-from refshard_sim.views.intercept.layer import Layer, Node, require_writable
-from refshard_sim.views.intercept.seccomp import EMPTY_PATH, Request
+from refshard_sim.views.intercept.layer import Layer, PathNode, require_writable
+from refshard_sim.views.intercept.seccomp import EMPTY_PATH, PausedCall
 from refshard_sim.views.intercept.table import Syscall
 from refshard_sim.views.linux import SHARED_MEMORY, failure, libc
 from refshard_sim.views.scratch import note_outside
@@ -25,10 +25,10 @@ _RESTART = 0x10000000
 _MOST_BUFFER_BYTES = 2**16
 
 
-class Call:
+class SystemCall:
     """A request, with its arguments read as the table describes them."""
 
-    def __init__(self, request: Request, syscall: Syscall, layer: Layer, folders: WorkingFolders) -> None:
+    def __init__(self, request: PausedCall, syscall: Syscall, layer: Layer, folders: WorkingFolders) -> None:
         self.request, self.syscall = request, syscall
         self._layer, self._folders = layer, folders
         self._words = list(zip(syscall.arguments, request.arguments))
@@ -38,7 +38,7 @@ class Call:
         """The last one that was looked up."""
         self.is_on_descriptor = self.is_absolute = False
 
-    def node(self, which: int = 0, follow: bool | None = None) -> Node:
+    def node(self, which: int = 0, follow: bool | None = None) -> PathNode:
         """What the call's first or second path names."""
         at = [at for at, (word, _) in enumerate(self._words) if word in ("path", "lpath", "fd")][which]
         word, value = self._words[at]
@@ -55,7 +55,7 @@ class Call:
             follow = word == "path" and not self._flags & _NO_FOLLOW
         return self.look_up(path, follow, base)
 
-    def look_up(self, path: str, follow: bool, base: int = _WORKING_FOLDER) -> Node:
+    def look_up(self, path: str, follow: bool, base: int = _WORKING_FOLDER) -> PathNode:
         self.is_absolute = path.startswith("/")
         start, is_native = ("", True) if self.is_absolute else self.start(base)
         self.path, wants_folder = os.path.join(start, path), path.endswith("/")
@@ -75,12 +75,12 @@ class Call:
             raise failure(errno.ENOTDIR)
         return self._layer.in_view(real), self._layer.in_view(real) == real
 
-    def open_file(self, descriptor: int) -> Node:
+    def open_file(self, descriptor: int) -> PathNode:
         self.is_on_descriptor = True
         real = self._real_path(descriptor)
         self.path = self._layer.in_view(real)
         if not real.startswith("/") or (real.endswith(" (deleted)") and not os.path.lexists(real)):
-            return Node(real, None, stat.S_IFREG, lower=real, is_shared=True, is_native=True)
+            return PathNode(real, None, stat.S_IFREG, lower=real, is_shared=True, is_native=True)
         node = self._layer.find(self._layer.opened_as.get(real, self.path), False, self.request.thread)
         node.is_native = node.real == real
         return node
@@ -131,20 +131,20 @@ class Calls:
         self.folders, self._listings = WorkingFolders(), Listings(layer)
         self._temporary = {os.path.realpath(tempfile.gettempdir()), "/tmp", SHARED_MEMORY}
 
-    def inspect(self, call: Call) -> int | None:
+    def inspect(self, call: SystemCall) -> int | None:
         node = call.node()
         return None if node.is_native else call.repeat_on(self._readable(node))
 
-    def _readable(self, node: Node) -> str:
+    def _readable(self, node: PathNode) -> str:
         """A folder that has moved is opened in the layer, where its descriptor tells its path in the view."""
         _require(node)
         return self._layer.writable(node) if node.is_folder and node.lower != node.path else node.real
 
-    def create(self, call: Call) -> int | None:
+    def create(self, call: SystemCall) -> int | None:
         call.numbers.insert(0, os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
         return self.open(call)
 
-    def open(self, call: Call) -> int | None:
+    def open(self, call: SystemCall) -> int | None:
         flags, mode = _int32(call.numbers[0]), call.numbers[1]
         if flags & os.O_PATH:  # Such a descriptor cannot be handed over, but one for reading does as well.
             flags &= os.O_CLOEXEC | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -171,14 +171,14 @@ class Calls:
             self._layer.opened_as[real] = node.path
         return call.request.give(os.open(real, flags, call.masked(mode) if is_unnamed else 0), flags)
 
-    def _for_writing(self, node: Node, with_data: bool) -> str:
+    def _for_writing(self, node: PathNode, with_data: bool) -> str:
         require_writable(_require(node).real)
         return self._layer.writable(node, with_data)
 
-    def truncate(self, call: Call) -> int | None:
+    def truncate(self, call: SystemCall) -> int | None:
         return call.repeat_on(self._for_writing(call.node(), with_data=call.numbers[0] > 0))
 
-    def alter(self, call: Call) -> int | None:
+    def alter(self, call: SystemCall) -> int | None:
         node = _require(call.node())
         if node.is_native and (node.is_shared or node.real == node.upper):
             return None
@@ -188,22 +188,22 @@ class Calls:
             return 0
         return call.repeat_on(self._layer.writable(node))
 
-    def make_folder(self, call: Call) -> int:
+    def make_folder(self, call: SystemCall) -> int:
         with self._layer.creating(call.node()) as real:
             os.mkdir(real, call.masked(call.numbers[0]))
         return 0
 
-    def make_node(self, call: Call) -> int:
+    def make_node(self, call: SystemCall) -> int:
         with self._layer.creating(call.node()) as real:
             os.mknod(real, call.masked(call.numbers[0]), call.numbers[1] & 0xFFFFFFFF)
         return 0
 
-    def make_symlink(self, call: Call) -> int:
+    def make_symlink(self, call: SystemCall) -> int:
         with self._layer.creating(call.node()) as real:
             os.symlink(call.request.text(call.request.arguments[0]), real)
         return 0
 
-    def link(self, call: Call) -> int:
+    def link(self, call: SystemCall) -> int:
         follow = bool(call.numbers and call.numbers[0] & _FOLLOW)
         source = _require(call.node(0, follow))
         if call.node(1).kind:
@@ -215,7 +215,7 @@ class Calls:
             libc("linkat", _WORKING_FOLDER, existing, _WORKING_FOLDER, real, _FOLLOW if follow else 0)
         return 0
 
-    def rename(self, call: Call) -> int:
+    def rename(self, call: SystemCall) -> int:
         source, target, flags = call.node(0), call.node(1), _int32(call.numbers[0]) if call.numbers else 0
         if flags & ~_NO_REPLACE:  # As on a file system that cannot swap two names.
             raise failure(errno.EINVAL)
@@ -224,15 +224,15 @@ class Calls:
         self._layer.rename(source, target)
         return 0
 
-    def remove(self, call: Call) -> int:
+    def remove(self, call: SystemCall) -> int:
         self._layer.remove(call.node(), is_folder=bool(call.numbers and call.numbers[0] & _REMOVE_FOLDER))
         return 0
 
-    def remove_folder(self, call: Call) -> int:
+    def remove_folder(self, call: SystemCall) -> int:
         self._layer.remove(call.node(), is_folder=True)
         return 0
 
-    def list_folder(self, call: Call) -> int | None:
+    def list_folder(self, call: SystemCall) -> int | None:
         descriptor, address, size = call.numbers
         folder = call.open_file(_int32(descriptor))
         if not folder.kind:
@@ -241,7 +241,7 @@ class Calls:
             return None
         return self._listings.read(call.request, folder, _int32(descriptor), address, size & 0xFFFFFFFF)
 
-    def change_folder(self, call: Call) -> int | None:
+    def change_folder(self, call: SystemCall) -> int | None:
         node = _require(call.node())
         if not node.is_folder:
             raise failure(errno.ENOTDIR)
@@ -249,7 +249,7 @@ class Calls:
         self.folders.change(call.request.thread, None if is_native else node.path or "/")
         return None if is_native else 0
 
-    def name_folder(self, call: Call) -> int | None:
+    def name_folder(self, call: SystemCall) -> int | None:
         path, is_native = call.start()
         if is_native:
             return None
@@ -259,14 +259,14 @@ class Calls:
         call.request.write(call.numbers[0], name)
         return len(name)
 
-    def execute(self, call: Call) -> None:
+    def execute(self, call: SystemCall) -> None:
         node = _require(call.node())
         if not node.is_native and not call.is_on_descriptor:
             if node.is_folder or not os.access(node.real, os.X_OK):
                 raise failure(errno.EACCES)
             self._expose(node, "run the program", call)
 
-    def bind(self, call: Call) -> None:
+    def bind(self, call: SystemCall) -> None:
         address = call.request.read(call.request.arguments[1], min(call.numbers[1] & 0xFFFFFFFF, 128))
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if not path or struct.unpack_from("H", address)[0] != socket.AF_UNIX:
@@ -280,7 +280,7 @@ class Calls:
         elif not (node.is_native and node.is_shared):
             self._expose(node, "listen at", call)
 
-    def _expose(self, node: Node, verb: str, call: Call) -> None:
+    def _expose(self, node: PathNode, verb: str, call: SystemCall) -> None:
         """Let the kernel reach a path in the layer, for a call that only the kernel can make.
 
         That is harmless inside a folder from `mkdtemp`: no one else has its name, so a real link can stand for it.
@@ -300,14 +300,14 @@ class Calls:
             "that by an absolute path in a folder from tempfile.mkdtemp(), or run refshard as root with CAP_SYS_ADMIN."
         )
 
-    def keep_waiting(self, call: Call) -> None:
+    def keep_waiting(self, call: SystemCall) -> None:
         """A handler of SIGCHLD, which every DataLoader sets, must not make a paused call fail with EINTR."""
         if action := call.numbers[1]:
             (flags,) = struct.unpack("Q", call.request.read(action + 8, 8))
             call.request.write(action + 8, struct.pack("Q", flags | _RESTART))
 
 
-def _require(node: Node) -> Node:
+def _require(node: PathNode) -> PathNode:
     if not node.kind:
         raise failure(errno.ENOENT)
     return node

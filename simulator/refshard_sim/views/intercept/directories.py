@@ -7,8 +7,8 @@ import os
 import struct
 from pathlib import Path
 
-from refshard_sim.views.intercept.layer import Layer, Node
-from refshard_sim.views.intercept.seccomp import Request
+from refshard_sim.views.intercept.layer import Layer, PathNode
+from refshard_sim.views.intercept.seccomp import PausedCall
 from refshard_sim.views.linux import failure
 
 _ENTRY = struct.Struct("=QqHB")
@@ -64,7 +64,7 @@ class Listings:
         self._tickets = itertools.count(_END + 1)
         self._unread: dict[int, list[bytes]] = {}
 
-    def read(self, request: Request, folder: Node, descriptor: int, address: int, size: int) -> int | None:
+    def read(self, request: PausedCall, folder: PathNode, descriptor: int, address: int, size: int) -> int | None:
         link, facts = (f"/proc/{request.thread}/{part}/{descriptor}" for part in ("fd", "fdinfo"))
         position = int(_field(facts, "pos"))
         if position == _END:
@@ -86,7 +86,7 @@ class Listings:
         request.give(reopened, int(_field(facts, "flags"), 8), replacing=descriptor)
         return len(data)
 
-    def _records(self, folder: Node) -> list[bytes]:
+    def _records(self, folder: PathNode) -> list[bytes]:
         """Last first."""
         dots = {".": folder, "..": folder.parent or folder}
         entries = {name: (os.stat(node.real).st_ino, node.kind) for name, node in dots.items()}

@@ -33,11 +33,11 @@ _LINK_TO_OPEN_FILE = re.compile(r"/proc/\d+(/task/\d+)?/(fd/\d+|cwd|root|exe)")
 
 
 @dataclass(slots=True)
-class Node:
+class PathNode:
     """What a path names in the view. The root's path is empty."""
 
     path: str
-    parent: "Node | None"
+    parent: "PathNode | None"
     kind: int = 0
     """`stat.S_IFDIR` or its like, or 0 if there is nothing."""
     upper: str | None = None
@@ -76,9 +76,9 @@ class Layer:
         """The view's name for the real path of an open file."""
         return real[len(self._root) :] if real.startswith(self._root + "/") else real
 
-    def find(self, path: str, follow: bool, thread: int) -> Node:
+    def find(self, path: str, follow: bool, thread: int) -> PathNode:
         """Look up an absolute path for a thread. Only its last part may be missing."""
-        node = root = Node("", None, stat.S_IFDIR, self._root, "", is_native=True)
+        node = root = PathNode("", None, stat.S_IFDIR, self._root, "", is_native=True)
         names, links, is_native = [name for name in reversed(path.split("/")) if name], 0, True
         while names:
             if not node.is_folder:
@@ -98,8 +98,8 @@ class Layer:
         node.is_native = is_native
         return node
 
-    def _child(self, parent: Node, name: str, thread: int) -> Node:
-        node = Node(f"{parent.path}/{name}", parent)
+    def _child(self, parent: PathNode, name: str, thread: int) -> PathNode:
+        node = PathNode(f"{parent.path}/{name}", parent)
         if parent.upper and self._read_upper(node, f"{parent.upper}/{name}"):
             node.is_shared = node.lower == node.path and node.path in self.shared
         elif parent.lower is not None:
@@ -115,7 +115,7 @@ class Layer:
                 self._real_folders.add(node.lower)
         return node
 
-    def _read_upper(self, node: Node, upper: str) -> bool:
+    def _read_upper(self, node: PathNode, upper: str) -> bool:
         node.kind = _kind(upper)
         if not node.kind:
             return False
@@ -131,7 +131,7 @@ class Layer:
                 node.kind = _kind(node.lower)
         return True
 
-    def _target(self, link: Node) -> str | None:
+    def _target(self, link: PathNode) -> str | None:
         """None for a link in /proc to a pipe, a deleted file, or one that is open for writing already."""
         target = os.readlink(link.real)
         if link.is_shared and _LINK_TO_OPEN_FILE.fullmatch(link.real):
@@ -140,7 +140,7 @@ class Layer:
                 return None
         return target
 
-    def entries(self, folder: Node) -> dict[str, tuple[int, int]]:
+    def entries(self, folder: PathNode) -> dict[str, tuple[int, int]]:
         """Each name's inode and kind, with the real ones in their real order."""
         found = {} if folder.lower is None else _entries(folder.lower or "/")
         for name, (inode, _) in _entries(folder.upper).items() if folder.upper else ():
@@ -151,7 +151,7 @@ class Layer:
                 found.pop(name, None)
         return found
 
-    def writable(self, node: Node, with_data: bool = True) -> str:
+    def writable(self, node: PathNode, with_data: bool = True) -> str:
         """The real path at which to change something that exists, which is copied into the layer if need be."""
         if node.is_shared:
             return node.real
@@ -169,7 +169,7 @@ class Layer:
         node.upper, node.lower = upper, None
         return upper
 
-    def _mirror(self, folder: Node) -> str:
+    def _mirror(self, folder: PathNode) -> str:
         if folder.upper is None:
             assert folder.parent
             assert folder.lower
@@ -183,7 +183,7 @@ class Layer:
         return folder.upper
 
     @contextlib.contextmanager
-    def creating(self, node: Node) -> Iterator[str]:
+    def creating(self, node: PathNode) -> Iterator[str]:
         """The real path at which to make something new."""
         if node.kind:
             raise failure(errno.EEXIST)
@@ -198,7 +198,7 @@ class Layer:
         finally:
             self._hide_real(node)
 
-    def _entry_for(self, node: Node) -> str:
+    def _entry_for(self, node: PathNode) -> str:
         """Where the layer has the node, or would. The user must be free to change the real folder."""
         if node.parent is None:
             raise failure(errno.EBUSY)
@@ -207,12 +207,12 @@ class Layer:
         self._mirror(node.parent)
         return self._root + node.path
 
-    def _hide_real(self, node: Node) -> None:
+    def _hide_real(self, node: PathNode) -> None:
         folder, upper = node.parent and node.parent.lower, self._root + node.path
         if folder is not None and not _kind(upper) and _kind(f"{folder}/{os.path.basename(upper)}"):
             os.symlink(_REMOVED, upper)
 
-    def remove(self, node: Node, is_folder: bool) -> None:
+    def remove(self, node: PathNode, is_folder: bool) -> None:
         if node.is_shared:
             (os.rmdir if is_folder else os.unlink)(node.real)
             return
@@ -222,7 +222,7 @@ class Layer:
             _remove_entry(upper)
         self._hide_real(node)
 
-    def _require_removable(self, node: Node, is_folder: bool) -> None:
+    def _require_removable(self, node: PathNode, is_folder: bool) -> None:
         if not node.kind:
             raise failure(errno.ENOENT)
         if node.is_folder != is_folder:
@@ -230,7 +230,7 @@ class Layer:
         if is_folder and self.entries(node):
             raise failure(errno.ENOTEMPTY)
 
-    def rename(self, source: Node, target: Node) -> None:
+    def rename(self, source: PathNode, target: PathNode) -> None:
         if not source.kind:
             raise failure(errno.ENOENT)
         if source.is_shared != target.is_shared:
@@ -246,7 +246,7 @@ class Layer:
                 self._require_removable(target, source.is_folder)
             self._move(source, target)
 
-    def _move(self, source: Node, target: Node) -> None:
+    def _move(self, source: PathNode, target: PathNode) -> None:
         old = self._entry_for(source)
         # The two were looked up apart, so the target has not heard of the folders that were mirrored just now.
         target = self.find(target.path, follow=False, thread=0)

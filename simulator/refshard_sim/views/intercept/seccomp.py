@@ -82,7 +82,7 @@ def hand_over_directly(listener: int) -> None:
         fcntl.ioctl(listener, _SET_FLAGS, 1)
 
 
-class Request:
+class PausedCall:
     """The next paused call. Receiving it raises `FileNotFoundError` if a signal has ended it meanwhile."""
 
     def __init__(self, listener: int) -> None:

@@ -13,9 +13,9 @@ from collections.abc import Collection, Sequence
 
 from refshard.errors import FullDiskError, UnavailableError
 from refshard_sim.views.guardian import Guardian
-from refshard_sim.views.intercept.calls import Call, Calls
+from refshard_sim.views.intercept.calls import Calls, SystemCall
 from refshard_sim.views.intercept.layer import Layer
-from refshard_sim.views.intercept.seccomp import Request, hand_over_directly, install_filter, require_support
+from refshard_sim.views.intercept.seccomp import PausedCall, hand_over_directly, install_filter, require_support
 from refshard_sim.views.intercept.table import Machine, this_machine
 from refshard_sim.views.view import View
 
@@ -74,10 +74,10 @@ class _Answerer:
 
     def answer_next(self, listener: int) -> None:
         try:
-            request = Request(listener)
+            request = PausedCall(listener)
         except (FileNotFoundError, InterruptedError):
             return
-        call = Call(request, self._machine.syscalls[request.number], self._layer, self._calls.folders)
+        call = SystemCall(request, self._machine.syscalls[request.number], self._layer, self._calls.folders)
         # The supervisors of all ranks take turns, so that each call is one step to the others, as in the kernel.
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         try:
@@ -86,7 +86,7 @@ class _Answerer:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
         request.answer(result)
 
-    def _result_of(self, call: Call) -> int | None:
+    def _result_of(self, call: SystemCall) -> int | None:
         try:
             call.request.open_memory()
         except PermissionError:

@@ -16,9 +16,9 @@ from refshard_sim.ranks.script.gpus import placed_on_gpus
 from refshard_sim.ranks.script.launch import TIMEOUT_SECONDS
 from refshard_sim.views import Workspace
 from refshard_sim.watch.compare.arguments import edited
-from refshard_sim.watch.compare.launching import Launcher
+from refshard_sim.watch.compare.launching import RunStarter
 from refshard_sim.watch.compare.precisions import compare_jobs
-from refshard_sim.watch.compare.progress import Progress
+from refshard_sim.watch.compare.progress import ProgressLines
 from refshard_sim.watch.compare.request import Request, Resume
 
 
@@ -51,7 +51,7 @@ def compare_script(
     output: TextIO | None = None,
     progress: TextIO | None = None,
     keep: str | os.PathLike[str] | None = None,
-    launcher: Launcher | None = None,
+    launcher: RunStarter | None = None,
 ) -> Comparison:
     """Run a torchrun script on `nproc` local ranks and on one, and compare the two.
 
@@ -97,10 +97,10 @@ def compare_script(
     if launcher:
         return _following_spawns(launcher, request, output)
     with Workspace(keep) as workspace:
-        return _following_spawns(Launcher(workspace, timeout, Progress(progress)), request, output)
+        return _following_spawns(RunStarter(workspace, timeout, ProgressLines(progress)), request, output)
 
 
-def _following_spawns(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
+def _following_spawns(launcher: RunStarter, request: Request, output: TextIO | None) -> Comparison:
     """Start again once a script is seen to start its own ranks. Some do so only where they find several GPUs."""
     try:
         comparison = _on_one_kind_of_device(launcher, request, output)
@@ -116,7 +116,7 @@ def _following_spawns(launcher: Launcher, request: Request, output: TextIO | Non
     return comparison
 
 
-def _on_one_kind_of_device(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
+def _on_one_kind_of_device(launcher: RunStarter, request: Request, output: TextIO | None) -> Comparison:
     """Real GPUs take every run or none, since their kernels and the host's round differently."""
     if request.candidate.device != "cuda":
         return compare_jobs(launcher, request, output)

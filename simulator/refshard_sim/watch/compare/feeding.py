@@ -11,15 +11,17 @@ from dataclasses import replace
 from refshard.training.comparison import Obstacle
 from refshard.training.deciding.fed_doubts import WHOLE_BATCH, other_draws
 from refshard.training.deciding.verdict import Verdict
-from refshard.training.feeding import Source, feeds, is_at_an_epochs_end
-from refshard_sim.watch.compare.planner import Plan, Planner, ReferenceFailsError, wants_feeding
+from refshard.training.feeding import FeedPoint, feeds, is_at_an_epochs_end
+from refshard_sim.watch.compare.planner import Planner, ReferenceFailsError, ReferencePlan, wants_feeding
 
 
-def with_feeding(planner: Planner, unfed: Verdict, plan: Plan, is_asked: bool) -> tuple[Verdict, Plan]:
+def with_feeding(
+    planner: Planner, unfed: Verdict, plan: ReferencePlan, is_asked: bool
+) -> tuple[Verdict, ReferencePlan]:
     """Under --no-same-data, only a sampler's padding is made up for."""
     troubles, fallback = [], None
     for feed in feeds(plan.start.matching.reference, plan.start.matching.candidate):
-        if not (is_asked or (feed.source is Source.LOADER and _differs_only_by_padding(unfed))):
+        if not (is_asked or (feed.source is FeedPoint.LOADER and _differs_only_by_padding(unfed))):
             break
         try:
             verdict, trial = _fed(planner, replace(plan, feed=feed))
@@ -45,7 +47,7 @@ def with_feeding(planner: Planner, unfed: Verdict, plan: Plan, is_asked: bool) -
     return replace(unfed, obstacle=Obstacle("samples", f"{unfed.obstacle.message} {WHOLE_BATCH}{way_on}")), plan
 
 
-def _fed(planner: Planner, plan: Plan) -> tuple[Verdict, Plan]:
+def _fed(planner: Planner, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan]:
     """A divisor that counts the script's own batch can make a difference, and can hide one too."""
     verdict, plan = planner.with_guesses(plan)
     doubt = verdict.obstacle.kind if verdict.obstacle else None
@@ -59,7 +61,7 @@ def _fed(planner: Planner, plan: Plan) -> tuple[Verdict, Plan]:
     return planner.judge(replace(verdict.measurements.runs, fed_one_rank=plan.fed_one_rank), plan), plan
 
 
-def _with_growth(planner: Planner, verdict: Verdict, plan: Plan) -> tuple[Verdict, Plan]:
+def _with_growth(planner: Planner, verdict: Verdict, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan]:
     """Let what the script derives from its own batch size follow the batch that it is fed."""
     assert plan.feed is not None
     growth, feed = verdict.measurements.growth, plan.feed
@@ -85,7 +87,7 @@ def _differs_only_by_padding(unfed: Verdict) -> bool:
     return True
 
 
-def notes_on_feeding(plan: Plan, is_asked: bool) -> Iterator[str]:
+def notes_on_feeding(plan: ReferencePlan, is_asked: bool) -> Iterator[str]:
     if plan.feed and not is_asked:
         yield "The ranks' sampler pads or cuts an epoch's last batch."
     if plan.feed:

@@ -13,20 +13,20 @@ from refshard.defects.lookup import behind_error
 from refshard.errors import StoppedError, UnavailableError
 from refshard.releases import nearest_release
 from refshard.text import counted
-from refshard.training.comparison import Finding, Parting
+from refshard.training.comparison import Parting, TrainingFinding
 from refshard.training.following import Following
 from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record, has_every_rank, whole_steps
 from refshard.training.records.schema import START, Place, rank_folder
-from refshard.training.runs import Failure
+from refshard.training.runs import RunFailure
 from refshard.training.wording import format_place
 from refshard_sim import standin
 from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.training.settings import Fact, Jitter, Lacking, Leg, Met, Recording
 from refshard_sim.oracle.order import Order
 from refshard_sim.ranks.script import Job, JobResult, run_job
-from refshard_sim.views import Snapshot, View, Workspace
-from refshard_sim.watch.compare.progress import Progress
+from refshard_sim.views import View, ViewSnapshot, Workspace
+from refshard_sim.watch.compare.progress import ProgressLines
 
 WRAPPERS = "refshard_sim.watch.compare.recording"
 _SHOWN_LINES = 12
@@ -44,7 +44,7 @@ class RunSpec:
     keeps_dropout: bool = False
     only: frozenset[str] | None = None
     leg: Leg | None = None
-    start_from: Snapshot | None = None
+    start_from: ViewSnapshot | None = None
     watches_order: bool = False
 
 
@@ -54,10 +54,10 @@ class Run:
 
     view: View
     record: Record | None
-    failure: Failure | None
+    failure: RunFailure | None
     facts: frozenset[Fact | Lacking | Met | str]
     """With the names of the kernels that were replaced."""
-    hazards: tuple[Finding, ...] = ()
+    hazards: tuple[TrainingFinding, ...] = ()
     """Its races and deadlocks, earliest first."""
 
     @property
@@ -76,12 +76,12 @@ class _AllRecordedError(Exception):
 
 
 @dataclass(frozen=True)
-class Launcher:
+class RunStarter:
     """Starts the runs of one precision."""
 
     workspace: Workspace
     timeout: float
-    progress: Progress = field(default_factory=lambda: Progress(None))
+    progress: ProgressLines = field(default_factory=lambda: ProgressLines(None))
     is_wide: bool = False
     prefix: str = ""
     """Of each run's name."""
@@ -171,18 +171,20 @@ class Launcher:
             _require_steps_on_every_rank(record, sorted(unfinished))
         if record and not failure and not any(part.calls or part.updates for part in record.step(1)):
             text = _with_last_lines("It ran no module and no optimizer.", printed.getvalue())
-            record, failure = None, Failure("nothing", tuple(range(job.nproc)), text, None)
+            record, failure = None, RunFailure("nothing", tuple(range(job.nproc)), text, None)
         self.runs.append(run := Run(view, record, failure, frozenset(facts), _hazards_of(order)))
         return run
 
 
-def _hazards_of(order: Order) -> tuple[Finding, ...]:
+def _hazards_of(order: Order) -> tuple[TrainingFinding, ...]:
     findings = []
     for found in sorted(order.findings.values(), key=lambda found: found.order):
         place = Place(found.file, found.line) if found.file and found.line else None
         headline = f"{found.kind} on {format_ranks(found.ranks)}{format_place(place)}"
         parting = Parting("script", None, place, tuple(found.detail.splitlines()))
-        findings.append(Finding(found.kind, None, START, found.ranks, headline, found.kind, found.message, parting))
+        findings.append(
+            TrainingFinding(found.kind, None, START, found.ranks, headline, found.kind, found.message, parting)
+        )
     return tuple(findings)
 
 
@@ -213,7 +215,7 @@ def _require_steps_on_every_rank(record: Record | None, unfinished: list[int]) -
         )
 
 
-def _failure(result: JobResult, printed: str) -> Failure:
+def _failure(result: JobResult, printed: str) -> RunFailure:
     if result.interrupted == signal.SIGINT:
         raise KeyboardInterrupt
     if result.interrupted:
@@ -226,7 +228,7 @@ def _failure(result: JobResult, printed: str) -> Failure:
     frame = ending.site.own_frame
     kind = ending.kind if ending.kind in ("error", "exit", "crash") else "hang"
     known = behind_error(ending.traceback, nearest_release(version("torch")))
-    return Failure(kind, tuple(result.failures), text, frame and Place(*frame[:2]), known)
+    return RunFailure(kind, tuple(result.failures), text, frame and Place(*frame[:2]), known)
 
 
 def _with_last_lines(summary: str, printed: str) -> str:

@@ -11,10 +11,10 @@ from refshard.training.deciding.verdict import Verdict
 from refshard.training.matching.hints import Hints
 from refshard.training.pipeline import report
 from refshard.training.records.reader import Record
-from refshard.training.runs import DEFAULT_STEPS, Failure
+from refshard.training.runs import DEFAULT_STEPS, RunFailure
 from refshard_sim.ranks.script import Job
 from refshard_sim.watch.compare.feeding import notes_on_feeding, with_feeding
-from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
+from refshard_sim.watch.compare.launching import Run, RunSpec, RunStarter
 from refshard_sim.watch.compare.planner import Planner, ReferenceFailsError, wants_feeding
 from refshard_sim.watch.compare.request import Request
 from refshard_sim.watch.compare.wrong_ops import with_wrong_op
@@ -24,23 +24,23 @@ _RECORD_BYTES = 2**30
 _FEWEST_STEPS = 3
 
 
-class Result(NamedTuple):
+class PrecisionResult(NamedTuple):
     """The comparison in one precision, and what another can take from it."""
 
     comparison: Comparison
-    failure: Failure | None
+    failure: RunFailure | None
     """If the script's own failure is the finding, or stands in a verdict's way."""
     steps: int
     hints: Hints
 
 
-def compare_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
+def compare_once(launcher: RunStarter, request: Request, output: TextIO | None = None) -> PrecisionResult:
     reference, first_step = _first_step(launcher, request)
     steps, notes = (request.steps, []) if request.steps else default_steps(first_step)
     run = launcher.launch(RunSpec("candidate", request.candidate, steps, watches_order=True), output)
     blank = Comparison(request.candidate.nproc, reference.nproc, first_step.headers[0].torch)
     if run.hazards:
-        return Result(with_hazards(blank, run), None, steps, request.hints)
+        return PrecisionResult(with_hazards(blank, run), None, steps, request.hints)
     if run.record is None or not run.record.steps:
         assert run.failure is not None
         if run.failure.kind == "nothing":
@@ -48,7 +48,7 @@ def compare_once(launcher: Launcher, request: Request, output: TextIO | None = N
                 f"The run on {counted(request.candidate.nproc, 'rank')} left no record.\n{run.failure.text}"
             )
         finding = failure_finding(run.failure, reference.nproc, 0)
-        return Result(replace(blank, findings=[finding]), run.failure, steps, request.hints)
+        return PrecisionResult(replace(blank, findings=[finding]), run.failure, steps, request.hints)
     with own_faults("while comparing the runs", passing=RefshardError):
         is_large = default_steps(first_step)[0] < DEFAULT_STEPS
         planner = Planner(launcher, replace(request, reference=reference), steps, first_step, run, is_large)
@@ -60,7 +60,7 @@ def compare_once(launcher: Launcher, request: Request, output: TextIO | None = N
     first = [with_wrong_op(finding, request.candidate, run.record, launcher) for finding in comparison.findings[:1]]
     first = [finding.with_defects(run.defects, is_certain=False) for finding in first]
     comparison = replace(comparison, findings=[*first, *comparison.findings[1:]])
-    return Result(comparison, _failure_behind(verdict), steps, plan.hints)
+    return PrecisionResult(comparison, _failure_behind(verdict), steps, plan.hints)
 
 
 def with_hazards(blank: Comparison, run: Run) -> Comparison:
@@ -68,14 +68,14 @@ def with_hazards(blank: Comparison, run: Run) -> Comparison:
     return replace(blank, findings=list(run.hazards), notes=run.notes_on_stand_ins())
 
 
-def _failure_behind(verdict: Verdict) -> Failure | None:
+def _failure_behind(verdict: Verdict) -> RunFailure | None:
     runs = verdict.measurements.runs
     failure = runs.candidate_failure or runs.reference_failure
     is_finding = failure and any(fault.kind == failure.kind for fault in verdict.faults)
     return failure if is_finding or verdict.obstacle else None
 
 
-def _first_step(launcher: Launcher, request: Request) -> tuple[Job, Record]:
+def _first_step(launcher: RunStarter, request: Request) -> tuple[Job, Record]:
     """A script that declines a host with one GPU is tried again as one rank on a host with the candidate's."""
     reference, gpus = request.reference, request.candidate.nproc // request.candidate.nnodes
     has_fewer_gpus = reference.device is None and gpus > reference.nproc

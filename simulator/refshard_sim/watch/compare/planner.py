@@ -25,13 +25,13 @@ from refshard.training.measuring.samples import data_of
 from refshard.training.pieces import copies
 from refshard.training.pipeline import judge, judge_repeated
 from refshard.training.records.masks import has_dropout
-from refshard.training.records.reader import Ending, Record
+from refshard.training.records.reader import Record, RecordEnding
 from refshard.training.records.schema import START, Given
 from refshard.training.runs import MAX_STEPS, Runs, roundoff_of
 from refshard.training.start.check import Start, check_start
 from refshard_sim.capture.training.settings import Fact, Jitter
 from refshard_sim.views import View
-from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
+from refshard_sim.watch.compare.launching import Run, RunSpec, RunStarter
 from refshard_sim.watch.compare.request import Request
 
 MOST_GUESSES = 12
@@ -48,7 +48,7 @@ class ReferenceFailsError(UnavailableError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReferencePlan:
     """What the reference is given, and for how many steps."""
 
     hints: Hints
@@ -62,7 +62,7 @@ class Planner:
     """The further runs for one record of the candidate."""
 
     def __init__(
-        self, launcher: Launcher, request: Request, steps: int, first_step: Record, run: Run, is_large: bool
+        self, launcher: RunStarter, request: Request, steps: int, first_step: Record, run: Run, is_large: bool
     ) -> None:
         assert run.record is not None
         candidate, self._is_large = run.record, is_large
@@ -74,9 +74,9 @@ class Planner:
         is_narrower = roundoff_of(candidate) > roundoff_of(first_step)
         self._least_roundoff = roundoff_of(candidate) if is_narrower else 0.0
 
-    def unfed(self) -> tuple[Verdict, Plan]:
+    def unfed(self) -> tuple[Verdict, ReferencePlan]:
         """With the reference on its own samples."""
-        plan = Plan(
+        plan = ReferencePlan(
             self._request.hints, check_start(match(self._first_step, self._candidate, self._request.hints)), self._steps
         )
         if plan.start.faults:
@@ -89,7 +89,7 @@ class Planner:
             verdict, plan = self.with_guesses(replace(plan, steps=self._steps))
         return verdict, replace(plan, steps=self._steps)
 
-    def with_guesses(self, plan: Plan) -> tuple[Verdict, Plan]:
+    def with_guesses(self, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan]:
         """Where ranks drew a weight themselves, any layout under which the runs agree is a right one."""
         verdict, plan = self._attempt(plan)
         while better := self._better_layout(verdict, plan):
@@ -98,7 +98,7 @@ class Planner:
                 verdict, plan = self._attempt(replace(plan, steps=self._steps))
         return verdict, plan
 
-    def _better_layout(self, verdict: Verdict, plan: Plan) -> tuple[Verdict, Plan] | None:
+    def _better_layout(self, verdict: Verdict, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan] | None:
         for guess in self._fused_guesses(verdict, plan):
             if not self._guesses_left:
                 break
@@ -109,7 +109,7 @@ class Planner:
             self.drop(outcome[0])
         return None
 
-    def _fused_guesses(self, verdict: Verdict, plan: Plan) -> Iterator[Plan]:
+    def _fused_guesses(self, verdict: Verdict, plan: ReferencePlan) -> Iterator[ReferencePlan]:
         name = verdict.obstacle.name if verdict.obstacle and verdict.obstacle.kind == "layout" else None
         whole = next((whole for whole in plan.start.matching.wholes if whole.name == name), None)
         whole = whole or (doubtful_layout(verdict.measurements, verdict.step) if verdict.gaps else None)
@@ -126,7 +126,7 @@ class Planner:
         """How many steps reach the one at which a verdict stopped."""
         return max(1, self._candidate.taken_through(verdict.step))
 
-    def _attempt(self, plan: Plan) -> tuple[Verdict, Plan]:
+    def _attempt(self, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan]:
         """A verdict under one plan. The plan comes back with any tensors that the first step did not show."""
         steps = plan.steps
         if plan.feed and plan.steps == self._steps > len(self._candidate.taken_steps):
@@ -166,24 +166,24 @@ class Planner:
             verdict = judge_repeated(verdict, repeated)
         return verdict, plan
 
-    def judge(self, runs: Runs, plan: Plan) -> Verdict:
+    def judge(self, runs: Runs, plan: ReferencePlan) -> Verdict:
         with self._launcher.progress.during("comparing the records"):
             return judge(runs, plan.start)
 
-    def _with_and_without_jitter(self, plan: Plan, steps: int) -> list[tuple[Run, Record]]:
+    def _with_and_without_jitter(self, plan: ReferencePlan, steps: int) -> list[tuple[Run, Record]]:
         jittered = self._spec("reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff))
         return self._follow_together(self._spec("reference", plan, steps), jittered)
 
-    def _shared(self, plan: Plan) -> int:
+    def _shared(self, plan: ReferencePlan) -> int:
         """The steps that the candidate has too, and what a script does after its last."""
         taken = self._candidate.taken_steps
-        goes_further = self._candidate.steps not in taken[-1:] or self._candidate.ending is Ending.FINISHED
+        goes_further = self._candidate.steps not in taken[-1:] or self._candidate.ending is RecordEnding.FINISHED
         return min(plan.steps, len(taken) + goes_further)
 
-    def _spec(self, name: str, plan: Plan, steps: int, jitter: Jitter | None = None) -> RunSpec:
+    def _spec(self, name: str, plan: ReferencePlan, steps: int, jitter: Jitter | None = None) -> RunSpec:
         return RunSpec(name, self._request.reference, steps, _following(plan), jitter)
 
-    def follow(self, name: str, plan: Plan, steps: int) -> tuple[Run, Record]:
+    def follow(self, name: str, plan: ReferencePlan, steps: int) -> tuple[Run, Record]:
         return self._follow_together(self._spec(name, plan, steps))[0]
 
     def _follow_together(self, *specs: RunSpec) -> list[tuple[Run, Record]]:
@@ -213,7 +213,7 @@ class Planner:
             self._with_dropout = self._launcher.launch(spec)
         return self._with_dropout.record if self._with_dropout else None
 
-    def notes_on(self, verdict: Verdict, plan: Plan) -> Iterator[str]:
+    def notes_on(self, verdict: Verdict, plan: ReferencePlan) -> Iterator[str]:
         guessed = {name: hint for name, hint in plan.hints.tensors.items() if name not in self._request.hints.tensors}
         if guessed:
             fused = ", ".join(f"{name} as {hint.stride} fused" for name, hint in guessed.items())
@@ -222,7 +222,7 @@ class Planner:
             yield "The ranks compute or reduce in a narrower type than the reference, and are held to that."
         if self._with_dropout and self._with_dropout.failure and not self._with_dropout.record:
             yield f"With dropout on the ranks fail, so their masks were not checked.\n{self._with_dropout.failure.text}"
-        goes_on = self._candidate.ending is Ending.COMPLETE and self._candidate.headers[0].final_step is None
+        goes_on = self._candidate.ending is RecordEnding.COMPLETE and self._candidate.headers[0].final_step is None
         if goes_on and self._request.steps is None and not (verdict.is_fail or verdict.obstacle):
             yield f"The script goes on after step {verdict.step}. To see what first acts later, raise --steps."
 
@@ -233,7 +233,7 @@ def _replicated(matching: Matching) -> frozenset[str]:
     return frozenset(part.held.name for whole in wholes for part in whole.candidate)
 
 
-def _following(plan: Plan) -> Following:
+def _following(plan: ReferencePlan) -> Following:
     return Following(plan.start.matching, plan.start.left_alone, plan.feed)
 
 

@@ -11,8 +11,8 @@ from refshard.training.comparison import Caution, Comparison
 from refshard.training.wording import format_share
 from refshard_sim.capture.training.settings import Fact
 from refshard_sim.ranks.script import Job, warm_up
-from refshard_sim.watch.compare.launching import Launcher
-from refshard_sim.watch.compare.one_precision import Result, compare_once
+from refshard_sim.watch.compare.launching import RunStarter
+from refshard_sim.watch.compare.one_precision import PrecisionResult, compare_once
 from refshard_sim.watch.compare.planner import ReferenceFailsError
 from refshard_sim.watch.compare.request import Request
 from refshard_sim.watch.compare.resuming import resume_once
@@ -20,7 +20,7 @@ from refshard_sim.watch.compare.resuming import resume_once
 _WIDENED = "The script ran with its 16-bit floats widened to float32, so that their rounding hides nothing."
 
 
-def compare_jobs(launcher: Launcher, request: Request, output: TextIO | None = None) -> Comparison:
+def compare_jobs(launcher: RunStarter, request: Request, output: TextIO | None = None) -> Comparison:
     threading.Thread(target=_warm_up_in_turn, args=(request.reference, request.candidate), daemon=True).start()
     if request.precision == "both":
         comparison = _in_both(launcher, request, output)
@@ -43,11 +43,11 @@ def _warm_up_in_turn(*jobs: Job) -> None:
                     servers[-1].preload([])
 
 
-def _once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
+def _once(launcher: RunStarter, request: Request, output: TextIO | None = None) -> PrecisionResult:
     return (resume_once if request.resume else compare_once)(launcher, request, output)
 
 
-def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Comparison:
+def _in_both(launcher: RunStarter, request: Request, output: TextIO | None) -> Comparison:
     widened, native = replace(launcher, is_wide=True), replace(launcher, prefix="native-")
     try:
         wide = _once(widened, request, output)
@@ -68,7 +68,7 @@ def _in_both(launcher: Launcher, request: Request, output: TextIO | None) -> Com
     return _joined(wide.comparison, _once(native, learnt).comparison)
 
 
-def _unwidened(own: Result, why: str) -> Comparison:
+def _unwidened(own: PrecisionResult, why: str) -> Comparison:
     message = (
         "The script fails with its 16-bit floats widened to float32, so it was judged in its own precision only, where "
         f"an error of several percent can pass.\n{why}"

@@ -9,7 +9,7 @@ from typing import TextIO
 _QUIET_SECONDS = 5.0
 
 
-class Progress:
+class ProgressLines:
     """A line every few seconds, and none for a comparison that is over sooner."""
 
     def __init__(self, stream: TextIO | None, clock: Callable[[], float] = time.monotonic) -> None:

@@ -14,14 +14,14 @@ from refshard_sim.bridge.silent_defects import watch_for_silent_defects
 from refshard_sim.capture.ops import capture_ops
 from refshard_sim.capture.races.watching import watch_order
 from refshard_sim.capture.training import randomness, widening
-from refshard_sim.capture.training.recorder import Recorder
+from refshard_sim.capture.training.recorder import TrainingRecorder
 from refshard_sim.capture.training.settings import Fact, Lacking, Leg, Met, Recording
-from refshard_sim.ranks.script import Link
+from refshard_sim.ranks.script import LauncherLink
 from refshard_sim.views import View
 
 
 class _Launcher:
-    def __init__(self, link: Link, view: View) -> None:
+    def __init__(self, link: LauncherLink, view: View) -> None:
         self._link, self._view, self._pid = link, view, os.getpid()
         self.has_real_gpu = link.device == "cuda"
         self._has_told_of_widening = False
@@ -59,19 +59,19 @@ class _Launcher:
 
 
 class _OrderListener:
-    def __init__(self, link: Link, recorder: Recorder) -> None:
+    def __init__(self, link: LauncherLink, recorder: TrainingRecorder) -> None:
         self.next_serial, self.post, self.fault = itertools.count(1).__next__, link.send, link.fail
         self.is_our_own_work = recorder.is_our_own_work
 
 
 @contextlib.contextmanager
-def record_rank(link: Link, options: tuple[Recording, View]) -> Iterator[None]:
+def record_rank(link: LauncherLink, options: tuple[Recording, View]) -> Iterator[None]:
     """Its messages are `Fact`s, what it sees of the order of its work, and the names of replaced kernels."""
     recording, view = options
     if recording.is_wide:
         widening.widen()
     launcher = _Launcher(link, view)
-    recorder = Recorder(recording, launcher)
+    recorder = TrainingRecorder(recording, launcher)
     if recording.watches_order:
         watch_order(_OrderListener(link, recorder))
         watch_for_silent_defects(lambda defect: link.send(Met(defect)))
@@ -93,7 +93,7 @@ def record_rank(link: Link, options: tuple[Recording, View]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def capture_first_steps(link: Link, options: tuple[int, int, bool]) -> Iterator[None]:
+def capture_first_steps(link: LauncherLink, options: tuple[int, int, bool]) -> Iterator[None]:
     """Capture ops as `refshard run` does, with a record's seeds and no dropout, through some optimizer steps."""
     (steps, max_elements, is_wide), taken = options, Counter[int]()
 

@@ -11,20 +11,20 @@ from typing import TextIO
 
 from refshard.errors import RefshardError, own_faults
 from refshard.text import counted
-from refshard.training.comparison import Comparison, Finding, Parting
+from refshard.training.comparison import Comparison, Parting, TrainingFinding
 from refshard.training.matching.held import digest
 from refshard.training.records.masks import has_dropout
-from refshard.training.records.reader import Ending, Record
+from refshard.training.records.reader import Record, RecordEnding
 from refshard.training.resuming.files import SavedFiles
 from refshard.training.resuming.judging import find_seam, has_started_over, judge_resumed
-from refshard.training.runs import DEFAULT_STEPS, Failure
+from refshard.training.runs import DEFAULT_STEPS, RunFailure
 from refshard_sim.capture.training.settings import Leg
 from refshard_sim.ranks.launchers import on_ranks
 from refshard_sim.ranks.script import Job
 from refshard_sim.ranks.sites import short_path
 from refshard_sim.views.entering import changes_of
-from refshard_sim.watch.compare.launching import Launcher, Run, RunSpec
-from refshard_sim.watch.compare.one_precision import Result, default_steps, with_hazards
+from refshard_sim.watch.compare.launching import Run, RunSpec, RunStarter
+from refshard_sim.watch.compare.one_precision import PrecisionResult, default_steps, with_hazards
 from refshard_sim.watch.compare.planner import ReferenceFailsError
 from refshard_sim.watch.compare.request import Request
 
@@ -32,7 +32,7 @@ _STEPS_ON_OTHER_RANKS = 4
 """They add in another order, and neither run follows the other, so their weights soon drift apart."""
 
 
-def resume_once(launcher: Launcher, request: Request, output: TextIO | None = None) -> Result:
+def resume_once(launcher: RunStarter, request: Request, output: TextIO | None = None) -> PrecisionResult:
     job, again = request.candidate, _resumed_job(request)
     is_resharded = again.nproc != job.nproc
     steps = request.steps or (_STEPS_ON_OTHER_RANKS if is_resharded else DEFAULT_STEPS)
@@ -40,7 +40,7 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     first = launcher.launch(replace(spec, watches_order=True), output)
     if first.hazards:
         blank = Comparison(job.nproc, job.nproc, first.record.headers[0].torch if first.record else "")
-        return Result(with_hazards(blank, first), None, steps, request.hints)
+        return PrecisionResult(with_hazards(blank, first), None, steps, request.hints)
     if first.record is None or first.failure:
         assert first.failure is not None
         raise ReferenceFailsError(
@@ -49,13 +49,13 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     blank = Comparison(again.nproc, job.nproc, first.record.headers[0].torch)
     after = next((step for step in range(first.record.steps - 1, 0, -1) if first.view.snapshot(str(step))), None)
     if after is None:
-        return Result(replace(blank, inconclusive=_saves_nothing(first.record)), None, steps, request.hints)
+        return PrecisionResult(replace(blank, inconclusive=_saves_nothing(first.record)), None, steps, request.hints)
     snapshot = first.view.snapshot(str(after))
     steps = request.steps or min(steps, default_steps(first.record)[0])
     resuming = replace(spec, name="resumed", job=again, steps=steps, leg=Leg.RESUMED, start_from=snapshot)
     resumed = launcher.launch(replace(resuming, watches_order=True), output)
     if resumed.hazards:
-        return Result(with_hazards(replace(blank, resumed_after=after), resumed), None, steps, request.hints)
+        return PrecisionResult(with_hazards(replace(blank, resumed_after=after), resumed), None, steps, request.hints)
     changes = changes_of(launcher.workspace.new_view(f"{launcher.prefix}checkpoint", snapshot))
     paths = {short_path(change.path): Path(change.source) for change in changes if change.kind == "written"}
     files = SavedFiles({name: path for name, path in paths.items() if _is_saved_file(path)})
@@ -67,7 +67,7 @@ def resume_once(launcher: Launcher, request: Request, output: TextIO | None = No
     if is_resharded and has_dropout(first.record, 1):
         notes.append("Dropout was off, since other ranks draw other masks. Without --resume-nproc it is checked too.")
     comparison = replace(comparison, notes=[*notes, *comparison.notes, *first.notes_on_stand_ins()])
-    return Result(comparison, resumed.failure, steps, request.hints)
+    return PrecisionResult(comparison, resumed.failure, steps, request.hints)
 
 
 def _resumed_job(request: Request) -> Job:
@@ -83,7 +83,7 @@ def _is_saved_file(path: Path) -> bool:
 
 def _saves_nothing(record: Record) -> str:
     steps = counted(record.steps if record.has_updates else 0, "step")
-    when = f"before the last of its {steps}" if record.ending is Ending.FINISHED else f"in its first {steps}"
+    when = f"before the last of its {steps}" if record.ending is RecordEnding.FINISHED else f"in its first {steps}"
     return (
         f"the script saves nothing {when}, with torch.save, safetensors or torch.distributed.checkpoint. Have it save "
         "sooner, a few steps before its end."
@@ -107,27 +107,29 @@ def _judged(request: Request, first: Record, run: Run, blank: Comparison, files:
     return with_steps
 
 
-def _without_steps(blank: Comparison, failure: Failure | None) -> Comparison:
+def _without_steps(blank: Comparison, failure: RunFailure | None) -> Comparison:
     """A wrong flag or path in --resume-args is no fault of the script's."""
     assert blank.resumed_after is not None
     if failure is None or failure.kind == "nothing":
         headline = f"resumed after step {blank.resumed_after}: the script ends without another step"
         why = "The first run went on from there, so the count of steps or of epochs was not restored."
         ranks = tuple(range(blank.nproc))
-        return replace(blank, findings=[Finding("steps", None, blank.resumed_after, ranks, headline, "settings", why)])
+        return replace(
+            blank, findings=[TrainingFinding("steps", None, blank.resumed_after, ranks, headline, "settings", why)]
+        )
     if failure.kind == "exit" or "FileNotFoundError" in failure.text:
         message = f"launched again, the script stops before its first step. Are --resume-args right?\n{failure.text}"
         return replace(blank, inconclusive=message)
     return replace(blank, findings=[_failure_finding(blank.resumed_after, failure)])
 
 
-def _failure_finding(after: int, failure: Failure) -> Finding:
+def _failure_finding(after: int, failure: RunFailure) -> TrainingFinding:
     headline = f"resumed after step {after}: the script fails, though it runs without a break"
     parting = Parting("script", None, failure.place, ())
-    return Finding(failure.kind, None, after, failure.ranks, headline, failure.kind, failure.text, parting)
+    return TrainingFinding(failure.kind, None, after, failure.ranks, headline, failure.kind, failure.text, parting)
 
 
-def _is_lost_for_certain(finding: Finding) -> bool:
+def _is_lost_for_certain(finding: TrainingFinding) -> bool:
     """Whether it is known without the steps that follow, which a script that does not repeat itself takes otherwise."""
     return finding.parting is None and finding.cause not in ("data", "random")
 

@@ -3,17 +3,17 @@
 import io
 from dataclasses import replace
 
-from refshard.training.comparison import Finding
+from refshard.training.comparison import TrainingFinding
 from refshard.training.records.reader import Record
 from refshard_sim.ranks.script import Job
-from refshard_sim.watch.compare.launching import WRAPPERS, Launcher
+from refshard_sim.watch.compare.launching import WRAPPERS, RunStarter
 from refshard_sim.watch.run import MAX_ELEMENTS, watch_job
 
 _OF_THE_SCRIPT = ("summed", "averaged", "unreduced", "one-rank", "missing", "settings", "not-updated", "scaled")
 _OF_ONE_OP = ("wrong-value", "wrong-shape", "wrong-dtype", "lost-write", "stale-view", "partial-read")
 
 
-def with_wrong_op(finding: Finding, job: Job, record: Record, launcher: Launcher) -> Finding:
+def with_wrong_op(finding: TrainingFinding, job: Job, record: Record, launcher: RunStarter) -> TrainingFinding:
     """Unless the cause is plain, run the candidate again under `refshard run`'s checks, and add what they find."""
     parting = finding.parting
     if parting is None or finding.kind not in ("gradient", "parameter", "buffer", "output"):

@@ -5,7 +5,7 @@ import io
 import pytest
 
 from refshard.errors import InputError
-from refshard_sim.watch.compare.progress import Progress
+from refshard_sim.watch.compare.progress import ProgressLines
 
 NARROW = """
 model = DDP(mlp().bfloat16())
@@ -66,7 +66,7 @@ def test_an_unknown_precision(compared):
 
 def test_progress_is_told_only_every_few_seconds():
     stream, times = io.StringIO(), iter([0, 1, 6, 7, 12])
-    progress = Progress(stream, lambda: next(times))
+    progress = ProgressLines(stream, lambda: next(times))
     for doing in "abcd":
         progress.tick(lambda doing=doing: doing)
     assert stream.getvalue() == "refshard: 6 s: b\nrefshard: 12 s: d\n"

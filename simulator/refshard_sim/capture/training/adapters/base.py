@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from refshard_sim.capture.training.slots import Slot
+from refshard_sim.capture.training.slots import TensorSlot
 
 DecideSkip: TypeAlias = Callable[[Optimizer, bool, float], bool]
 """Says whether an optimizer is to skip its step, given whether its gradients have overflowed, and the loss's scale."""
@@ -19,14 +19,14 @@ class Adapter:
     Every adapter is asked about every script. So it goes by what it finds on the tensors, and imports no framework.
     """
 
-    def describe(self, slots: Sequence[Slot], modules: Sequence[tuple[str, nn.Module]]) -> None:
+    def describe(self, slots: Sequence[TensorSlot], modules: Sequence[tuple[str, nn.Module]]) -> None:
         """Complete new slots: their names in the whole model, their regions, and where their values are."""
 
     def parameters_behind(self, masters: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
         """Those that an optimizer's own tensors stand for. They lead to models that have yet to be called."""
         return ()
 
-    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[Slot]) -> Iterable[torch.Tensor]:
+    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> Iterable[torch.Tensor]:
         """Link an optimizer's own tensors to the parameters that they stand for. Returns those that it knew."""
         return ()
 
@@ -49,5 +49,5 @@ class Adapter:
     def watch_skips(self, decide: DecideSkip) -> None:
         """Let `decide` have the last word wherever the models described so far have a loss scaler of their own."""
 
-    def drop_gathered(self, slots: Iterable[Slot]) -> None:
+    def drop_gathered(self, slots: Iterable[TensorSlot]) -> None:
         """The shards have been written to, so whole copies of them are stale. Every rank calls this together."""

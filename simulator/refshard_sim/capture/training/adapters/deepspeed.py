@@ -14,7 +14,7 @@ from refshard.training.records.schema import Sharding
 from refshard_sim.bridge.training import out_of_sight
 from refshard_sim.capture.training.adapters.base import Adapter, DecideSkip
 from refshard_sim.capture.training.modules import join
-from refshard_sim.capture.training.slots import Link, Slot, link_by_address
+from refshard_sim.capture.training.slots import MasterLink, TensorSlot, link_by_address
 
 # Each of its optimizers' names for the model's flat weights, cut by rank, and for this rank's master weights.
 _CUT_BY_RANK = {
@@ -30,7 +30,7 @@ class DeepSpeed(Adapter):
         self._wrappers: list[Any] = []
         self._watched: set[int] = set()
 
-    def describe(self, slots: Sequence[Slot], modules: Sequence[tuple[str, nn.Module]]) -> None:
+    def describe(self, slots: Sequence[TensorSlot], modules: Sequence[tuple[str, nn.Module]]) -> None:
         engine_type = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
         if engine_type is None:
             return
@@ -43,7 +43,7 @@ class DeepSpeed(Adapter):
             if (parameter := _partitioned(slot)) is not None:
                 _describe_shard(slot, parameter)
 
-    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[Slot]) -> Iterable[torch.Tensor]:
+    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> Iterable[torch.Tensor]:
         """Under ZeRO-3 the script's optimizer is empty between steps, so this links more than it is given."""
         linked = {id(link.tensor) for slot in slots for link in slot.links}
         by_parameter = {id(slot.links[0].tensor): slot for slot in slots if slot.links}
@@ -74,20 +74,20 @@ class DeepSpeed(Adapter):
         """Its Adam for CPUs unscales and clips as it reads each gradient."""
         return float(step_keywords.get("grad_scale", 1)) if self._wrappers else 1
 
-    def drop_gathered(self, slots: Iterable[Slot]) -> None:
+    def drop_gathered(self, slots: Iterable[TensorSlot]) -> None:
         for parameter in map(_partitioned, slots):
             is_gathered = parameter is not None and parameter.ds_status.name == "AVAILABLE"
             if is_gathered and not parameter.ds_active_sub_modules:
                 parameter.partition()
 
 
-def _partitioned(slot: Slot) -> Any:
+def _partitioned(slot: TensorSlot) -> Any:
     """The slot's parameter, if ZeRO-3 keeps it empty between uses."""
     parameter = slot.links[0].tensor if slot.links else None
     return parameter if getattr(parameter, "ds_tensor", None) is not None else None
 
 
-def _describe_shard(slot: Slot, parameter: Any) -> None:
+def _describe_shard(slot: TensorSlot, parameter: Any) -> None:
     """Each rank has an equal stretch of the flattened parameter. The last ones end in padding."""
     group, length = parameter.ds_process_group, parameter.ds_tensor.ds_numel
     start, stop = (min(parameter.ds_numel, (dist.get_rank(group) + end) * length) for end in (0, 1))
@@ -114,12 +114,12 @@ def _masters_of(wrapper: Any) -> Iterable[tuple[torch.Tensor, Any]]:
     return zip(getattr(wrapper, "fp32_groups_flat", ()), getattr(wrapper, "fp16_groups_flat", ()))
 
 
-def _link_shards(master: torch.Tensor, parameters: Sequence[Any], slots: Mapping[int, Slot]) -> None:
+def _link_shards(master: torch.Tensor, parameters: Sequence[Any], slots: Mapping[int, TensorSlot]) -> None:
     at = 0
     for parameter in parameters:
         if (slot := slots.get(id(parameter))) and slot.sharding:
             start, stop = slot.sharding.span
-            slot.links.append(Link(master, slice(at, at + stop - start), is_copy=True))
+            slot.links.append(MasterLink(master, slice(at, at + stop - start), is_copy=True))
         at += parameter.ds_tensor.ds_numel
 
 

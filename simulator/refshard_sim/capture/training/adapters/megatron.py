@@ -21,11 +21,11 @@ from refshard.training.records.schema import Share
 from refshard_sim.bridge.training import out_of_sight
 from refshard_sim.capture.training.adapters.base import Adapter
 from refshard_sim.capture.training.modules import join, wrapped_by
-from refshard_sim.capture.training.slots import Link, Slot
+from refshard_sim.capture.training.slots import MasterLink, TensorSlot
 
 
 class Megatron(Adapter):
-    def describe(self, slots: Sequence[Slot], modules: Sequence[tuple[str, nn.Module]]) -> None:
+    def describe(self, slots: Sequence[TensorSlot], modules: Sequence[tuple[str, nn.Module]]) -> None:
         names, experts = _whole_names(modules), _experts_by_owner(modules)
         entries = _checkpoint_entries(slots, modules, names)
         for slot in slots:
@@ -46,7 +46,7 @@ class Megatron(Adapter):
             for key in ("float16_groups", "model_float16_groups", "model_fp32_groups"):
                 yield from (parameter for group in getattr(optimizer, key, ()) for parameter in group)
 
-    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[Slot]) -> Iterator[torch.Tensor]:
+    def link(self, masters: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> Iterator[torch.Tensor]:
         """The distributed optimizer's copies. Values cannot tell where in a norm's ones or a zero bias they begin."""
         unlinked, by_tensor = set(map(id, masters)), {id(slot.tensor()): slot for slot in slots}
         for optimizer in _optimizers_of(masters):
@@ -55,7 +55,7 @@ class Megatron(Adapter):
             for parameter, master in (pair for both in zip(*groups) for pair in zip(*both)):
                 if ranges_of and id(master) in unlinked and (slot := by_tensor.get(id(parameter))):
                     start = ranges_of(parameter)["param"].start
-                    slot.links.append(Link(master, slice(0, master.numel()), start, is_copy=True))
+                    slot.links.append(MasterLink(master, slice(0, master.numel()), start, is_copy=True))
                     yield master
 
     def master_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
@@ -138,7 +138,7 @@ def _expert_key(key: str, experts: Sequence[int]) -> str:
 
 
 def _checkpoint_entries(
-    slots: Sequence[Slot], modules: Sequence[tuple[str, nn.Module]], names: dict[str, str]
+    slots: Sequence[TensorSlot], modules: Sequence[tuple[str, nn.Module]], names: dict[str, str]
 ) -> dict[int, list[Any]]:
     """By each tensor's id, the pieces in which Megatron would save it."""
     describe = _imported("transformer.utils", "sharded_state_dict_default")
@@ -168,7 +168,7 @@ def _is_dtensor(tensor: torch.Tensor | None) -> bool:
 
 
 @out_of_sight()
-def _declare_share(slot: Slot, tensor: torch.Tensor, pieces: Any) -> None:
+def _declare_share(slot: TensorSlot, tensor: torch.Tensor, pieces: Any) -> None:
     share = _share_of(tensor, pieces)
     if share is None:
         slot.declared = replace(slot.declared, partition_dim=None)  # It is not cut in plain blocks.

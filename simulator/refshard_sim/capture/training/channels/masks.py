@@ -25,10 +25,10 @@ _DRAWING_METHODS = ("bernoulli", "bernoulli_", "uniform_", "normal_")
 
 def record_masks(journal: Journal) -> None:
     if not journal.recording.jitter:
-        _Watcher(journal).install()
+        _MaskWatcher(journal).install()
 
 
-class _Watcher:
+class _MaskWatcher:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._stack: list[nn.Module] = []

@@ -30,14 +30,14 @@ _DRAWN_BAR = re.compile(r"\r.*\[\d+:[\d:]+[<,]")
 _MOST_DEPTH = 3
 
 
-class Listener(Protocol):
+class OutputListener(Protocol):
     def write(self, text: str, destination: str = "") -> None: ...
 
     def track(self, values: Iterator[tuple[str, object]]) -> None: ...
 
 
 class Outlets:
-    def __init__(self, listener: Listener, own_folder: Path) -> None:
+    def __init__(self, listener: OutputListener, own_folder: Path) -> None:
         self._listener, self._own_folder = listener, os.path.join(own_folder, "")
         self._is_in_tracker = False
 
@@ -94,7 +94,7 @@ class Outlets:
 class _WatchedFile(io.TextIOWrapper):
     """A subclass, since a wrapper among a file's attributes would keep it from closing when it is dropped."""
 
-    listener: Listener
+    listener: OutputListener
 
     def write(self, text: str, /) -> int:
         written = super().write(text)

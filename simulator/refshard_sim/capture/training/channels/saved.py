@@ -20,7 +20,7 @@ import torch
 
 from refshard.errors import UnavailableError
 from refshard.text import format_bytes
-from refshard.training.records.saves import RENAMES, SAVES, Rename, Save, SavedTensor
+from refshard.training.records.saves import RENAMES, SAVES, FileRename, Save, SavedTensor
 from refshard.training.records.schema import START, Place, rank_folder
 from refshard_sim.bridge.saving import on_async_save, on_distributed_save
 from refshard_sim.bridge.training import intercept
@@ -169,7 +169,7 @@ class Saves:
             if not old_path.startswith(folder + os.sep):
                 self._entries[RENAMES] += 1
                 with journal.guard():
-                    rename = Rename(journal.last_update, old_path, *self._named(dst), time.time_ns())
+                    rename = FileRename(journal.last_update, old_path, *self._named(dst), time.time_ns())
                     journal.writer.append(RENAMES, rename)
 
     def _why_left_out(self, save: Save, size: int, is_step_known: bool = False) -> str | None:

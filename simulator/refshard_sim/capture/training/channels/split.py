@@ -28,7 +28,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from refshard.training.records.split import EPOCHS, TRAFFIC, Epoch, Traffic
+from refshard.training.records.split import EPOCHS, TRAFFIC, CollectivesSeen, Epoch
 from refshard_sim.bridge.loaders import count_collectives, follow_loaders
 from refshard_sim.bridge.training import intercept, on_module_call
 from refshard_sim.capture.training.journal import Journal
@@ -52,9 +52,9 @@ class _Loaders:
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
-        self._pending: dict[_Pass, None] = {}
+        self._pending: dict[_LoaderPass, None] = {}
         self._has_run = False
-        self._trained: dict[_Pass, None] = {}
+        self._trained: dict[_LoaderPass, None] = {}
         self._told_their_epoch: set[int] = set()
         self._depth = 0
         self._collectives: dict[int, int | None] = {}
@@ -67,14 +67,14 @@ class _Loaders:
         register_optimizer_step_pre_hook(self._before_step)
         self.journal.before_complete.append(self._write)
 
-    def note_fetch(self, source: "_Pass", has_batch: bool) -> None:
+    def note_fetch(self, source: "_LoaderPass", has_batch: bool) -> None:
         if self._has_run:
             self._pending, self._has_run = {}, False
         if has_batch:
             self._pending[source] = None
 
-    def _begin(self, loader: DataLoader[Any], ahead: Callable[[], Iterator[Any]]) -> "_Pass | None":
-        return _Pass(self, loader, ahead) if self.journal.is_recording else None
+    def _begin(self, loader: DataLoader[Any], ahead: Callable[[], Iterator[Any]]) -> "_LoaderPass | None":
+        return _LoaderPass(self, loader, ahead) if self.journal.is_recording else None
 
     def _set_epoch(self, original: Callable[..., None], sampler: object, *args: Any, **kwargs: Any) -> None:
         self._told_their_epoch.add(id(sampler))
@@ -109,7 +109,7 @@ class _Loaders:
 
     def _write(self) -> None:
         journal, counts = self.journal, list(self._collectives.values())[:2]
-        by_dataset: dict[int, list[_Pass]] = {}
+        by_dataset: dict[int, list[_LoaderPass]] = {}
         for source in self._trained:
             by_dataset.setdefault(id(source.base), []).append(source)
         # Batches that are fetched once and kept, as for evaluation, seem to belong to the step that follows.
@@ -120,7 +120,7 @@ class _Loaders:
         ]
         with journal.guard():
             if len(counts) == 2 and None not in counts:
-                journal.writer.append(TRAFFIC, Traffic(counts[0] != counts[1]))
+                journal.writer.append(TRAFFIC, CollectivesSeen(counts[0] != counts[1]))
             for number, passes in enumerate(regular):
                 mark = "" if passes[0].is_iterable else _attempt(fingerprint, passes[0].base) or ""
                 for source in passes[:_MOST_EPOCHS]:
@@ -129,7 +129,7 @@ class _Loaders:
                     )
 
 
-class _Pass:
+class _LoaderPass:
     """One pass over a loader."""
 
     def __init__(self, loaders: _Loaders, loader: DataLoader[Any], ahead: Callable[[], Iterator[Any]]) -> None:

@@ -19,7 +19,7 @@ from refshard_sim.bridge.nominal_dtypes import (
 )
 from refshard_sim.bridge.training import out_of_sight
 from refshard_sim.capture.training.widening.callers import caller, is_told_the_truth
-from refshard_sim.capture.training.widening.calls import TorchCall
+from refshard_sim.capture.training.widening.calls import ScannedCall
 from refshard_sim.capture.training.widening.promotion import with_labels
 
 _COLLECTIVES = "torch.distributed.distributed_c10d"
@@ -57,7 +57,7 @@ def _refuse() -> NoReturn:
     raise RuntimeError("this use of the bits of 16-bit floats would lose its meaning once they are widened")
 
 
-def view(call: TorchCall) -> Any:
+def view(call: ScannedCall) -> Any:
     """FSDP and the savers use a view as another dtype only to carry whole tensors as bytes."""
     tensor, nominal = call.args[0], call.nominal()
     if call.dtype is None or (nominal not in NARROW and call.dtype not in NARROW):
@@ -82,14 +82,14 @@ def view(call: TorchCall) -> Any:
         return copy.view(call.dtype)
 
 
-def has_bits(call: TorchCall) -> bool:
+def has_bits(call: ScannedCall) -> bool:
     if not _BITS.sources or call.name == "view":
         return False
     with without_modes():
         return any(_BITS.source_of(tensor) is not None for tensor in call.inputs)
 
 
-def with_bits(call: TorchCall) -> Any:
+def with_bits(call: ScannedCall) -> Any:
     """They can be read, and a collective that only moves them moves the widened tensors instead."""
     is_moved = getattr(call.function, "__module__", None) == _COLLECTIVES and "reduce" not in call.name
     with out_of_sight():
@@ -121,7 +121,7 @@ def set_storage(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, 
     return original(tensor, *args, **kwargs)
 
 
-def with_narrow_inputs(call: TorchCall) -> Any:
+def with_narrow_inputs(call: ScannedCall) -> Any:
     """Some inputs must stay narrow. They are viewed and written as they are, and widened to be mixed with others."""
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,4 +134,4 @@ def with_narrow_inputs(call: TorchCall) -> Any:
         is_mixed = not call.writes and any(tensor.dtype is torch.float32 for tensor in call.inputs)
         if is_mixed:
             call.replace_tensors(widened)
-    return with_labels(TorchCall(call.function, call.args, call.kwargs)) if is_mixed else call.as_given()
+    return with_labels(ScannedCall(call.function, call.args, call.kwargs)) if is_mixed else call.as_given()

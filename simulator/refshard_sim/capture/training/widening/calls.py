@@ -11,7 +11,7 @@ _WRITE = ("set_data", "set_grad", "setitem", "iand", "ior", "ixor", "ilshift", "
 _NAMES: dict[Any, str] = {}
 
 
-class TorchCall:
+class ScannedCall:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.name = _NAMES.get(function) or _name_of(function)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from refshard_sim.bridge.nominal_dtypes import NARROW, builtin_to, label, nominal_of, storage_of, without_modes
-from refshard_sim.capture.training.widening.calls import TorchCall
+from refshard_sim.capture.training.widening.calls import ScannedCall
 from refshard_sim.capture.training.widening.promotion import with_labels
 
 _TYPE_NAMES = {torch.float32: "FloatTensor", torch.float16: "HalfTensor", torch.bfloat16: "BFloat16Tensor"}
 _METHOD_DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def _as(result: Any, call: TorchCall, dtype: torch.dtype) -> Any:
+def _as(result: Any, call: ScannedCall, dtype: torch.dtype) -> Any:
     """Finish a cast. One between dtypes that are both really float32 has made no copy yet."""
     with without_modes():
         if result.dtype is not torch.float32:
@@ -27,15 +27,15 @@ def _as(result: Any, call: TorchCall, dtype: torch.dtype) -> Any:
     return result
 
 
-def _to(call: TorchCall) -> Any:
+def _to(call: ScannedCall) -> Any:
     return _as(call.widened(), call, call.dtype or call.nominal(-1))
 
 
-def _named_cast(call: TorchCall) -> Any:
+def _named_cast(call: ScannedCall) -> Any:
     return _as(builtin_to(call.args[0], torch.float32, **call.kwargs), call, _METHOD_DTYPES[call.name])
 
 
-def _convert(call: TorchCall) -> Any:
+def _convert(call: ScannedCall) -> Any:
     """`as_tensor` shares an array's memory if it can, and `asarray` reads any buffer as the dtype that it is given."""
     source = call.args[0] if call.args else next(iter(call.kwargs.values()))
     if isinstance(source, torch.Tensor):
@@ -47,7 +47,7 @@ def _convert(call: TorchCall) -> Any:
     return with_labels(call)
 
 
-def _type(call: TorchCall) -> Any:
+def _type(call: ScannedCall) -> Any:
     kind = call.args[1] if len(call.args) > 1 else call.kwargs.get("dtype")
     if kind is None:
         return call.as_given().replace("FloatTensor", _TYPE_NAMES.get(call.nominal(), "FloatTensor"))
@@ -60,7 +60,7 @@ def _type(call: TorchCall) -> Any:
     return call.as_given()
 
 
-def _set_data(call: TorchCall) -> Any:
+def _set_data(call: ScannedCall) -> Any:
     """A leaf whose dtype changes gets a new node in the graph, without the old one's hooks. DDP relies on that."""
     tensor = call.args[0]
     with without_modes():
@@ -72,7 +72,7 @@ def _set_data(call: TorchCall) -> Any:
     return call.as_given()
 
 
-CASTS: dict[str, Callable[[TorchCall], Any]] = {
+CASTS: dict[str, Callable[[ScannedCall], Any]] = {
     **dict.fromkeys(_METHOD_DTYPES, _named_cast),
     **dict.fromkeys(("to", "type_as"), _to),
     **dict.fromkeys(("as_tensor", "asarray", "tensor"), _convert),

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from refshard_sim.bridge.nominal_dtypes import DEMAND, NARROW, label, nominal_of, widen_in_place, without_modes
 from refshard_sim.capture.training.widening import bits
 from refshard_sim.capture.training.widening.callers import is_loader, is_told_the_truth
-from refshard_sim.capture.training.widening.calls import TorchCall
+from refshard_sim.capture.training.widening.calls import ScannedCall
 from refshard_sim.capture.training.widening.casts import CASTS
 from refshard_sim.capture.training.widening.promotion import result_dtype, with_labels
 
@@ -27,7 +27,7 @@ class WideningMode(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs or {})
-        call = TorchCall(function, args, kwargs or {})
+        call = ScannedCall(function, args, kwargs or {})
         with without_modes():
             narrow = [tensor for tensor in call.inputs if tensor.dtype in NARROW]
         if narrow or call.dtype in NARROW:
@@ -44,18 +44,18 @@ class WideningMode(TorchFunctionMode):
         return _SPECIAL.get(call.name, with_labels)(call)
 
 
-def _dtype(call: TorchCall) -> Any:
+def _dtype(call: ScannedCall) -> Any:
     nominal = call.nominal()
     return nominal if nominal in NARROW and not is_told_the_truth() else call.as_given()
 
 
-def _result_type(call: TorchCall) -> Any:
+def _result_type(call: ScannedCall) -> Any:
     real = call.as_given()
     with without_modes():
         return result_dtype("", call.inputs) if real is torch.float32 and not is_told_the_truth() else real
 
 
-def _grad(call: TorchCall) -> Any:
+def _grad(call: ScannedCall) -> Any:
     """The attribute, or `torch.autograd.grad`. A gradient has its tensor's dtype."""
     result = call.as_given()
     with without_modes():
@@ -66,7 +66,7 @@ def _grad(call: TorchCall) -> Any:
     return result
 
 
-def _register_hook(call: TorchCall) -> Any:
+def _register_hook(call: ScannedCall) -> Any:
     if len(call.args) < 2 or (nominal := call.nominal()) not in NARROW:
         return call.as_given()
     hook = call.args[1]
@@ -79,8 +79,8 @@ def _register_hook(call: TorchCall) -> Any:
     return call.function(call.args[0], labelling)
 
 
-_SPECIAL: dict[str, Callable[[TorchCall], Any]] = {
-    **dict.fromkeys(_MAKE_NOTHING, TorchCall.as_given),
+_SPECIAL: dict[str, Callable[[ScannedCall], Any]] = {
+    **dict.fromkeys(_MAKE_NOTHING, ScannedCall.as_given),
     **CASTS,
     "dtype": _dtype,
     "result_type": _result_type,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from refshard_sim.bridge.nominal_dtypes import NARROW, label, nominal_of, storage_of, without_modes
-from refshard_sim.capture.training.widening.calls import TorchCall
+from refshard_sim.capture.training.widening.calls import ScannedCall
 from refshard_sim.capture.training.widening.defaults import DEFAULT, autocast_dtype
 from refshard_sim.standin.autocast import cuda_policies
 
@@ -26,7 +26,7 @@ def _float32_on_cuda() -> set[str]:
     return {"softmin", "normalize", "rpow", "interpolate", *ops}
 
 
-def with_labels(call: TorchCall) -> Any:
+def with_labels(call: ScannedCall) -> Any:
     """Run an op, and label the new tensors among its results."""
     result = call.widened()
     outputs = result if isinstance(result, list | tuple) else (result,)

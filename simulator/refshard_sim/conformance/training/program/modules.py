@@ -59,7 +59,7 @@ def rrelu(x: Any) -> Any:
     return DTensor.from_local(rrelu(x.to_local()), x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
-class Model(nn.Module):
+class LanguageModel(nn.Module):
     """A pipeline's stage is the model less the other stages' layers."""
 
     def __init__(self, net: Net, seed: int) -> None:

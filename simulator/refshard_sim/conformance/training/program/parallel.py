@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from refshard.cases.training import Net, Plan, TrainingCase
-from refshard_sim.conformance.training.program.modules import Model
+from refshard_sim.conformance.training.program.modules import LanguageModel
 
 
-def parallelize(model: Model, case: TrainingCase, plan: Plan, mesh: Any) -> Any:
+def parallelize(model: LanguageModel, case: TrainingCase, plan: Plan, mesh: Any) -> Any:
     net = case.net
     if plan.tensor_style:
         split_tensors(model, net, plan, mesh["tensor"])
@@ -45,7 +45,7 @@ def parallelize(model: Model, case: TrainingCase, plan: Plan, mesh: Any) -> Any:
     return wrapped
 
 
-def split_tensors(model: Model, net: Net, plan: Plan, mesh: Any) -> None:
+def split_tensors(model: LanguageModel, net: Net, plan: Plan, mesh: Any) -> None:
     is_local = plan.tensor_style == "local"
     between = Shard(1) if plan.splits_sequence else Replicate()
     rowwise = RowwiseParallel(output_layouts=between, use_local_output=is_local)
@@ -86,7 +86,7 @@ def replicate(module: nn.Module, plan: Plan, mesh: Any) -> None:
         distribute_module(module, mesh)
 
 
-def recompute(model: Model, plan: Plan) -> None:
+def recompute(model: LanguageModel, plan: Plan) -> None:
     options: dict[str, Any] = {"use_reentrant": plan.recompute == "reentrant"}
     if plan.recompute == "selective":
         kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
@@ -98,7 +98,7 @@ def recompute(model: Model, plan: Plan) -> None:
             model.blocks[key] = checkpoint_wrapper(layer, checkpoint_fn=functools.partial(checkpoint, **options))
 
 
-def units_of(model: Model, net: Net, plan: Plan) -> list[Any]:
+def units_of(model: LanguageModel, net: Net, plan: Plan) -> list[Any]:
     """What FSDP wraps inside the root, in the order in which their forward passes begin."""
     units: list[Any] = []
     if plan.units != "root":
@@ -113,7 +113,7 @@ def units_of(model: Model, net: Net, plan: Plan) -> list[Any]:
     return units
 
 
-def wrap_in_fsdp1(model: Model, case: TrainingCase, plan: Plan, mesh: Any) -> Any:
+def wrap_in_fsdp1(model: LanguageModel, case: TrainingCase, plan: Plan, mesh: Any) -> Any:
     units, options = units_of(model, case.net, plan), {}
     if plan.replicas == 1:
         strategy, mesh = "FULL_SHARD" if plan.reshard else "SHARD_GRAD_OP", mesh["shard"]
@@ -147,7 +147,7 @@ def shard_of(parameter: Any, plan: Plan) -> Any:
     return Shard(int(parameter.ndim == 2 and parameter.shape[1] % (plan.shards * (plan.tensor if is_cut else 1)) == 0))
 
 
-def apply_fsdp2(model: Model, case: TrainingCase, plan: Plan, mesh: Any) -> None:
+def apply_fsdp2(model: LanguageModel, case: TrainingCase, plan: Plan, mesh: Any) -> None:
     units = units_of(model, case.net, plan)
     options = {"mesh": mesh["replica", "shard"] if plan.replicas > 1 else mesh["shard"]}
     if case.precision in ("float32", "bfloat16"):

@@ -14,7 +14,7 @@ from torch.distributed.tensor.experimental._attention import set_rotate_method
 from torch.distributed.tensor.parallel import loss_parallel
 
 from refshard.cases.training import Plan, TrainingCase
-from refshard_sim.conformance.training.program.modules import Model, whole
+from refshard_sim.conformance.training.program.modules import LanguageModel, whole
 from refshard_sim.conformance.training.program.parallel import parallelize
 
 
@@ -36,10 +36,10 @@ class Trainer:
         if plan.stages > 1:
             self.build_pipeline(self.mesh["stage"], seed)
         else:
-            self.add_model(Model(case.net, seed))
+            self.add_model(LanguageModel(case.net, seed))
         self.optimizers = [self.new_optimizer(model, 0.05 * (1 + seed)) for model in self.models]
 
-    def add_model(self, model: Model) -> None:
+    def add_model(self, model: LanguageModel) -> None:
         case = self.case
         self.models.append(parallelize(model.to(self.device, getattr(torch, case.dtype)), case, self.plan, self.mesh))
 
@@ -48,7 +48,7 @@ class Trainer:
         layers, count, self.stages = case.net.layers, len(plan.stage_ranks), []
         for stage, rank in enumerate(plan.stage_ranks):
             if rank == mesh.get_local_rank():
-                model = Model(case.net, seed)
+                model = LanguageModel(case.net, seed)
                 model.keep_only(layers[stage * len(layers) // count : (stage + 1) * len(layers) // count])
                 self.add_model(model)
                 options = {"group": mesh.get_group()}
@@ -61,7 +61,7 @@ class Trainer:
         kind = get_schedule_class(plan.schedule)
         self.schedule = kind(stages, plan.microbatches, loss_fn=self.loss, scale_grads=not plan.scales_loss)
 
-    def examples(self, model: Model) -> tuple[torch.Tensor, torch.Tensor]:
+    def examples(self, model: LanguageModel) -> tuple[torch.Tensor, torch.Tensor]:
         """Of a stage's input and output."""
         case, plan = self.case, self.plan
         shape = case.rows // (plan.batches * plan.accumulation * plan.microbatches), case.length // plan.context
