@@ -72,7 +72,7 @@ class CheckerError(RefshardError):
 
         place, traceback = self.args
         found = [next(iter(distributions(name=name)), None) for name in ("refshard", "torch", "numpy")]
-        versions = ", ".join(f"{each.name} {each.version}" for each in found if each)
+        versions = ", ".join(f"{package.name} {package.version}" for package in found if package)
         return (
             f"internal error {place}. This is a fault in refshard, not in your code, and there is no verdict.\n"
             f"Please report it with your command, your script and what follows.\n\n{traceback.rstrip()}\n\n"

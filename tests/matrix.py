@@ -84,7 +84,7 @@ def environment(options, release):
     folder = options.folder / f"torch-{release}"
     if not folder.exists():
         venv.create(folder, with_pip=True)
-    install = ["-m", "pip", "install", "--quiet", f"torch=={release}.*", "--editable", f"{ROOT}[torch]"]
+    install = ["-m", "pip", "install", "--quiet", f"torch=={release}.*", "--editable", f"{ROOT}[pytest]"]
     subprocess.run([folder / "bin/python", *install], check=True)
     return folder / "bin/python"
 

@@ -19,8 +19,9 @@ NEWEST_PYTHON = "python3.14"
 
 def environments():
     """Each one's Python, and what it holds to a version. Everything else is the newest that pip finds."""
-    allowed = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["torch"]
-    oldest = f"python{PROJECT['requires-python'].removeprefix('>=')}", [each.replace(">=", "==") for each in allowed]
+    extras = PROJECT["optional-dependencies"]
+    allowed = [*PROJECT["dependencies"], *extras["torch"], *(need for need in extras["pytest"] if ">=" in need)]
+    oldest = f"python{PROJECT['requires-python'].removeprefix('>=')}", [need.replace(">=", "==") for need in allowed]
     releases = {f"torch-{release}": (sys.executable, [f"torch=={release}.*"]) for release in RELEASES}
     return {"oldest": oldest, **releases, "newest": (NEWEST_PYTHON, [])}
 
@@ -28,7 +29,7 @@ def environments():
 def build(folder, python, pins):
     if not folder.exists():
         subprocess.run([python, "-m", "venv", folder], check=True)
-    install = ["-m", "pip", "install", "--quiet", *pins, "--editable", f"{ROOT}[torch]"]
+    install = ["-m", "pip", "install", "--quiet", *pins, "--editable", f"{ROOT}[pytest]"]
     subprocess.run([folder / "bin/python", *install], check=True)
     return folder / "bin/python"
 

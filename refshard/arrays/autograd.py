@@ -26,14 +26,14 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None) -> tuple[DistArray
     >>> grad(np.tanh(x @ w).sum(), w)
     (<DistArray 3x2 float64, P(sum) on mesh 2>,)
     """
-    sources = [_source_of(each, "input") for each in _listed(inputs)]
+    sources = [_source_of(array, "input") for array in _listed(inputs)]
     found = _propagate(_seeds(outputs, grad_outputs), set(sources).__contains__)
     return tuple(map(found.get, sources))
 
 
 def backward(outputs: Any, grad_outputs: Any = None) -> None:
     """Torch's `autograd.backward`: add to the `grad` of every leaf that the outputs depend on."""
-    for source, gradient in _propagate(_seeds(outputs, grad_outputs), lambda each: each.node.op == LEAF).items():
+    for source, gradient in _propagate(_seeds(outputs, grad_outputs), lambda result: result.node.op == LEAF).items():
         leaf = source.node.result
         with backward_of(LEAF):
             leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
@@ -61,8 +61,8 @@ def _seeds(outputs: Any, grad_outputs: Any) -> list[tuple[NodeResult, DistArray]
     given = [None] * len(arrays) if grad_outputs is None else _listed(grad_outputs) if is_many else [grad_outputs]
     if len(given) != len(arrays):
         raise InputError(f"there are {counted(len(given), 'gradient')} for {counted(len(arrays), 'output')}.")
-    pairs = [(output, each) for output, each in zip(arrays, given) if output is not None or not is_many]
-    return [(_source_of(output, "output"), _seed(output, each)) for output, each in pairs]
+    pairs = [(output, seed) for output, seed in zip(arrays, given) if output is not None or not is_many]
+    return [(_source_of(output, "output"), _seed(output, seed)) for output, seed in pairs]
 
 
 def _seed(output: DistArray, given: Any) -> DistArray:
@@ -83,11 +83,11 @@ def _seed(output: DistArray, given: Any) -> DistArray:
 
 def _ancestors(sources: Iterable[NodeResult]) -> list[Node]:
     """Every node that the sources depend on, oldest first."""
-    waiting, seen = [each.node for each in sources], set()
+    waiting, seen = [source.node for source in sources], set()
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
-            waiting += [each.node for each in node.sources.values()]
+            waiting += [source.node for source in node.sources.values()]
     return sorted(seen, key=lambda node: node.sequence_number)
 
 
@@ -97,7 +97,7 @@ def _propagate(
     """The gradients of the wanted sources. As in torch, the newest op goes first, and nothing unwanted is computed."""
     needed: dict[Node, list[int]] = {}
     for node in _ancestors(source for source, _ in seeds):
-        if positions := [at for at, each in node.sources.items() if is_wanted(each) or each.node in needed]:
+        if positions := [at for at, source in node.sources.items() if is_wanted(source) or source.node in needed]:
             needed[node] = positions
     gradients: dict[NodeResult, DistArray] = {}
 
@@ -109,8 +109,8 @@ def _propagate(
             accumulate(*seed)
     for node, positions in reversed(needed.items()):
         results = [NodeResult(node, position) for position in range(len(node.results))]
-        arrived = [gradients.get(each) if is_wanted(each) else gradients.pop(each, None) for each in results]
-        if any(each is not None for each in arrived):
+        arrived = [gradients.get(result) if is_wanted(result) else gradients.pop(result, None) for result in results]
+        if any(gradient is not None for gradient in arrived):
             with backward_of(node.op):
                 for at, gradient in differentiate(node, arrived, positions).items():
                     accumulate(node.sources[at], gradient)

@@ -24,13 +24,13 @@ from refshard.text import counted
 def arrays_in(arguments: object) -> list[DistArray]:
     """The `DistArray`s among nested arguments, in order."""
     if isinstance(arguments, list | tuple):
-        return [array for each in arguments for array in arrays_in(each)]
+        return [array for argument in arguments for array in arrays_in(argument)]
     return [arguments] if isinstance(arguments, DistArray) else []
 
 
 def _swapped(arguments: Any, swap: Callable[[DistArray], object]) -> Any:
     if type(arguments) in (list, tuple):
-        return type(arguments)(_swapped(each, swap) for each in arguments)
+        return type(arguments)(_swapped(argument, swap) for argument in arguments)
     return swap(arguments) if isinstance(arguments, DistArray) else arguments
 
 
@@ -75,10 +75,10 @@ class PlacedOp:
     @property
     def floating_dtype(self) -> DType:
         """That of the first operand which is not of integers."""
-        return next((each for each in self._arrays if not is_integral(each.dtype)), self._first).dtype
+        return next((array for array in self._arrays if not is_integral(array.dtype)), self._first).dtype
 
     def _arguments(self, swap: Callable[[DistArray], object]) -> tuple[list[Any], dict[str, Any]]:
-        return _swapped(list(self._args), swap), {name: _swapped(each, swap) for name, each in self._kwargs.items()}
+        return _swapped(list(self._args), swap), {name: _swapped(value, swap) for name, value in self._kwargs.items()}
 
     def local_arguments(self, rank: int) -> tuple[list[Any], dict[str, Any]]:
         """The arguments with one rank's shards in place of the arrays."""
@@ -104,7 +104,7 @@ class PlacedOp:
         if len(self.choice.outputs) == 1:
             return self.result(by_rank.__getitem__)
         results = tuple(
-            self.array(layout, {rank: each[index] for rank, each in by_rank.items()})
+            self.array(layout, {rank: outputs[index] for rank, outputs in by_rank.items()})
             for index, layout in enumerate(self.choice.outputs)
         )
         connect(self._derivative, self._args, self._kwargs, results)
@@ -118,7 +118,7 @@ def call_registered(function: Callable[..., Any], args: Sequence[Any], kwargs: M
         local_args, local_kwargs = call.local_arguments(rank)
         results[rank] = function(*local_args, **local_kwargs)
     several = isinstance(results[call.ranks[0]], tuple | list)
-    by_output = [dict(zip(results, each)) for each in zip(*results.values())] if several else [results]
+    by_output = [dict(zip(results, shards)) for shards in zip(*results.values())] if several else [results]
     specs, choice = call.choice.output_specs, call.choice
     claim = f"the rule for {choice.op_schema} chose {choice}"
     if len(specs) != len(by_output):
@@ -143,7 +143,9 @@ def _global_shape(spec: DTensorSpec, shards: Mapping[int, Any]) -> tuple[int, ..
     shape = []
     for dim in range(min(map(np.ndim, shards.values()))):
         splitting = tuple(
-            at for at, each in enumerate(spec.placements) if isinstance(each, AnyShard) and each.dim == dim
+            at
+            for at, placement in enumerate(spec.placements)
+            if isinstance(placement, AnyShard) and placement.dim == dim
         )
         shape.append(sum(np.shape(shards[rank])[dim] for rank in spec.mesh.groups(splitting)[0]))
     return tuple(shape)

@@ -230,7 +230,7 @@ def from_locals(
         raise InputError(f"from_locals needs a Layout, not {quoted(layout)}. Write Layout(shape, mesh, placements).")
     layout.pending_reduction()
     given = by_rank(shards)
-    plain = {rank: each.full() if _is_local(each) else each for rank, each in given.items()}
+    plain = {rank: value.full() if _is_local(value) else value for rank, value in given.items()}
     result = DistArray(layout, checked_shards(plain, layout), topology, get_release(torch).name)
     if grad_placements is not None:  # Planned now so that a mistake is reported at this call.
         plan_from_local_backward(layout, grad_placements=grad_placements, dtype=result.dtype, torch=torch)

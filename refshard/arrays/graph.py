@@ -44,11 +44,11 @@ def leaf_source(array: "DistArray") -> NodeResult:
 
 def connect(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence["DistArray"]) -> None:
     """Note that `results` came from `args`, if any of those requires a gradient."""
-    sources = {at: each.source for at, each in enumerate(args) if getattr(each, "source", None)}
+    sources = {at: argument.source for at, argument in enumerate(args) if getattr(argument, "source", None)}
     if not sources:
         return
-    saved = [each.detach() if hasattr(each, "source") else each for each in args]
-    node = Node(op, saved, kwargs, [each.detach() for each in results], sources)
+    saved = [argument.detach() if hasattr(argument, "source") else argument for argument in args]
+    node = Node(op, saved, kwargs, [result.detach() for result in results], sources)
     for position, result in enumerate(results):
         if not is_integral(result.dtype):
             result.source = NodeResult(node, position)

@@ -35,7 +35,7 @@ def _elementwise(
     operands = as_operands(inputs, out, keep_scalars=True)
     own = TORCH_NAMES.get(ufunc.__name__, ufunc.__name__)
     # Terms cannot pass through a change of dtype that rounds, so such a call takes no rule for Partials.
-    exact = dtype is None and not any(is_integral(each.dtype) and each is not operands[0] for each in arrays_in(out))
+    exact = dtype is None and not any(is_integral(array.dtype) and array is not operands[0] for array in arrays_in(out))
     name = own if UFUNCS.get(own) is ufunc and exact else Op.POINTWISE
     if not out:
         return PlacedOp(name, operands, {"num_outputs": ufunc.nout}, own).run(
@@ -58,7 +58,7 @@ def _elementwise(
 def _product(op: str, function: Callable[..., Any], equation: list[str], values: Sequence[Any]) -> Any:
     """Narrow floats accumulate in float32, as they do in torch."""
     operands = as_operands(values)
-    dtype = np.result_type(*(each.dtype for each in operands))
+    dtype = np.result_type(*(operand.dtype for operand in operands))
 
     def kernel(*arguments: Any) -> Any:
         shards = [shard.astype(accumulator(dtype), copy=False) for shard in arguments[len(equation) :]]
@@ -144,9 +144,9 @@ def _astype(x: DistArray, dtype: Any, copy: bool = True) -> Any:
 
 def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
     operands = as_operands(list(arrays))
-    dtype = np.result_type(*(each.dtype for each in operands))
-    operands = [each if each.dtype == dtype else _astype(each, dtype) for each in operands]
-    operands = [each.ravel() for each in operands] if axis is None else operands
+    dtype = np.result_type(*(operand.dtype for operand in operands))
+    operands = [operand if operand.dtype == dtype else _astype(operand, dtype) for operand in operands]
+    operands = [operand.ravel() for operand in operands] if axis is None else operands
     return PlacedOp(Op.CAT, operands, {"dim": axis or 0}).run(lambda *shards: np.concatenate(shards, axis))
 
 
@@ -210,7 +210,7 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
     np.astype: _astype,
     np.concatenate: _concatenate,
     np.stack: lambda arrays, axis=0: _concatenate(
-        [_expand_dims(each, axis) for each in as_operands(list(arrays))], axis
+        [_expand_dims(array, axis) for array in as_operands(list(arrays))], axis
     ),
     np.take: take,
     np.copy: _copy,

@@ -31,10 +31,10 @@ def plan_op_backward(choice: Choice, grad: Layout) -> list[InputGradient]:
     def meta(spec: DTensorSpec) -> MetaArray:
         return MetaArray(spec.layout, spec.dtype, schema.topology, schema.torch)
 
-    args = [meta(each) if isinstance(each, DTensorSpec) else each for each in schema.args_schema]
+    args = [meta(argument) if isinstance(argument, DTensorSpec) else argument for argument in schema.args_schema]
     result, arriving = (meta(DTensorSpec.from_layout(layout, dtype)) for layout in (choice.outputs[0], grad))
     node, gradients = Node(name, args, schema.kwargs_schema, [result], {}), []
-    for index, at in enumerate(at for at, each in enumerate(args) if isinstance(each, MetaArray)):
+    for index, at in enumerate(at for at, argument in enumerate(args) if isinstance(argument, MetaArray)):
         if is_floating(args[at].dtype) and (name, at) != (Op.WHERE, 0):
             with trace() as sent, backward_of(name):
                 gradients.append(InputGradient(index, differentiate(node, [arriving], [at])[at].layout, sent))

@@ -72,7 +72,7 @@ def shards_after(terms: Array, source: Layout, target: Layout) -> dict[int, Arra
 
 def _own_piece_among_zeros(whole: Array, source: Layout, mesh_dim: int, rank: int) -> Array:
     """How a shard becomes a term of a sum."""
-    placements = [each if dim == mesh_dim else Replicate() for dim, each in enumerate(source.placements)]
+    placements = [placement if dim == mesh_dim else Replicate() for dim, placement in enumerate(source.placements)]
     piece, term = np.ix_(*Layout(source.shape, source.mesh, placements).indices(rank)), np.zeros_like(whole)
     term[piece] = whole[piece]
     return term

@@ -20,8 +20,8 @@ class Terse:
     """A `repr` that leaves out the fields at their defaults."""
 
     def __repr__(self) -> str:
-        values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))  # type: ignore[arg-type]
-        shown = [f"{each.name}={value!r}" for each, value in values if value != each.default]
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        shown = [f"{field.name}={value!r}" for field, value in values if value != field.default]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 

@@ -50,7 +50,9 @@ def _held(tensor: ShardedArray | NestedShardedArray, rank: int | None) -> list[L
     if not any(shard.metadata.is_empty for shard in shards):
         return shards
     # A checkpoint names a chunk by its offsets, so an empty shard must not take the name of a real one.
-    return [each for each in shards if not (each.metadata.is_empty and each.metadata.shard_offsets in tensor.starts)]
+    return [
+        shard for shard in shards if not (shard.metadata.is_empty and shard.metadata.shard_offsets in tensor.starts)
+    ]
 
 
 def _boxes(tensor: DistArray, rank: int | None, fqn: str, saving: bool) -> list[tuple[tuple[int, ...], ...]]:
@@ -209,11 +211,11 @@ def read_items_by_rank(
 ) -> dict[int, list[ReadItem]]:
     """`create_read_items` for every rank in one search, where a search per rank would take ranks times chunks."""
     chunks = {rank: create_chunk_list(tensor, rank, fqn) for rank in range(ranks_needed(tensor))}
-    held = [(rank, turn, chunk) for rank, each in chunks.items() for turn, chunk in enumerate(each)]
+    held = [(rank, turn, chunk) for rank, own in chunks.items() for turn, chunk in enumerate(own)]
     found: dict[int, list[ReadItem]] = defaultdict(list)
     # A chunk past the end can change which dim torch sweeps, and so the order of that one rank's reads.
     apart = {rank for rank, _, chunk in held if any(at > length for at, length in zip(chunk.offsets, md.size))}
-    held = [each for each in held if each[0] not in apart]
+    held = [entry for entry in held if entry[0] not in apart]
     for item in create_read_items_for_chunk_list(fqn, md, [chunk for *_, chunk in held], torch=torch):
         rank, turn, chunk = held[item.dest_index.index or 0]
         found[rank].append(replace(item, dest_index=MetadataIndex(fqn, chunk.offsets, turn)))

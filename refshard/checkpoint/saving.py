@@ -156,7 +156,7 @@ class DefaultSavePlanner:
         if self.flatten_state_dict:
             mappings = distinct([plan.planner_data or {} for plan in plans])
             metadata = replace(
-                metadata, planner_data={key: path for each in mappings[::-1] for key, path in each.items()}
+                metadata, planner_data={key: path for mapping in mappings[::-1] for key, path in mapping.items()}
             )
         faults = validate_global_plan(plans, metadata, torch=self.torch)
         if faults:

@@ -50,8 +50,8 @@ def _faults(key: str, entry: TensorStorageMetadata, must_fill: bool) -> list[str
     pairs: list[Sequence[int]] = []
     if must_fill:
         found = tiling_faults(entry.size, offsets, sizes, _FAULTS_PER_KEY)
-        faults += [f"no chunk covers {format_box(each.offsets, each.sizes)}" for each in found if not each.boxes]
-        pairs += dict.fromkeys(each.boxes[:2] for each in found if each.boxes)
+        faults += [f"no chunk covers {format_box(gap.offsets, gap.sizes)}" for gap in found if not gap.boxes]
+        pairs += dict.fromkeys(overlap.boxes[:2] for overlap in found if overlap.boxes)
     elif len(solid) > 1:
         pairs += filter(None, [first_overlap(offsets, sizes)])
     return faults + [f"chunks {named(first)} and {named(second)} overlap" for first, second in pairs]

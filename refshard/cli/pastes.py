@@ -42,9 +42,9 @@ class _Arguments:
 
     def __init__(self, parameters: list[Any], given: dict[str, Any]) -> None:
         self._parameters = {
-            "SHAPE" if str(each.metavar).startswith("SHAPE") else flag: each
-            for each in parameters
-            for flag in each.opts
+            "SHAPE" if str(parameter.metavar).startswith("SHAPE") else flag: parameter
+            for parameter in parameters
+            for flag in parameter.opts
         }
         self._given = given
         self.defaults: dict[str, Any] = {}
@@ -84,7 +84,7 @@ class _Arguments:
     def fill_device(self) -> None:
         """A topology file has a device type of its own, which the model compares with the mesh's."""
         specs = [parse_spec(text) for flag in _PLACEMENT_FLAGS for text in self._texts(flag) if is_whole_spec(text)]
-        meshes = [text for flag in _MESH_FLAGS for text in self._texts(flag)] + [each.mesh_text for each in specs]
+        meshes = [text for flag in _MESH_FLAGS for text in self._texts(flag)] + [spec.mesh_text for spec in specs]
         devices = [read_mesh_text(text).mesh.device_type for text in meshes if text]
         if not self._texts("--topology"):
             self._fill("--device", [device for device in devices if device in ("cpu", "cuda")])

@@ -28,7 +28,7 @@ def hides_a_shard(tensor: TensorCase) -> bool:
 def saves_an_empty_twin(case: SavePlanCase, torch: str) -> bool:
     """Whether an empty shard of a DTensor has the offsets of a real one."""
     tensors = tensors_in((case.saved, case.earlier))
-    return any(each.layout and empty_shard_shares_offsets(each.layout, torch) for each in tensors)
+    return any(tensor.layout and empty_shard_shares_offsets(tensor.layout, torch) for tensor in tensors)
 
 
 def changed_dtype(case: SavePlanCase) -> bool:
@@ -40,7 +40,7 @@ def changed_dtype(case: SavePlanCase) -> bool:
 
 
 def _loads_a_meta_scalar_off_its_mesh(case: SavePlanCase) -> bool:
-    scalars = [each.layout for each in tensors_in(case.wanted) if each.device == "meta" and not each.shape]
+    scalars = [tensor.layout for tensor in tensors_in(case.wanted) if tensor.device == "meta" and not tensor.shape]
     return any(layout and layout.mesh.size < case.loaders for layout in scalars)
 
 
@@ -58,8 +58,8 @@ def _has_earlier_dtypes(seen: Observation) -> bool:
     saves = (*seen.case.earlier, seen.case.saved)
     had = {
         (key, value.dtype)
-        for each in saves
-        for key, (_, value) in by_key(each).items()
+        for save in saves
+        for key, (_, value) in by_key(save).items()
         if isinstance(value, TensorCase)
     }
     return all(
@@ -121,7 +121,7 @@ def _asks_wrongly(case: SavePlanCase, by_old_keys: bool) -> bool:
 
 def _loads_under_an_int_key(case: SavePlanCase) -> bool:
     dicts = [value for value in values_in(case.wanted) if isinstance(value, dict)]
-    below = [each for value in dicts for key in value if not isinstance(key, str) for each in values_in(value[key])]
+    below = [inner for value in dicts for key in value if not isinstance(key, str) for inner in values_in(value[key])]
     return any(not is_expanded(value) for value in below)
 
 
@@ -129,7 +129,7 @@ def _keeps_an_unsaved_set(case: SavePlanCase) -> bool:
     dicts = [
         (old, new) for old, new in paired(case.saved, case.wanted) if isinstance(old, dict) and isinstance(new, dict)
     ]
-    unsaved = [each for old, new in dicts for key in new.keys() - old.keys() for each in values_in(new[key])]
+    unsaved = [inner for old, new in dicts for key in new.keys() - old.keys() for inner in values_in(new[key])]
     return case.partial and any(isinstance(value, set) for value in unsaved)
 
 
@@ -143,7 +143,7 @@ ENTRIES = (
         failures=(Failure.ERROR,),
         error_pattern="Failed to validate global plan",
         pinned=SavePlanCase(3, {"w": TensorCase((1,), owners=(0, 1, 2))}, 1, {}),
-        predicate=lambda case: any(each.has_shard_past_the_end for each in tensors_in((case.saved, case.earlier))),
+        predicate=lambda case: any(tensor.has_shard_past_the_end for tensor in tensors_in((case.saved, case.earlier))),
         upstream=f"{GITHUB}/pull/121002",
     ),
     Defect(
@@ -175,7 +175,7 @@ ENTRIES = (
         failures=(Failure.NO_REFUSAL,),
         symptom=ACCEPTED,
         pinned=SavePlanCase(2, {"w": distributed(2, Mesh(2), "P(sum)")}, 1, {}),
-        predicate=lambda case: any(each.layout and each.layout.partials for each in tensors_in(case.saved)),
+        predicate=lambda case: any(tensor.layout and tensor.layout.partials for tensor in tensors_in(case.saved)),
         upstream=f"{GITHUB}/pull/163940",
     ),
     Defect(

@@ -18,7 +18,7 @@ _WHOLE = Layout((2,), Mesh((2, 2)), "R,R")
 
 
 def _pinned(call: Conversion, layout: str, grad: str) -> BackwardCase:
-    held, arriving, whole = (Layout((2,), Mesh(2), each) for each in (layout, grad, "R"))
+    held, arriving, whole = (Layout((2,), Mesh(2), placements) for placements in (layout, grad, "R"))
     return BackwardCase(call, held, arriving, dst=whole if call is Conversion.REDISTRIBUTE else None)
 
 
@@ -30,8 +30,8 @@ def _meeting_ops(case: BackwardCase) -> list[tuple[str, str]]:
 
 def _changes_reduce_op(case: BackwardCase) -> bool:
     """The graph planner, which shard orders go to, finds a way round through R."""
-    encoded = [encode_order(each) for each in (case.layout, case.grad)]
-    is_greedy = not any(each.is_strided for each in encoded) or None in map(decode_order, encoded)
+    encoded = [encode_order(layout) for layout in (case.layout, case.grad)]
+    is_greedy = not any(layout.is_strided for layout in encoded) or None in map(decode_order, encoded)
     return case.call is Conversion.REDISTRIBUTE and is_greedy and any(a != b for a, b in _meeting_ops(case))
 
 
@@ -41,13 +41,13 @@ def _labels_copies_as_terms(case: BackwardCase) -> bool:
 
 
 def _are_copies_labelled_as_terms(seen: Observation) -> bool:
-    untouched = [seen.inputs[0].get(rank, each) for rank, each in enumerate(seen.actual)]
+    untouched = [seen.inputs[0].get(rank, shard) for rank, shard in enumerate(seen.actual)]
     return seen.layout is not None and seen.layout.partials == seen.case.layout.partials and seen.shows(untouched)
 
 
 def _has_no_step(case: BackwardCase) -> bool:
     """On one mesh dim there is always a step, if only one that does nothing. A strided shard equals a plain one."""
-    held, arriving = ([as_plain(each) for each in layout.placements] for layout in (case.layout, case.grad))
+    held, arriving = ([as_plain(placement) for placement in layout.placements] for layout in (case.layout, case.grad))
     return case.call is Conversion.REDISTRIBUTE and len(held) > 1 and held == arriving
 
 

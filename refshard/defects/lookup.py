@@ -17,7 +17,9 @@ def _entries() -> tuple[Defect, ...]:
     found = pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}.")
     modules = [importlib.import_module(name) for name in sorted(module.name for module in found)]
     entries = [entry for module in modules for entry in getattr(module, "ENTRIES", ())]
-    return tuple(sorted(entries, key=lambda each: (list(Severity).index(each.severity), list(Reach).index(each.reach))))
+    return tuple(
+        sorted(entries, key=lambda entry: (list(Severity).index(entry.severity), list(Reach).index(entry.reach)))
+    )
 
 
 def ledger(torch: str | Release | None = None) -> tuple[Defect, ...]:
@@ -38,7 +40,9 @@ def get_defect(defect_id: str) -> Defect:
 
 def behind_error(traceback: str, torch: str | Release) -> tuple[Defect, ...]:
     """The entries about parallel training whose error this is. Their patterns need no case to go with them."""
-    return tuple(each for each in ledger(torch) if each.area == "training" and each.excuses(Failure.ERROR, traceback))
+    return tuple(
+        entry for entry in ledger(torch) if entry.area == "training" and entry.excuses(Failure.ERROR, traceback)
+    )
 
 
 def matching(case: object, torch: str | Release) -> tuple[Defect, ...]:

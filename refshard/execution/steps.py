@@ -71,7 +71,9 @@ def _whole_length(step: Step, group: Sequence[int], dim: int) -> int:
 
 
 def _padded(buffers: Buffers, dim: int, length: int) -> Buffers:
-    return {rank: each if each.shape[dim] == length else pad(each, dim, length) for rank, each in buffers.items()}
+    return {
+        rank: buffer if buffer.shape[dim] == length else pad(buffer, dim, length) for rank, buffer in buffers.items()
+    }
 
 
 def _trimmed(buffers: Buffers, dim: int, length: int) -> Buffers:

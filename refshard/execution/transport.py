@@ -83,7 +83,9 @@ class Transport(abc.ABC):
     def all_reduce(self, group: Sequence[int], buffers: Buffers, op: str, divisor: int = 1) -> Buffers:
         """P(op) to R: `[a] [b] [c]` becomes `[a+b+c] [a+b+c] [a+b+c]`."""
         sample, size = next(iter(buffers.values())), len(group)
-        reduced = self.reduce_scatter(group, {rank: each.reshape(-1) for rank, each in buffers.items()}, 0, op, divisor)
+        reduced = self.reduce_scatter(
+            group, {rank: buffer.reshape(-1) for rank, buffer in buffers.items()}, 0, op, divisor
+        )
         shapes: list[tuple[int, ...]] = [(piece_length(sample.size, size, index),) for index in range(size)]
         received = self._swap(
             group, {rank: [part] * size for rank, part in reduced.items()}, dict.fromkeys(reduced, shapes)

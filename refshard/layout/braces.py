@@ -43,11 +43,11 @@ def _choice(field: str, loose: bool) -> str | range:
 
 
 def count_keys(parts: list[Choices]) -> int:
-    return math.prod(sum(len(each) if isinstance(each, range) else 1 for each in choices) for choices in parts)
+    return math.prod(sum(len(choice) if isinstance(choice, range) else 1 for choice in choices) for choices in parts)
 
 
 def spell_out(choices: Choices) -> list[str]:
-    return [str(each) for choice in choices for each in (choice if isinstance(choice, range) else [choice])]
+    return [str(word) for choice in choices for word in (choice if isinstance(choice, range) else [choice])]
 
 
 def expand(parts: list[Choices]) -> list[str]:

@@ -119,11 +119,11 @@ def _which(test: Callable[[str], object], keys: Sequence[str]) -> NDArray[np.boo
 
 
 def _as_ranges(choices: Choices) -> list[range]:
-    if not any(isinstance(each, range) for each in choices):
+    if not any(isinstance(choice, range) for choice in choices):
         return []
-    if not all(isinstance(each, range) or re.fullmatch("[0-9]{1,9}", each) for each in choices):
+    if not all(isinstance(choice, range) or re.fullmatch("[0-9]{1,9}", choice) for choice in choices):
         return []
-    return [each if isinstance(each, range) else range(int(each), int(each) + 1) for each in choices]
+    return [choice if isinstance(choice, range) else range(int(choice), int(choice) + 1) for choice in choices]
 
 
 def _number_regex(spans: list[range]) -> str:

@@ -126,7 +126,9 @@ class Layout(Drawable):
     @property
     def partials(self) -> dict[int, str]:
         """The reduce op of each mesh dim that is Partial."""
-        return {dim: each.reduce_op for dim, each in enumerate(self.placements) if isinstance(each, Partial)}
+        return {
+            dim: placement.reduce_op for dim, placement in enumerate(self.placements) if isinstance(placement, Partial)
+        }
 
     @property
     def replica_dims(self) -> tuple[int, ...]:
@@ -342,7 +344,7 @@ def read_spec(placements: PlacementsLike) -> WrittenSpec:
     if isinstance(placements, str):
         return parse_spec(placements)
     listed = tuple(placements) if isinstance(placements, Iterable) else (placements,)
-    ours = tuple([each for each in listed if isinstance(each, Placement)])
+    ours = tuple([item for item in listed if isinstance(item, Placement)])
     if len(ours) == len(listed):
         return WrittenSpec(ours, (None,) * len(ours))
     return parse_spec(",".join(map(str, listed)))

@@ -16,10 +16,10 @@ def agreed_dtype(dtype: object, *layouts: Layout) -> DType:
     """The one dtype that the argument `dtype` and the layouts' pasted specs name."""
     pasted = [layout.pasted_dtype for layout in layouts if layout.pasted_dtype is not None]
     agreed = pasted[0] if pasted and isinstance(dtype, Unspecified) else as_dtype(dtype)
-    for each in pasted:
-        if each != agreed:
+    for stated in pasted:
+        if stated != agreed:
             raise InputError(
-                f"a pasted spec says {each.name}, but the dtype is also given as {agreed.name}. "
+                f"a pasted spec says {stated.name}, but the dtype is also given as {agreed.name}. "
                 "Make them agree, or give only the spec's placements."
             )
     return agreed

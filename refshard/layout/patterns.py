@@ -56,7 +56,7 @@ class PlacementRules:
             return
         placements, turns = read_spec(rule.placements)[:2]
         count, mesh = len(placements), rule.view or self.mesh
-        is_for_a_part = rule.view is None and any(each.cuts for each in self._rules) and 0 < count < mesh.ndim
+        is_for_a_part = rule.view is None and any(rule.cuts for rule in self._rules) and 0 < count < mesh.ndim
         Layout(_ANY_SHAPE, Mesh((1,) * count) if is_for_a_part else mesh, format_placements(placements, turns))
 
     @property
@@ -113,7 +113,7 @@ class PlacementRules:
         if rule.view is None:
             free = [dim for dim, cut in enumerate(cuts) if cut is None]
             spanned = [dim for dim, cut in enumerate(cuts) if not isinstance(cut, int)]
-            dims = {len(each): each for each in (free, spanned, list(range(len(cuts))))}.get(len(listed))
+            dims = {len(dims): dims for dims in (free, spanned, list(range(len(cuts))))}.get(len(listed))
             if dims is None:
                 raise InputError(
                     f"rule {quoted(rule.text)} has {counted(len(listed), 'placement')}, but {quoted(key)} spans "
@@ -122,13 +122,18 @@ class PlacementRules:
                 )
             by_dim = dict(zip(dims, listed))
             listed = [by_dim.get(dim, (REPLICATE, None)) for dim in spanned]
-        kept = [(REPLICATE, None) if _lacks_dim(each, len(shape)) else (each, turn) for each, turn in listed]
-        splits = [(each.dim % len(shape), turn) if isinstance(each, AnyShard) else (0, None) for each, turn in kept]
+        kept = [
+            (REPLICATE, None) if _lacks_dim(placement, len(shape)) else (placement, turn) for placement, turn in listed
+        ]
+        splits = [
+            (placement.dim % len(shape), turn) if isinstance(placement, AnyShard) else (0, None)
+            for placement, turn in kept
+        ]
         turns = tuple(
             None if turn is None else sum(dim == other and its is not None and its < turn for other, its in splits)
             for dim, turn in splits
         )
-        return format_placements([each for each, _ in kept], turns) or "R"
+        return format_placements([placement for placement, _ in kept], turns) or "R"
 
     def check_patterns_match(self, keys: Iterable[str]) -> None:
         """Refuse a pattern that decides no key, since a typo or a wrong order would silently give other placements.

@@ -42,7 +42,7 @@ class Rule:
     def deal(self, keys: Sequence[str], dim: int, size: int) -> IntArray:
         """The index of a mesh dim marked `EACH` that each key goes to, or -1 if it does not match."""
         assert self.glob is not None
-        which = [each for each, cut in self.cuts.items() if cut == EACH].index(dim)
+        which = [mesh_dim for mesh_dim, cut in self.cuts.items() if cut == EACH].index(dim)
         numbers, spans = self.glob.numbers_in(keys, which), self.glob.ranges[which]
         index = {text: -1 if text is None else _dealt_to(int(text), spans, size) for text in set(numbers)}
         return np.fromiter(map(index.__getitem__, numbers), np.int64, len(keys))
@@ -110,7 +110,7 @@ def _split_pattern(rule: str) -> tuple[str | None, str]:
 def _read_part(text: str, mesh: Mesh, rule: str) -> dict[int, Cut]:
     cuts: dict[int, Cut] = {}
     for field in re.split("[,@]", text):
-        name, has_index, written = (each.strip() for each in field.partition("="))
+        name, has_index, written = (part.strip() for part in field.partition("="))
         dim = mesh.dim(int(name) if name.isdecimal() and not mesh.names else name)
         if dim in cuts:
             raise InputError(f"rule {quoted(rule)} names mesh dim {name} twice. Join its indices with +, like 0+3.")

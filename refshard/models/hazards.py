@@ -55,7 +55,7 @@ class ModelHazard:
 
     @property
     def keys(self) -> list[str]:
-        return [key for each in self.affected for key in each.keys]
+        return [key for group in self.affected for key in group.keys]
 
 
 def find_hazards(kinds: Sequence[TensorKind], release: Release) -> list[ModelHazard]:
@@ -73,7 +73,7 @@ def find_hazards(kinds: Sequence[TensorKind], release: Release) -> list[ModelHaz
             for defect in dict(met):
                 keys[defect] += tensors.keys
         if keys:
-            avoiding = next((each for each in _alternatives(layout) if _is_safe(each, list(dtypes), release)), None)
+            avoiding = next((other for other in _alternatives(layout) if _is_safe(other, list(dtypes), release)), None)
             padded = _padded(layout)
             padded_shape = padded.shape if _is_safe(padded, list(dtypes), release) else None
             for defect, listed in keys.items():
@@ -144,7 +144,7 @@ def _alternatives(layout: Layout) -> Iterator[Layout]:
     yield Layout(layout.shape, layout.mesh, list(map(as_plain, layout.placements)))
     for split in sorted(innermost, key=lambda split: split.parts):
         yield layout.with_placement(split.mesh_dim, REPLICATE)
-    kept = [each if isinstance(each, AnyShard) else REPLICATE for each in layout.placements]
+    kept = [placement if isinstance(placement, AnyShard) else REPLICATE for placement in layout.placements]
     yield Layout(layout.shape, layout.mesh, list(map(as_plain, kept)))
     yield Layout(layout.shape, layout.mesh, [REPLICATE] * layout.mesh.ndim)
 

@@ -54,13 +54,13 @@ class ModelLayout:
     def uneven(self) -> list[UnevenTensors]:
         """Those that leave the most ranks empty come first."""
         found = filter(None, map(_unevenness, self._kinds))
-        return sorted(found, key=lambda each: (-each.empty_ranks, -each.layout.numel))
+        return sorted(found, key=lambda group: (-group.empty_ranks, -group.layout.numel))
 
     @cached_property
     def replicated(self) -> list[str]:
         """The keys that several ranks hold whole, largest first. A rule that misses a tensor shows here."""
         layouts = {kind: kind.sides[0].layout for kind in self._kinds}
-        whole = [kind for kind, each in layouts.items() if each.ndim and each.num_shards == 1 < each.mesh.size]
+        whole = [kind for kind, layout in layouts.items() if layout.ndim and layout.num_shards == 1 < layout.mesh.size]
         return [key for kind in sorted(whole, key=lambda kind: -layouts[kind].numel) for key in kind.keys]
 
     @cached_property

@@ -113,8 +113,8 @@ def find_kinds(model: Model, *sides: PlacementRules) -> list[TensorKind]:
     tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(model.tensors.values()))}
     matches = [rules.match(model.tensors) for rules in sides]
     tensor_numbers = np.fromiter(map(tensors.__getitem__, model.tensors.values()), np.int64, len(model))
-    rows = np.column_stack([tensor_numbers, *(each.site_numbers for each in matches)])
-    placers, listed = [_Placer(rules, each.sites) for rules, each in zip(sides, matches)], list(tensors)
+    rows = np.column_stack([tensor_numbers, *(match.site_numbers for match in matches)])
+    placers, listed = [_Placer(rules, match.sites) for rules, match in zip(sides, matches)], list(tensors)
     kinds = defaultdict(list)
     for (number, *sites), keys in _keys_by_row(list(model.tensors), rows):
         shape, dtype = listed[number]

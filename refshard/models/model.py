@@ -159,7 +159,7 @@ def _read_named(name: str, written: Any) -> NamedPlacements:
     mesh, ranks = fields.get("mesh"), fields.get("ranks")
     if isinstance(mesh, Mapping):
         mesh = ",".join(f"{dim}={size}" for dim, size in mesh.items())
-    return NamedPlacements(rules, *(None if each is None else str(each) for each in (mesh, ranks)))
+    return NamedPlacements(rules, *(None if value is None else str(value) for value in (mesh, ranks)))
 
 
 def _write_named(rules: PlacementRules) -> dict[str, object]:

@@ -117,7 +117,9 @@ class ModelMove:
             one = routes.totals
             sums += one
             is_active = one.near_sent + one.far_sent > 0, one.near_received + one.far_received > 0
-            staged = [kind.largest(side, each.layout.local_numels, len(busy)) for side, each in enumerate(kind.sides)]
+            staged = [
+                kind.largest(side, placed.layout.local_numels, len(busy)) for side, placed in enumerate(kind.sides)
+            ]
             buffer = np.maximum(buffer, staged[0] * is_active[0] + staged[1] * is_active[1])
             busy += np.maximum(*(kind.tensors_on(side, len(busy)) * is_active[side] for side in (0, 1)))
         total = ExchangeBytes(*sums)
@@ -154,15 +156,15 @@ class ModelMove:
     def sends(self, rank: int) -> Iterator[BoxTransfer]:
         """What `rank` sends in the direct exchange. A pair of ranks lists its transfers in the same order."""
         given = [routes.given_by(self.check_rank(rank)) for routes in self._routes]
-        return (each for each in itertools.chain.from_iterable(given) if each.receiver != rank)
+        return (transfer for transfer in itertools.chain.from_iterable(given) if transfer.receiver != rank)
 
     def receives(self, rank: int) -> Iterator[BoxTransfer]:
         """What `rank` receives in the direct exchange."""
-        return (each for each in self._taken_by(rank) if each.sender != rank)
+        return (transfer for transfer in self._taken_by(rank) if transfer.sender != rank)
 
     def keeps(self, rank: int) -> Iterator[BoxTransfer]:
         """What `rank` copies from its old shards to its new ones."""
-        return (each for each in self._taken_by(rank) if each.sender == rank)
+        return (transfer for transfer in self._taken_by(rank) if transfer.sender == rank)
 
     @property
     def box_count(self) -> int:

@@ -89,7 +89,7 @@ def _is_versioned(document: Mapping[Any, Any]) -> bool:
 def _is_like_a_tensor(value: Any) -> bool:
     if isinstance(value, Mapping):
         return isinstance(value.get("shape"), Sequence)
-    return not isinstance(value, list) or not any(isinstance(each, Mapping | list) for each in value)
+    return not isinstance(value, list) or not any(isinstance(item, Mapping | list) for item in value)
 
 
 def _read_bare(document: Mapping[Any, Any], dtype: object, name: str, doubts: Doubts) -> Described:

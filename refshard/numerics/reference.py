@@ -64,13 +64,13 @@ class Reference:
     def __init__(self, computation: Computation, inputs: Sequence[Operand]) -> None:
         self._computation = computation
         self._inputs = inputs
-        self._values = [each.value for each in inputs]
-        self._rounded = any(each.is_rounded for each in inputs)
+        self._values = [operand.value for operand in inputs]
+        self._rounded = any(operand.is_rounded for operand in inputs)
         self.outputs = self.run_again()
 
     def run_again(self) -> list[Any]:
         """The computation on the inputs. One that is random would pass for sensitive, and so be allowed anything."""
-        return self._run([value.astype(each.dtype, copy=False) for each, value in self._pairs()])
+        return self._run([value.astype(operand.dtype, copy=False) for operand, value in self._pairs()])
 
     def _pairs(self) -> "zip[tuple[Operand, Array]]":
         return zip(self._inputs, self._values)
@@ -80,7 +80,7 @@ class Reference:
             results = self._computation.run(arrays)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise Unchecked(f"it raises {type(error).__name__} on whole inputs") from error
-        return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
+        return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
 
     def nearest(self, position: int, output: Operand) -> Array:
         """The right output, with `output`'s own elements wherever rounding explains them: for comparing exactly."""
@@ -114,7 +114,7 @@ class Reference:
         return np.asarray((actual < low) | (actual > high))
 
     def _wrong_floats(self, position: int, output: Operand) -> Array:
-        dtypes = [output.dtype.name, self._computation.via or "bool", *(each.dtype.name for each in self._inputs)]
+        dtypes = [output.dtype.name, self._computation.via or "bool", *(operand.dtype.name for operand in self._inputs)]
         roundoff = max(self._computation.least_roundoff, *map(unit_roundoff, dtypes))
         step = max(map(smallest_step, dtypes))
         working = accumulator(output.dtype)
@@ -143,8 +143,8 @@ class Reference:
         """The computation on the sizes of its floating inputs."""
         return self._try(
             [
-                each.spread.astype(accumulator(value.dtype)) if _is_inexact(each) else value
-                for each, value in self._pairs()
+                operand.spread.astype(accumulator(value.dtype)) if _is_inexact(operand) else value
+                for operand, value in self._pairs()
             ]
         )
 
@@ -181,11 +181,11 @@ class Reference:
     def _jiggled(self, sample: int, only_rounded: bool = False) -> list[Any] | None:
         random = np.random.default_rng(sample)
         arrays = []
-        for each, value in self._pairs():
+        for operand, value in self._pairs():
             array = value if is_integral(value.dtype) else widen(value)
-            if _is_inexact(each) and (each.is_rounded or not only_rounded):
-                roundoff = max(unit_roundoff(each.dtype.name), unit_roundoff(self._computation.via or "bool"))
-                size = widen(each.spread) * max(roundoff, _LEAST_JIGGLE) * (1 + only_rounded)
+            if _is_inexact(operand) and (operand.is_rounded or not only_rounded):
+                roundoff = max(unit_roundoff(operand.dtype.name), unit_roundoff(self._computation.via or "bool"))
+                size = widen(operand.spread) * max(roundoff, _LEAST_JIGGLE) * (1 + only_rounded)
                 jiggle = size * random.uniform(-1, 1, value.shape)
                 array = np.asarray(array + np.nan_to_num(jiggle, posinf=0, neginf=0))
             arrays.append(array)

@@ -23,7 +23,7 @@ def _select(strategy: OpStrategy, op_schema: OpSchema | None) -> tuple[int, str]
         raise UnsupportedError(f"no strategy fits {op_schema or 'the op'}. Add one that replicates every tensor.")
     if len(candidates) == 1:
         return 0, "it is the only one"
-    costs = [each.cost for each in candidates]
+    costs = [candidate.cost for candidate in candidates]
     lowest = min(costs)
     tied = [index for index, cost in enumerate(costs) if cost == lowest]
     if lowest == 0 and op_schema is not None and op_schema.release.ops.prefers_unmoved:
@@ -49,7 +49,7 @@ def select_min_cost_strategy(strategy: OpStrategy, op_schema: OpSchema | None = 
 
 def plan_move(src: Layout, dst: Layout, dtype: object, op_schema: OpSchema) -> RedistributePlan:
     """Torch's plan, or ours between layouts that torch cannot write down. An op's operand keeps its dtype."""
-    foreign = any(each.is_strided and not each.has_default_order for each in (src, dst))
+    foreign = any(layout.is_strided and not layout.has_default_order for layout in (src, dst))
     planner = "direct" if foreign else "torch"
     plan = plan_redistribute(src, dst, dtype=dtype, topology=op_schema.topology, planner=planner, torch=op_schema.torch)
     if is_integral(plan.dtype) and any(step.divides for step in plan.steps):
@@ -84,7 +84,7 @@ class Choice:
 
     @property
     def output_specs(self) -> tuple[DTensorSpec | None, ...]:
-        return tuple(each and as_spec(each) for each in listed_outputs(self.strategy.output_specs))
+        return tuple(spec and as_spec(spec) for spec in listed_outputs(self.strategy.output_specs))
 
     @cached_property
     def outputs(self) -> tuple[Layout, ...]:
@@ -145,10 +145,11 @@ def propagate_op_sharding(op_schema: OpSchema) -> Choice:
     strategy = STRATEGIES[op_schema.op](op_schema)
     if not isinstance(strategy, OpStrategy):
         raise InputError(f"the rule for {op_schema} returned {quoted(strategy)}. Return an OpStrategy.")
-    for each in strategy.strategies:
-        if each.input_specs is not None and len(each.input_specs) != len(operands):
+    for candidate in strategy.strategies:
+        if candidate.input_specs is not None and len(candidate.input_specs) != len(operands):
             raise InputError(
-                f"the rule for {op_schema} offers {each}, but the op has {counted(len(operands), 'tensor input')}. "
+                f"the rule for {op_schema} offers {candidate}, "
+                f"but the op has {counted(len(operands), 'tensor input')}. "
                 "Give a spec for each."
             )
     return Choice(op_schema, tuple(strategy.strategies), *_select(strategy, op_schema))

@@ -54,7 +54,7 @@ def generate_redistribute_costs(src_strategy: OpStrategy | SpecLike, dst_spec: S
 
 def mixes_partials(placements: Sequence[Placement]) -> bool:
     """Whether the value would depend on the order of reduction."""
-    ops = {each.reduce_op for each in placements if isinstance(each, Partial)}
+    ops = {placement.reduce_op for placement in placements if isinstance(placement, Partial)}
     return len(ops) > 1 and ops != LINEAR_OPS
 
 
@@ -68,21 +68,23 @@ class _Column(NamedTuple):
 
 def _column(mesh: Mesh, placements: Sequence[Placement], meta: TensorMeta | None) -> _Column:
     kinds = list(dict.fromkeys(placements))
-    digits, picks = [kinds.index(each) for each in placements], [0]
+    digits, picks = [kinds.index(placement) for placement in placements], [0]
     for _ in range(mesh.ndim):
         picks = [pick * len(kinds) + digit for pick in picks for digit in digits]
-    return _Column([DTensorSpec(mesh, each, meta) for each in itertools.product(kinds, repeat=mesh.ndim)], picks)
+    return _Column(
+        [DTensorSpec(mesh, placements, meta) for placements in itertools.product(kinds, repeat=mesh.ndim)], picks
+    )
 
 
 def _read_rows(rows: Sequence[RowLike], op_schema: OpSchema, mesh: Mesh) -> list[Row]:
     read: list[Row] = [
         read_placements(row)[0]
         if isinstance(row, str)
-        else [each if each is None or isinstance(each, Placement) else _read_cell(each) for each in row]
+        else [cell if cell is None or isinstance(cell, Placement) else _read_cell(cell) for cell in row]
         for row in rows
     ]
     for row in read:
-        if [each is None for each in row] != [each is None for each in read[0]]:
+        if [cell is None for cell in row] != [cell is None for cell in read[0]]:
             raise InputError(
                 f"the rule for {op_schema} has the rows {_shown(read[0])} and {_shown(row)}. Every row lists the same "
                 "tensors, outputs first, with None for the same absent ones."
@@ -110,7 +112,7 @@ def _columns(
     mesh: Mesh, op_schema: OpSchema, rows: list[Row], output_meta: OutputMeta, input_index: int
 ) -> tuple[list[_Column | None], list[_Column]]:
     sources = op_schema.args_strategy + op_schema.kwargs_strategy
-    cells = [[each for each in column if each is not None] for column in zip(*rows)]
+    cells = [[placement for placement in column if placement is not None] for column in zip(*rows)]
     input_cells = [column for column in cells[input_index:] if column]
     if len(input_cells) != len(sources) or not sources or (input_index == 1 and not cells[0]):
         raise InputError(
@@ -125,7 +127,11 @@ def _columns(
 
 def _keep(combinations: Sequence[int], column: _Column, test: Callable[[DTensorSpec], bool]) -> Sequence[int]:
     passed = [test(spec) for spec in column.specs]
-    return combinations if all(passed) else [each for each in combinations if passed[column.picks[each]]]
+    return (
+        combinations
+        if all(passed)
+        else [combination for combination in combinations if passed[column.picks[combination]]]
+    )
 
 
 def _placed_like(spec: DTensorSpec) -> Callable[[DTensorSpec], bool]:
@@ -172,7 +178,9 @@ def expand_to_full_mesh_op_strategy(
         strategies = _priced(op_schema, outputs, inputs, kept)
     if is_valid_strategy_cb is not None and input_index:
         strategies = [
-            each for each in strategies if is_valid_strategy_cb(list(each.input_specs or ()), each.output_specs)
+            strategy
+            for strategy in strategies
+            if is_valid_strategy_cb(list(strategy.input_specs or ()), strategy.output_specs)
         ]
     if not strategies and blocked and behaviour.checks_written_args:
         raise cannot_write(op_schema)
@@ -214,11 +222,11 @@ def _priced(
 ) -> list[OpSpec]:
     input_specs, costs = [], []
     for column, source in zip(inputs, op_schema.args_strategy + op_schema.kwargs_strategy):
-        picks = [column.picks[each] for each in kept]
+        picks = [column.picks[index] for index in kept]
         prices = {pick: generate_redistribute_costs(source, column.specs[pick]) for pick in set(picks)}
         input_specs.append([column.specs[pick] for pick in picks])
         costs.append([prices[pick][:] for pick in picks])
-    made = [[column and column.specs[column.picks[each]] for each in kept] for column in outputs]
+    made = [[column and column.specs[column.picks[index]] for index in kept] for column in outputs]
     output_specs: Sequence[OutputSpecs] = made[0] if len(made) == 1 else list(zip(*made)) or [None] * len(kept)
     return [
         OpSpec(output, list(specs), list(prices))

@@ -31,7 +31,7 @@ def defects_of(choice: Choice) -> tuple[Defect, ...]:
     schema, first = choice.op_schema, choice.operands[0]
     keywords = schema.kwargs_schema
     dims = None if keywords.get("dim") is None else tuple(dim % first.ndim for dim in as_ints(keywords["dim"], "a dim"))
-    scalars = [each for each in schema.args_schema if isinstance(each, int | float)]
+    scalars = [argument for argument in schema.args_schema if isinstance(argument, int | float)]
     argument = next(iter(scalars), keywords.get("dtype", keywords.get("shape", keywords.get("ord"))))
     layouts = tuple(spec.layout for spec in schema.args_spec)
     name = torch_product(schema) or schema.name

@@ -116,7 +116,7 @@ def listed_outputs(specs: OutputSpecs) -> tuple[DTensorSpec | None, ...]:
 
 def format_rule(inputs: Iterable[object], outputs: Iterable[object]) -> str:
     """`[S(1),R] [S(0),R] -> [P(sum),R]`, which `check_rule` reads back."""
-    return " -> ".join(" ".join(f"[{each}]" for each in side) for side in (inputs, outputs)).strip()
+    return " -> ".join(" ".join(f"[{placements}]" for placements in side) for side in (inputs, outputs)).strip()
 
 
 @dataclass
@@ -214,16 +214,16 @@ class OpSchema:
 
     @property
     def args_spec(self) -> tuple[DTensorSpec, ...]:
-        return tuple([each.spec for each in self.args_strategy])
+        return tuple([operand.spec for operand in self.args_strategy])
 
     @property
     def kwargs_spec(self) -> tuple[DTensorSpec, ...]:
-        return tuple([each.spec for each in self.kwargs_strategy])
+        return tuple([operand.spec for operand in self.kwargs_strategy])
 
     @property
     def out_specs(self) -> tuple[DTensorSpec, ...]:
         """The tensors given as `out=`."""
-        return tuple([each.spec for each in self._strategies([self.kwargs_schema.get("out")])])
+        return tuple([operand.spec for operand in self._strategies([self.kwargs_schema.get("out")])])
 
     def _strategies(self, arguments: Iterable[object]) -> Iterator[OpStrategy]:
         for argument in arguments:

@@ -67,11 +67,11 @@ def is_tensor_evenly_shardable_on_dim(shape: Sequence[int], spec: SpecLike, dim:
 
 
 def is_tensor_dim_sharded(spec: SpecLike, dim: int) -> bool:
-    return any(isinstance(each, AnyShard) and each.dim == dim for each in spec.placements)
+    return any(isinstance(placement, AnyShard) and placement.dim == dim for placement in spec.placements)
 
 
 def is_tensor_partial(spec: SpecLike) -> bool:
-    return any(isinstance(each, Partial) for each in spec.placements)
+    return any(isinstance(placement, Partial) for placement in spec.placements)
 
 
 def infer_broadcast_dims_map(common_shape: Sequence[int], input_shape: Sequence[int]) -> list[int]:
@@ -111,8 +111,10 @@ def map_placements_after_broadcast(
 
 def _shifted(placements: PlacementsLike, first: int, step: int) -> list[Placement]:
     return [
-        dataclasses.replace(each, dim=each.dim + step) if isinstance(each, AnyShard) and each.dim >= first else each
-        for each in read_placements(placements)[0]
+        dataclasses.replace(placement, dim=placement.dim + step)
+        if isinstance(placement, AnyShard) and placement.dim >= first
+        else placement
+        for placement in read_placements(placements)[0]
     ]
 
 

@@ -14,10 +14,12 @@ def refusals(case: TrainingCase) -> list[str]:
 def _under(case: TrainingCase, plan: Plan) -> Iterator[str]:
     if plan.data.startswith("fsdp") and any(block.scale == "scalar" for block in case.net.blocks):
         yield "doesn't support scalar parameters"
-    if plan.flattens and any(len({each.is_frozen for each in unit}) > 1 for unit in units_of(case.net, plan).values()):
+    if plan.flattens and any(
+        len({tensor.is_frozen for tensor in unit}) > 1 for unit in units_of(case.net, plan).values()
+    ):
         yield "Must flatten tensors with uniform `requires_grad`|has both parameters with requires_grad=True and False"
     if plan.data == "ddp" and any(
-        all(each.is_frozen or each.is_buffer for each in tensors_of(case.net, plan) if each.layer in layers)
+        all(tensor.is_frozen or tensor.is_buffer for tensor in tensors_of(case.net, plan) if tensor.layer in layers)
         for layers in stage_layers(case.net, plan)
     ):
         yield "DistributedDataParallel is not needed when a module doesn't have any parameter that requires a gradient"

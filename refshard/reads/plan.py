@@ -230,7 +230,7 @@ def chunk_strides(saved: Layout) -> dict[int, int] | None:
 def _has_empty_piece(length: int, chain: Chain) -> bool:
     lengths = {length}
     for split in chain:
-        lengths = {piece_length(each, split.parts, index) for each in lengths for index in (0, split.parts - 1)}
+        lengths = {piece_length(length, split.parts, index) for length in lengths for index in (0, split.parts - 1)}
     return 0 in lengths
 
 

@@ -110,7 +110,7 @@ def plan_for(case: BackwardCase, topology: Topology, release: Release, planner: 
         plan = plan_redistribute(
             case.grad, target, dtype=case.dtype, topology=topology, planner=planner, torch=release.name
         )
-        return BackwardPlan(**{each.name: getattr(plan, each.name) for each in fields(plan)}, case=case)
+        return BackwardPlan(**{field.name: getattr(plan, field.name) for field in fields(plan)}, case=case)
 
     if case.call is not Conversion.REDISTRIBUTE or not release.gradients.keeps_partials:
         return plan_to(_read_layout(case.grad_placements, case.layout))

@@ -113,9 +113,14 @@ def _selection(starts: IntArray, lengths: IntArray) -> slice | IntArray:
 
 
 def _outer_index(selections: list[slice | IntArray]) -> tuple[Any, ...]:
-    if sum(not isinstance(each, slice) for each in selections) < 2:
+    if sum(not isinstance(selection, slice) for selection in selections) < 2:
         return (*selections, ...)
-    return np.ix_(*(np.arange(each.start, each.stop) if isinstance(each, slice) else each for each in selections))
+    return np.ix_(
+        *(
+            np.arange(selection.start, selection.stop) if isinstance(selection, slice) else selection
+            for selection in selections
+        )
+    )
 
 
 def _terms_as_dims(layout: Layout) -> Layout:

@@ -48,7 +48,7 @@ class _Space:
         placements: list[Placement] = [Partial(self.ops[digit - 1]) if digit else REPLICATE for digit in digits]
         for dim, shift in enumerate(self.stack_shifts):
             sharding = self.members(state >> shift & self.stack_mask)
-            placements = [Shard(dim) if sharding >> at & 1 else each for at, each in enumerate(placements)]
+            placements = [Shard(dim) if sharding >> at & 1 else placement for at, placement in enumerate(placements)]
         return placements
 
     def _members(self, stack: int) -> int:

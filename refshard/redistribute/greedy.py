@@ -13,7 +13,7 @@ def greedy_moves(src: Sequence[Placement], dst: Sequence[Placement], mesh_shape:
     [(1, 'R'), (0, 'R'), (1, 'S(0)')]
     """
     current, moves = list(src), []
-    if len(src) > 1 and any(size > 1 and isinstance(each, AnyShard) for each, size in zip(src, mesh_shape)):
+    if len(src) > 1 and any(size > 1 and isinstance(placement, AnyShard) for placement, size in zip(src, mesh_shape)):
         for mesh_dim in reversed(range(len(src))):
             target = dst[mesh_dim]
             # A piece of the wrong outer piece is of no use, so this dim waits as R until the outer ones are right.

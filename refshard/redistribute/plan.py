@@ -96,7 +96,7 @@ class RedistributePlan(Drawable):
         """The bytes that each rank needs and lacks. No plan receives less. A zero-filled term needs nothing."""
         # A division can make int64 into float32 before it is sent.
         sent = [step.dtype for step in self.steps if step.collective is not Collective.NONE]
-        lacked = traffic.lower_bound(self.src, self.dst, min([self.dtype, *sent], key=lambda each: each.itemsize))
+        lacked = traffic.lower_bound(self.src, self.dst, min([self.dtype, *sent], key=lambda dtype: dtype.itemsize))
         return read_only(lacked * (not any(step.zero_fills for step in self.steps)))
 
     def __str__(self) -> str:

@@ -36,7 +36,10 @@ class Route:
             return layout.with_placement(mesh_dim, REPLICATE)
         # The greedy planner looks only at the source's plain shards on earlier mesh dims.
         seen = map(as_plain, layout.placements) if self.strided_is_shard else layout.placements
-        outer = [each if at < mesh_dim and isinstance(each, Shard) else REPLICATE for at, each in enumerate(seen)]
+        outer = [
+            placement if at < mesh_dim and isinstance(placement, Shard) else REPLICATE
+            for at, placement in enumerate(seen)
+        ]
         return Layout(layout.shape, layout.mesh, outer)
 
 

@@ -125,7 +125,7 @@ def make_steps(
 
 def without_division(step: Step, dtype: DType) -> Step:
     """`step` for integers that must stay integers."""
-    unmerged = tuple(without_division(each, dtype) for each in step.unmerged)
+    unmerged = tuple(without_division(part, dtype) for part in step.unmerged)
     return replace(step, dtype=dtype, unmerged=unmerged, first_rank_keeps=step.divides)
 
 

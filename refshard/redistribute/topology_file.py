@@ -21,7 +21,7 @@ _MOST_BYTES = 2**20
 _LEAST_BANDWIDTH, _MOST = 1e-12, 10**12
 _LOCAL = ("call_us", "step_us", "collective_us", "padding_us", "copy_gib_s")
 _RATE = ("latency_us", "bandwidth_gib_s")
-_COLLECTIVES = tuple(str(each) for each in Collective if each is not Collective.NONE)
+_COLLECTIVES = tuple(str(collective) for collective in Collective if collective is not Collective.NONE)
 
 
 class _Object:

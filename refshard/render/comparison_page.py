@@ -34,7 +34,7 @@ class _Node:
 
     @property
     def needs_a_look(self) -> bool:
-        is_odd = self.why_uncompared or any(each.differs for each in self.measurements)
+        is_odd = self.why_uncompared or any(measurement.differs for measurement in self.measurements)
         return bool(is_odd) or any(child.needs_a_look for child in self.children.values())
 
 
@@ -45,15 +45,16 @@ def _position(share: float) -> float:
 
 
 def _row(name: str, kind: str, measurements: list[Measurement], is_first: bool) -> str:
-    worst = max(measurements, key=lambda each: (each.differs, each.error))
+    worst = max(measurements, key=lambda measurement: (measurement.differs, measurement.error))
     error = format_share(worst.error) if math.isfinite(worst.error) else "not finite"
     dots = "".join(
-        f'<i class="{"dot wrong" if each.differs else "dot"}" style="left:{_position(each.error):.1f}%" '
-        f'title="step {each.step}"></i>'
-        for each in measurements
+        f'<i class="{"dot wrong" if measurement.differs else "dot"}" style="left:{_position(measurement.error):.1f}%" '
+        f'title="step {measurement.step}"></i>'
+        for measurement in measurements
     )
     return (
-        f'<div class="row{" wrong" * worst.differs}{" first" * is_first}"><span class="name">{_safe(name)}</span>'
+        f'<div class="row{" wrong" if worst.differs else ""}{" first" if is_first else ""}">'
+        f'<span class="name">{_safe(name)}</span>'
         f'<span>{_TITLES.get(kind, kind)}</span><span class="axis">'
         f'<b style="width:{_position(worst.allowance):.1f}%"></b>{dots}'
         f'</span><span class="number">{error}</span><span class="number">{format_share(worst.allowance)}</span></div>\n'
@@ -67,11 +68,11 @@ class _Tree:
         self.root = _Node("")
         for name in comparison.compared:
             self.root.at(name)
-        for each in comparison.measurements:
-            self.root.at(each.name).measurements.append(each)
+        for measurement in comparison.measurements:
+            self.root.at(measurement.name).measurements.append(measurement)
         for name, reason in (comparison.uncompared | comparison.uncompared_buffers).items():
             self.root.at(name).why_uncompared = reason
-        for finding in (each for each in comparison.findings if each.name and not each.step):
+        for finding in (finding for finding in comparison.findings if finding.name and not finding.step):
             self.root.at(finding.name or "").why_uncompared = "differs at the start"
         parting = self._first and self._first.parting
         self.parted = self.root.at(parting.module) if parting and parting.module is not None else None
@@ -79,8 +80,8 @@ class _Tree:
 
     def draw(self, node: _Node, word: str) -> str:
         by_kind: dict[str, list[Measurement]] = defaultdict(list)
-        for each in node.measurements:
-            by_kind[each.kind].append(each)
+        for measurement in node.measurements:
+            by_kind[measurement.kind].append(measurement)
         first = self._first and (self._first.name, self._first.kind)
         rows = "".join(_row(word, kind, own, (node.name, kind) == first) for kind, own in by_kind.items())
         if node.why_uncompared:
@@ -92,11 +93,13 @@ class _Tree:
         is_on_the_way = self.parted is not None and f"{self.parted.name}.".startswith(f"{node.name}.")
         is_open = self._is_small or not node.name or node.needs_a_look or is_on_the_way
         inside = "".join(self.draw(child, key) for key, child in node.children.items())
-        return f"<details{' open' * is_open}><summary>{_safe(word)}{mark}</summary>\n{rows}{inside}</details>\n"
+        return (
+            f"<details{' open' if is_open else ''}><summary>{_safe(word)}{mark}</summary>\n{rows}{inside}</details>\n"
+        )
 
 
 def draw_comparison(comparison: Comparison) -> str:
-    *report, verdict = [each for line in describe(comparison) for each in line.split("\n")]
+    *report, verdict = [part for line in describe(comparison) for part in line.split("\n")]
     text = "\n".join(map(_safe, report))
     ticks = "".join(f'<u style="left:{_position(10.0**power):.0f}%">1e{power}</u>' for power in range(-8, 1, 2))
     tree = _Tree(comparison)

@@ -58,7 +58,7 @@ def _dim_passage(layout: Layout, dim: int) -> Passage:
     paragraphs = []
     for depth, split in enumerate(chain):
         lengths = np.unique(piece_lengths(length, chain[:depth]))[::-1].tolist()
-        cuts = [_cut(layout, dim, split, each) for each in lengths[:_MOST_CASES] if each or not depth]
+        cuts = [_cut(layout, dim, split, length) for length in lengths[:_MOST_CASES] if length or not depth]
         cuts += ["And so on for the shorter ones."] if len(lengths) > _MOST_CASES else []
         paragraphs.append(" ".join(["Each of those is cut again.", *cuts] if depth else cuts))
     if len(chain) > 1 and not layout.is_strided:

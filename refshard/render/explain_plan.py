@@ -73,7 +73,7 @@ def _detour(plan: RedistributePlan, index: int) -> str:
     """Why a mesh dim stops at a placement that is not its last."""
     step = plan.steps[index]
     mesh, mesh_dim = step.src.mesh, step.mesh_dims[0] if step.mesh_dims else None
-    later = [number for number, each in enumerate(plan.steps, 1) if number > index + 1 and mesh_dim in each.mesh_dims]
+    later = [number for number, step in enumerate(plan.steps, 1) if number > index + 1 and mesh_dim in step.mesh_dims]
     if mesh_dim is None or not later or plan.planner == "direct":
         return ""
     name, target = format_mesh_dims(mesh, [mesh_dim]), plan.dst.placements[mesh_dim]

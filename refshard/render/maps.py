@@ -36,7 +36,7 @@ class Owners:
             text = ",".join("+".join(map(str, terms)) for terms in copies.tolist())
             return Cell(text, tuple(copies.ravel().tolist()), tip=tip)
         first = int(copies[0, 0])
-        return Cell(f"{first}{'+…' * (copies.shape[1] > 1)}{',…' * (len(copies) > 1)}", (first,), tip=tip)
+        return Cell(f"{first}{'+…' if copies.shape[1] > 1 else ''}{',…' if len(copies) > 1 else ''}", (first,), tip=tip)
 
 
 def _map_bands(layout: Layout, room: Room, over: Layout | None) -> list[list[Band]]:

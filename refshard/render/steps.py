@@ -36,10 +36,12 @@ def _step_frame(number: int, step: Step, painter: BufferPainter, room: Room, onl
     ranks = some_of(peers, _FEW_RANKS - 1 if is_cramped else room.ranks) if only is None else [only]
     buffers = StepBuffers(step, painter.most_bands)
     sent = {rank: buffers.sent(rank) for rank in ranks if _is_member(step, rank)}
-    is_padded = any(band.kind is BandKind.PADDING for each in sent.values() for bands in each.dims for band in bands)
+    is_padded = any(
+        band.kind is BandKind.PADDING for buffer in sent.values() for bands in buffer.dims for band in bands
+    )
     apart = sorted(step.unmerged_ranks)
     before = sentences(
-        f"Before, with padding{' as dots' * painter.elements}." if is_padded else "Before.",
+        f"Before, with padding{' as dots' if painter.elements else ''}." if is_padded else "Before.",
         painter.key if number == 1 else "",
         how_many_shown(ranks, len(members)),
         f"One mesh dim at a time, not merged: {format_ranks(apart)}." if apart else "",
@@ -77,7 +79,9 @@ def _arrivals(step: Step, buffers: StepBuffers, painter: BufferPainter, ranks: l
         receivers = sorted({int(group_of(step, rank)[0]): rank for rank in reversed(receivers)}.values())
     received = {rank: buffers.received(rank) for rank in receivers}
     reduces = step.before.is_partial()
-    if not received or (reduces and all(each.shape == step.dst.local_shape(rank) for rank, each in received.items())):
+    if not received or (
+        reduces and all(buffer.shape == step.dst.local_shape(rank) for rank, buffer in received.items())
+    ):
         return []
     grids = []
     for rank, buffer in received.items():

@@ -121,7 +121,9 @@ def _rules(grid: CellGrid, xs: list[int], ys: list[int]) -> Iterator[str]:
 
 
 def _outline(x: int, y: int, width: int, height: int, *, dashed: bool) -> str:
-    look = 'fill="none" class="rule" stroke="#59636e" stroke-width="1.5"' + ' stroke-dasharray="4 3"' * dashed
+    look = 'fill="none" class="rule" stroke="#59636e" stroke-width="1.5"' + (
+        ' stroke-dasharray="4 3"' if dashed else ""
+    )
     return _box(x, y, width, height, look)
 
 

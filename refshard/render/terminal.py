@@ -86,7 +86,7 @@ def _draw_grid(grid: CellGrid, width: int) -> list[Text]:
     edges = [Edge.NONE, *(tick.edge for tick in grid.columns[1:])]
 
     def rule(corners: str, dash: str) -> Text:
-        spans = ((corners[edge] if edge else "") + dash * each for edge, each in zip(edges, widths))
+        spans = ((corners[edge] if edge else "") + dash * width for edge, width in zip(edges, widths))
         return Text(" " * margin + corners[0] + "".join(spans) + corners[3])
 
     lines += [Text(" " * (margin + 1) + line) for line in _column_heads(grid, edges, widths)]
@@ -95,8 +95,10 @@ def _draw_grid(grid: CellGrid, width: int) -> list[Text]:
         if place and tick.edge:
             lines.append(rule(_RULES[tick.edge], _HORIZONTAL[tick.edge]))
         line = Text(f"{head:>{margin}}│")
-        for edge, cell, each in zip(edges, cells, widths):
-            line.append(_VERTICAL[edge]).append(_fitted(cell.text, each), _style(cell.ranks[0]) if cell.ranks else "")
+        for edge, cell, cell_width in zip(edges, cells, widths):
+            line.append(_VERTICAL[edge]).append(
+                _fitted(cell.text, cell_width), _style(cell.ranks[0]) if cell.ranks else ""
+            )
         lines.append(line.append("│"))
     return [*lines, rule(_BOTTOM, "─")]
 
@@ -108,7 +110,9 @@ def _column_heads(grid: CellGrid, edges: list[Edge], widths: list[int]) -> Itera
     if notes:
         yield notes
     for labels in grid.column_heads():
-        yield "".join(" " * bool(edge) + _fitted(label, each) for edge, label, each in zip(edges, labels, widths))
+        yield "".join(
+            (" " if edge else "") + _fitted(label, width) for edge, label, width in zip(edges, labels, widths)
+        )
 
 
 def _fitted(text: str, width: int) -> str:

@@ -98,7 +98,9 @@ def format_ranks(ranks: Sequence[int] | IntArray, most: int = _MOST_LISTED) -> s
 def format_mesh_dims(mesh: Mesh, dims: Sequence[int]) -> str:
     """`tp`, `dp and tp`, or `mesh dim 1` where the mesh has no names."""
     names = " and ".join(map(mesh.dim_name, dims))
-    return names if mesh.names and dims else f"mesh dim{'s' * (len(dims) > 1)} {names}" if dims else "the mesh"
+    if not dims:
+        return "the mesh"
+    return names if mesh.names else f"mesh {'dims' if len(dims) > 1 else 'dim'} {names}"
 
 
 def count_along(ndim: int, dim: int, count: int) -> str:

@@ -69,7 +69,7 @@ class Counterexample:
             lines.append(
                 f"  input {index}: {format_shape(array.shape)} {array.dtype} [{array.layout}], shards {shards}"
             )
-        lines += [f"  gradient of output {index}: {each.tolist()}" for index, each in enumerate(self.grad_outputs)]
+        lines += [f"  gradient of output {index}: {output.tolist()}" for index, output in enumerate(self.grad_outputs)]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -86,14 +86,14 @@ def dense_outputs(function: Function, rule: ShardingRule | None, arrays: Sequenc
         outputs = function.run(arrays)
     except Exception as error:
         raise Unchecked(f"the function {describe_error(error)}") from error
-    if rule and not rule.fits_outputs([each.ndim for each in outputs]):
-        shapes = " ".join(format_shape(each.shape) for each in outputs)
+    if rule and not rule.fits_outputs([output.ndim for output in outputs]):
+        shapes = " ".join(format_shape(output.shape) for output in outputs)
         raise Unchecked(f"the function's outputs, of shape {shapes}, cannot be placed so")
     return outputs
 
 
 def _operands(inputs: Sequence[DistArray]) -> list[Operand]:
-    return [Operand.from_shards(each.locals(), each.layout) for each in inputs]
+    return [Operand.from_shards(operand.locals(), operand.layout) for operand in inputs]
 
 
 def _placed(
@@ -131,7 +131,7 @@ def _run_locally(
     by_rank = {}
     for rank in inputs[0].mesh.members:
         try:
-            by_rank[rank] = function.run([each.local(rank) for each in inputs])
+            by_rank[rank] = function.run([operand.local(rank) for operand in inputs])
         except Exception as error:
             raise RuleBroken(f"rank {rank} {describe_error(error)}") from error
         if len(by_rank[rank]) != len(expected):
@@ -143,8 +143,8 @@ def try_gradients(
     function: Function, rule: ShardingRule | None, grad_placements: list[Placements] | None, inputs: list[DistArray]
 ) -> Counterexample | None:
     """As `try_values`, for the backward pass from uneven weights. All ones would hide a gradient that is misplaced."""
-    outputs, generator = dense_outputs(function, rule, [each.full() for each in inputs]), np.random.default_rng(0)
-    weights = [draw_values(each.shape, each.dtype, generator, signed=False) for each in outputs]
+    outputs, generator = dense_outputs(function, rule, [operand.full() for operand in inputs]), np.random.default_rng(0)
+    weights = [draw_values(output.shape, output.dtype, generator, signed=False) for output in outputs]
     reference = _dense_gradients(function, inputs, weights)
     try:
         results: Sequence[ShardedResult | None] = (
@@ -169,11 +169,11 @@ def _dense_gradients(function: Function, inputs: list[DistArray], weights: list[
         except Exception as error:
             raise NoGradient(f"its backward {describe_error(error)}") from error
 
-    reference = Reference(Computation(run), [*_operands(inputs), *(Operand([each]) for each in weights)])
-    gradients = [each for each in reference.outputs if each is not None]
+    reference = Reference(Computation(run), [*_operands(inputs), *(Operand([weight]) for weight in weights)])
+    gradients = [output for output in reference.outputs if output is not None]
     if not gradients:
         raise NoGradient("no output has a gradient")
-    if not all(np.isfinite(each).all() for each in gradients):
+    if not all(np.isfinite(gradient).all() for gradient in gradients):
         raise Unchecked("the dense gradient is not finite")
     return reference
 
@@ -186,17 +186,19 @@ def _differentiate_locally(
     weights: list[Array],
 ) -> list[ShardedResult]:
     mesh, by_rank = inputs[0].mesh, {}
-    layouts = [Layout(each.shape, mesh, on_mesh(claim, mesh)) for each, claim in zip(weights, rule.outputs)]
+    layouts = [Layout(weight.shape, mesh, on_mesh(claim, mesh)) for weight, claim in zip(weights, rule.outputs)]
     if grad_placements is None:  # Given placements are read as torch's local_map reads them, which scales nothing.
-        counts = [math.prod(np.compress(on_mesh(each, mesh), mesh.shape)) for each in rule.averaged_dims()]
-        weights = [(each / count).astype(each.dtype) for each, count in zip(weights, counts)]
+        counts = [math.prod(np.compress(on_mesh(dims, mesh), mesh.shape)) for dims in rule.averaged_dims()]
+        weights = [(weight / count).astype(weight.dtype) for weight, count in zip(weights, counts)]
     for rank in mesh.members:
-        shards = [each.local(rank) for each in inputs]
+        shards = [operand.local(rank) for operand in inputs]
         try:
             gradients = function.differentiate(shards, [shard_of(*pair, rank) for pair in zip(weights, layouts)])
         except UnsupportedError:
             raise
         except Exception as error:
             raise RuleBroken(f"the backward on rank {rank} {describe_error(error)}") from error
-        by_rank[rank] = [np.zeros_like(shard) if each is None else each for each, shard in zip(gradients, shards)]
+        by_rank[rank] = [
+            np.zeros_like(shard) if gradient is None else gradient for gradient, shard in zip(gradients, shards)
+        ]
     return _placed(by_rank, inputs, grad_placements or rule.gradient_placements(), mesh)

@@ -67,29 +67,29 @@ class NumpyFunction(Function):
     """It is differentiated as a function of `DistArray`s, which on whole arrays are on one rank."""
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        return [np.asarray(each) for each in as_outputs(self.function(*(each.copy() for each in arrays)))]
+        return [np.asarray(output) for output in as_outputs(self.function(*(array.copy() for array in arrays)))]
 
     def differentiate(self, arrays: Sequence[Array], grad_outputs: Sequence[Array]) -> list[Array | None]:
-        gradients = self._gradients([distribute(each, Mesh(1), "R") for each in arrays], grad_outputs)
-        return [None if each is None else each.full() for each in gradients]
+        gradients = self._gradients([distribute(array, Mesh(1), "R") for array in arrays], grad_outputs)
+        return [None if gradient is None else gradient.full() for gradient in gradients]
 
     def run_sharded(self, inputs: Sequence[DistArray]) -> list[ShardedResult]:
-        outputs = _refuting(lambda: as_outputs(self.function(*(each.copy() for each in inputs))))
-        return [_as_result(each, inputs[0].mesh) for each in outputs]
+        outputs = _refuting(lambda: as_outputs(self.function(*(operand.copy() for operand in inputs))))
+        return [_as_result(output, inputs[0].mesh) for output in outputs]
 
     def differentiate_sharded(
         self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]
     ) -> list[ShardedResult | None]:
         gradients = _refuting(lambda: self._gradients(inputs, grad_outputs))
-        return [None if each is None else _as_result(each, each.mesh) for each in gradients]
+        return [None if gradient is None else _as_result(gradient, gradient.mesh) for gradient in gradients]
 
     def _gradients(self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]) -> list[DistArray | None]:
-        leaves = [each.detach().requires_grad_() if is_floating(each.dtype) else each for each in inputs]
-        outputs = as_outputs(self.function(*(each.copy() for each in leaves)))
-        used = [at for at, each in enumerate(outputs) if getattr(each, "requires_grad", False)]
-        wanted = [each for each in leaves if each.requires_grad]
+        leaves = [operand.detach().requires_grad_() if is_floating(operand.dtype) else operand for operand in inputs]
+        outputs = as_outputs(self.function(*(leaf.copy() for leaf in leaves)))
+        used = [at for at, output in enumerate(outputs) if getattr(output, "requires_grad", False)]
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
         found = iter(grad([outputs[at] for at in used], wanted, [grad_outputs[at] for at in used]))
-        return [next(found) if each.requires_grad else None for each in leaves]
+        return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
 def _refuting(run: Callable[[], list[Any]]) -> list[Any]:

@@ -31,7 +31,12 @@ class ShardingRule(NamedTuple):
     def is_linear(self) -> bool:
         """Whether each Partial is a sum or an average. No placement describes the gradients of a max's terms."""
         tensors = self.inputs + self.outputs
-        return all(each.reduce_op in LINEAR_OPS for tensor in tensors for each in tensor if isinstance(each, Partial))
+        return all(
+            placement.reduce_op in LINEAR_OPS
+            for tensor in tensors
+            for placement in tensor
+            if isinstance(placement, Partial)
+        )
 
     def _splits_work(self) -> list[bool]:
         """For each mesh dim, whether its ranks do different work."""
@@ -40,7 +45,10 @@ class ShardingRule(NamedTuple):
     def averaged_dims(self) -> list[tuple[bool, ...]]:
         """For each output, the mesh dims along which each of `k` ranks answers for `1/k` of its gradient."""
         return [
-            tuple(splits and each in (REPLICATE, Partial("avg")) for each, splits in zip(output, self._splits_work()))
+            tuple(
+                splits and placement in (REPLICATE, Partial("avg"))
+                for placement, splits in zip(output, self._splits_work())
+            )
             for output in self.outputs
         ]
 
@@ -59,7 +67,7 @@ class ShardingRule(NamedTuple):
         return [tuple(map(of_gradient, tensor, self._splits_work())) for tensor in self.inputs]
 
     def __str__(self) -> str:
-        return " -> ".join(" ".join(f"[{format_placements(each)}]" for each in side) for side in self)
+        return " -> ".join(" ".join(f"[{format_placements(placements)}]" for placements in side) for side in self)
 
 
 def read_rule(
@@ -74,7 +82,7 @@ def read_rule(
             f"{quoted(inputs)} is not a rule. Write inputs, an arrow and outputs, like 'S(1),S(0) -> P(sum)'."
         )
     rule = ShardingRule(*map(_read_side, sides))
-    if not rule.inputs or not rule.outputs or len({len(each) for each in rule.inputs + rule.outputs}) > 1:
+    if not rule.inputs or not rule.outputs or len({len(placements) for placements in rule.inputs + rule.outputs}) > 1:
         raise InputError(
             f"rule {rule} is malformed. It needs inputs and outputs, each with one placement per mesh dim."
         )
@@ -83,12 +91,12 @@ def read_rule(
 
 def _read_side(side: Any) -> list[Placements]:
     if isinstance(side, str) and "[" not in side:
-        return [(each,) for each in read_placements(side)[0]]
+        return [(placement,) for placement in read_placements(side)[0]]
     if isinstance(side, str):
         if re.sub(r"\[[^][]*\]|[\s,;]", "", side):
             raise InputError(f"cannot read {quoted(side)}. Put every tensor's placements in brackets: [S(0),R] [R,R].")
         side = re.findall(r"\[[^][]*\]", side)
-    return [read_placements(each)[0] for each in (side if isinstance(side, list | tuple) else [side])]
+    return [read_placements(tensor)[0] for tensor in (side if isinstance(side, list | tuple) else [side])]
 
 
 def read_grad_placements(
@@ -112,4 +120,7 @@ def on_mesh(per_dim: tuple[_T, ...], mesh: Mesh) -> tuple[_T, ...]:
 
 
 def needed_ndim(placements: Placements) -> int:
-    return max((max(each.dim + 1, -each.dim) for each in placements if isinstance(each, AnyShard)), default=0)
+    return max(
+        (max(placement.dim + 1, -placement.dim) for placement in placements if isinstance(placement, AnyShard)),
+        default=0,
+    )

@@ -97,13 +97,13 @@ class Search:
         return self._takes(arrays)
 
     def _shapes_for(self, patterns: Sequence[trials.Pattern]) -> list[Shapes]:
-        sharded = {each for pattern in patterns for each in pattern}
+        sharded = {length for pattern in patterns for length in pattern}
         if self.rule:
             for pattern, claim in zip(patterns, self.rule.inputs):
                 if len(pattern) < needed_ndim(claim):
                     raise InputError(f"rule {self.rule} shards a dim that shape {quoted(pattern)} does not have.")
             pairs = zip(patterns, self.rule.inputs)
-            sharded = {each[dim] for each, claim in pairs for dim in trials.sharded_dims(claim, len(each))}
+            sharded = {lengths[dim] for lengths, claim in pairs for dim in trials.sharded_dims(claim, len(lengths))}
         return trials.fill_patterns(patterns, sharded, self._accepts)
 
     def _all_shapes(self) -> list[Shapes]:
@@ -118,7 +118,7 @@ class Search:
                 "Give shapes, like shapes=[(1, 1, 'n')]."
             )
         alike = [(ndim,) * self.count for ndim in range(max(1, *least), max(_MOST_NDIM, *least) + 1)]
-        mixed = itertools.islice(itertools.product(*(range(each, each + 3) for each in least)), 81)
+        mixed = itertools.islice(itertools.product(*(range(start, start + 3) for start in least)), 81)
         found: list[Shapes] = []
         for ndims in (*alike, *mixed):
             if found and (ndims not in alike or ndims[0] > 2):
@@ -132,24 +132,28 @@ class Search:
         chance, shapes = random.Random(self.seed), self._all_shapes()
         meshes = self.meshes or [Mesh(shape) for shape in _MESHES if self._suits(len(shape))]
         placed = list(self._placed(shapes, meshes, chance))
-        cases = sorted((each for each in placed if self.when is None or self.when(*each)), key=trials.smallness)
+        cases = sorted(
+            (layouts for layouts in placed if self.when is None or self.when(*layouts)), key=trials.smallness
+        )
         groups = itertools.groupby(cases, lambda layouts: any(map(trials.has_empty_shard, layouts)))
-        return [each for _, group in groups for each in trials.thinned(list(group), self.max_cases // 2 or 1)]
+        return [case for _, group in groups for case in trials.thinned(list(group), self.max_cases // 2 or 1)]
 
     def _suits(self, mesh_ndim: int) -> bool:
         return mesh_ndim == self.rule.mesh_ndim if self.rule and self.rule.mesh_ndim > 1 else mesh_ndim < 3
 
     def _placed(self, shapes: list[Shapes], meshes: Sequence[Mesh], chance: random.Random) -> Iterator[list[Layout]]:
-        for each, mesh in itertools.product(shapes, meshes):
+        for together, mesh in itertools.product(shapes, meshes):
             if self.rule:
-                yield [Layout(shape, mesh, on_mesh(claim, mesh)) for shape, claim in zip(each, self.rule.inputs)]
+                yield [Layout(shape, mesh, on_mesh(claim, mesh)) for shape, claim in zip(together, self.rule.inputs)]
                 continue
             count = max(2, 4 * self.max_cases // (len(shapes) * len(meshes)))
-            drawn = [tuple(_any_layout(*pair, mesh, chance) for pair in zip(each, self.dtypes)) for _ in range(count)]
+            drawn = [
+                tuple(_any_layout(*pair, mesh, chance) for pair in zip(together, self.dtypes)) for _ in range(count)
+            ]
             yield from map(list, dict.fromkeys(drawn))
 
 
 def _any_layout(shape: tuple[int, ...], dtype: DType, mesh: Mesh, chance: random.Random) -> Layout:
-    ops = ["sum", "max", "min"] + ["avg"] * (not is_integral(dtype))
+    ops = ["sum", "max", "min"] + (["avg"] if not is_integral(dtype) else [])
     options: list[Placement] = [REPLICATE, Partial(chance.choice(ops)), *map(Shard, range(len(shape)))]
     return Layout(shape, mesh, [chance.choice(options) for _ in mesh.shape])

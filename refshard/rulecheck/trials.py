@@ -35,13 +35,13 @@ def read_pattern(shape: ShapeLike) -> Pattern:
     """`"mk"`, `("m", 4)` or `"3x4"`."""
     if isinstance(shape, str):
         return tuple(shape) if shape.isalpha() else parse_shape(shape)
-    if not isinstance(shape, Sequence) or not all(isinstance(each, str | int) for each in shape):
+    if not isinstance(shape, Sequence) or not all(isinstance(length, str | int) for length in shape):
         raise InputError(f"{quoted(shape)} is not a shape. Give one per input, like ['mk', 'kn'] or [('n', 4)].")
     return tuple(shape)
 
 
 def sharded_dims(placements: Sequence[Placement], ndim: int) -> set[int]:
-    return {each.dim % max(ndim, 1) for each in placements if isinstance(each, AnyShard)}
+    return {placement.dim % max(ndim, 1) for placement in placements if isinstance(placement, AnyShard)}
 
 
 def guess_patterns(inputs: Sequence[Sequence[Placement]], ndims: Sequence[int]) -> list[Pattern]:
@@ -56,12 +56,15 @@ def fill_patterns(
     patterns: Sequence[Pattern], sharded: set[str | int], accepts: Callable[[Shapes], bool]
 ) -> list[Shapes]:
     """Shapes that fit the patterns and that the function takes: the smallest ones, and a spread of the rest."""
-    names = list(dict.fromkeys(each for pattern in patterns for each in pattern if isinstance(each, str)))
+    names = list(dict.fromkeys(length for pattern in patterns for length in pattern if isinstance(length, str)))
     found: set[Shapes] = set()
     for lengths in _assignments([name in sharded for name in names]):
         given = dict(zip(names, lengths))
         found.add(
-            tuple(tuple(given[each] if isinstance(each, str) else each for each in pattern) for pattern in patterns)
+            tuple(
+                tuple(given[length] if isinstance(length, str) else length for length in pattern)
+                for pattern in patterns
+            )
         )
     by_size = sorted(found, key=lambda shapes: (not all(map(all, shapes)), sum(map(math.prod, shapes)), shapes))
     # Free lengths stop at a modest size, but the smallest shapes that the caller's patterns allow are always tried.
@@ -84,7 +87,7 @@ def _assignments(is_sharded: list[bool]) -> Iterator[tuple[int, ...]]:
     chance = random.Random(0)
     for length in _SHARDED_LENGTHS:
         others = sorted({*_OTHER_LENGTHS, max(length, 1)})
-        choices = [sorted({length, 2, 3}) if each else others for each in is_sharded]
+        choices = [sorted({length, 2, 3}) if is_cut else others for is_cut in is_sharded]
         per_length = _MOST_TRIED // len(_SHARDED_LENGTHS)
         if math.prod(map(len, choices)) <= per_length:
             yield from itertools.product(*choices)

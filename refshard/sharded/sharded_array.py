@@ -155,6 +155,7 @@ class ShardedArray:
 
     def sharding_spec(self) -> "ShardingSpec":
         """The spec that made this array, or else the one that torch infers from its shards."""
+        # As in torch, a spec makes arrays and an array names its spec, so one of the two imports must wait.
         from refshard.sharded.sharding_specs import infer_sharding_spec_from_shards_metadata
 
         return self._spec or infer_sharding_spec_from_shards_metadata(self._metadata.shards_metadata)

@@ -66,7 +66,7 @@ def _scatter(
     parts: dict[int, list[Array]] = {rank: [np.empty(0, whole.dtype)] for rank in group}
     for shard in shards:
         parts[shard.rank].append(region(whole, shard).ravel())
-    packed = {rank: np.concatenate(each) for rank, each in parts.items()}
+    packed = {rank: np.concatenate(part) for rank, part in parts.items()}
     longest = max(map(len, packed.values()))
     outbox = {(source, rank): pad(buffer, 0, longest) for rank, buffer in packed.items() if rank != source}
     inbox = transport.deliver(outbox, dict.fromkeys(outbox, (longest,)), whole.dtype)
@@ -138,7 +138,7 @@ def infer_sharding_spec_from_shards_metadata(
     dim = chunked_dim(shards)
     if dim is None or not all(shard.placement for shard in shards):
         return EnumerableShardingSpec(shards, torch=torch)
-    return ChunkShardingSpec(dim, [shard.placement for shard in sorted(shards, key=lambda each: each.shard_offsets)])
+    return ChunkShardingSpec(dim, [shard.placement for shard in sorted(shards, key=lambda shard: shard.shard_offsets)])
 
 
 def get_chunk_sharding_params(

@@ -75,8 +75,8 @@ def _boxes(tensor: Any) -> object:
         return tensor.shape, tensor.mesh.ranks.tolist(), tensor.layout.splits, tensor.placements
     if isinstance(tensor, Sharded):
         boxes = [
-            (each.metadata.rank, each.metadata.shard_offsets, each.tensor.shape, _boxes(each.tensor))
-            for each in tensor.shards
+            (shard.metadata.rank, shard.metadata.shard_offsets, shard.tensor.shape, _boxes(shard.tensor))
+            for shard in tensor.shards
         ]
         return sorted(boxes, key=lambda box: box[:3])
     return None
@@ -103,10 +103,12 @@ def stage_copy(writes: Writes, target: Any, source: Any, name: str) -> None:
         for rank in target.mesh.members:
             writes.shard_of(target, rank)[...] = cast(source.local(rank), target.dtype)
     elif isinstance(target, Sharded):
-        by_box = {(each.metadata.rank, each.metadata.shard_offsets, each.tensor.shape): each for each in source.shards}
-        for each in target.shards:
-            twin = by_box[each.metadata.rank, each.metadata.shard_offsets, each.tensor.shape]
-            stage_copy(writes, each.tensor, twin.tensor, name)
+        by_box = {
+            (shard.metadata.rank, shard.metadata.shard_offsets, shard.tensor.shape): shard for shard in source.shards
+        }
+        for shard in target.shards:
+            twin = by_box[shard.metadata.rank, shard.metadata.shard_offsets, shard.tensor.shape]
+            stage_copy(writes, shard.tensor, twin.tensor, name)
     else:
         writes.copy(target, source, name)
 
@@ -194,7 +196,7 @@ def check_state_dict_similarity(state_dict: Any, compared_state_dict: Any) -> bo
     """Whether both have one structure, and tensors of equal kind, shape, layout and dtype. Neither is changed."""
 
     def visit(tensor: Any, other: Any, name: str) -> None:
-        described = [(each.shape, each.dtype, _boxes(each)) for each in (tensor, other) if isinstance(each, Tensor)]
+        described = [(side.shape, side.dtype, _boxes(side)) for side in (tensor, other) if isinstance(side, Tensor)]
         if described != described[:1] * 2:
             raise CompanionMismatch(name)
 

@@ -119,7 +119,7 @@ def replicate(tensor: DistArray, parent_mesh: Mesh | None, mesh_dims: Iterable[i
         raise InputError(f"parent_mesh is {quoted(parent_mesh)}, but the tensor is on {tensor.mesh!r}. Pass that mesh.")
     dims = {tensor.mesh.dim(dim) for dim in mesh_dims}
     return tensor.redistribute(
-        [REPLICATE if dim in dims else each for dim, each in enumerate(tensor.placements)]
+        [REPLICATE if dim in dims else placement for dim, placement in enumerate(tensor.placements)]
     ).locals()
 
 

@@ -130,7 +130,7 @@ class DTensorExtensions(FSDPExtensions):
         if not isinstance(tensor, NestedShardedArray):
             return tensor, shards
         inner = [held[0].tensor if held else None for held in shards]
-        return inner, [each.local_shards(rank) if each else [] for rank, each in enumerate(inner)]
+        return inner, [array.local_shards(rank) if array else [] for rank, array in enumerate(inner)]
 
     def all_gather_dtensor(self, tensor: DistArray, parent_mesh: Mesh | None) -> list[Array]:
         """Replicate every mesh dim but the last, which leaves each rank its tensor-parallel shard."""

@@ -13,7 +13,7 @@ from refshard.text import counted, quoted
 
 
 def is_per_rank(state_dict: object) -> bool:
-    return isinstance(state_dict, list) and bool(state_dict) and all(isinstance(each, Mapping) for each in state_dict)
+    return isinstance(state_dict, list) and bool(state_dict) and all(isinstance(own, Mapping) for own in state_dict)
 
 
 def ranks_needed(value: object) -> int:
@@ -33,9 +33,9 @@ def per_rank(state_dict: Any, world_size: int | None = None, at_least: int = 1) 
             f"there are {counted(len(state_dict), 'state dict')} for a world of {world_size}. Give one per rank."
         )
     fixed, needed = len(state_dict) if listed else world_size, at_least
-    for each in distinct(state_dict if listed else [state_dict]):
-        check_nesting(each)
-        for path, container, key in slots(each if isinstance(each, CONTAINERS) else [each]):
+    for own in distinct(state_dict if listed else [state_dict]):
+        check_nesting(own)
+        for path, container, key in slots(own if isinstance(own, CONTAINERS) else [own]):
             needed = max(needed, ranks_needed(container[key]))
             if fixed is not None and ranks_needed(container[key]) > fixed:
                 raise InputError(

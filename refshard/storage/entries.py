@@ -201,9 +201,9 @@ class StoredTensor(Entry):
         is_solid = self.sizes.all(axis=1)
         offsets, sizes, edges = self.offsets[is_solid], self.sizes[is_solid], []
         for dim, length in enumerate(self.shape):
-            starts, each = np.unique(offsets[:, dim], return_inverse=True)
+            starts, inverse = np.unique(offsets[:, dim], return_inverse=True)
             edges.append(np.append(starts, length))
-            if edges[-1][0] != 0 or (np.diff(edges[-1])[each] != sizes[:, dim]).any():
+            if edges[-1][0] != 0 or (np.diff(edges[-1])[inverse] != sizes[:, dim]).any():
                 return None
         cells = math.prod(len(along) - 1 for along in edges)
         return edges if cells == len(offsets) == len(distinct_rows(offsets)[0]) else None

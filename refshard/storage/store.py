@@ -56,8 +56,8 @@ class Store:
 
     def will_not_open(self, records: IntArray) -> Array:
         """For each record, whether `open` is sure to refuse it. Nothing is read."""
-        files, each = np.unique(self.files[records], return_inverse=True)
-        is_short = self.starts[records] + self.lengths[records] > self.file_sizes(files.tolist())[each]
+        files, inverse = np.unique(self.files[records], return_inverse=True)
+        is_short = self.starts[records] + self.lengths[records] > self.file_sizes(files.tolist())[inverse]
         refused: Array = is_short | self._is_contested[records] | self._is_unreadable[records]
         return refused
 

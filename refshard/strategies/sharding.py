@@ -72,7 +72,7 @@ def dtypes(draw: st.DrawFn) -> str:
 def _placements(draw: st.DrawFn, ndim: int, mesh: Mesh, ops: Sequence[str], style: str) -> list[Placement]:
     # One favoured dim makes nested splits common, and repeating a placement gives torch steps to merge.
     dims = [pick(draw, range(ndim))] * (2 if style == "plain" else 6) + list(range(ndim)) if ndim else []
-    kinds = "R" + "S" * (2 if style == "plain" else 6) * bool(dims) + "PPP" * bool(ops)
+    kinds = "R" + "S" * (2 if style == "plain" else 6) * bool(dims) + ("PPP" if ops else "")
     placements: list[Placement] = []
     for _ in range(mesh.ndim):
         kind = pick(draw, kinds)

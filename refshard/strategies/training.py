@@ -49,7 +49,9 @@ def plans(draw: st.DrawFn, world_size: int, device: str = "cpu") -> Plan:
         plan = replace(plan, embedding_dim=int(one_in(draw, 5) != (style == "dtensor")))
     if stages > 1:
         # Neither DDP nor reentrant recomputation works under `autograd.grad`.
-        schedule = pick(draw, [each for each in _SCHEDULES if plan.data != "ddp" or each not in SPLITTING_SCHEDULES])
+        schedule = pick(
+            draw, [schedule for schedule in _SCHEDULES if plan.data != "ddp" or schedule not in SPLITTING_SCHEDULES]
+        )
         fewest = 2 * stages if schedule == "DualPipeV" else stages
         plan = replace(plan, schedule=schedule, microbatches=fewest + pick(draw, (0, 0, 0, stages, 1)))
         is_declared = tensor == 1 and one_in(draw, 4) != (plan.data == "ddp")

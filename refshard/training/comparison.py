@@ -169,9 +169,9 @@ class Comparison:
     def resolution(self) -> Resolution | None:
         kind = "gradient" if self.steps else "output"
         finest: dict[str, float] = {}
-        for each in self.measurements:
-            if each.kind == kind and each.allowance:
-                finest[each.name] = min(each.allowance, finest.get(each.name, math.inf))
+        for measurement in self.measurements:
+            if measurement.kind == kind and measurement.allowance:
+                finest[measurement.name] = min(measurement.allowance, finest.get(measurement.name, math.inf))
         resolved = {name: allowance for name, allowance in finest.items() if allowance < 1}
         if not resolved:
             return None
@@ -198,8 +198,8 @@ class Comparison:
             "noise": "measured" if self.is_noise_measured else "assumed",
             "resolution": resolution._asdict() if resolution else None,
             "measurements": [
-                asdict(each) | {"error": _finite(each.error), "allowance": _finite(each.allowance)}
-                for each in self.measurements
+                asdict(measurement) | {"error": _finite(measurement.error), "allowance": _finite(measurement.allowance)}
+                for measurement in self.measurements
             ],
         }
 

@@ -30,7 +30,7 @@ def nearest_reduction(pieces: Sequence[Piece], expected: Array) -> Array:
             total, is_alike = total + term, is_alike and np.array_equal(term, values)
         options = [values] if is_alike else [values, *(total / count for count in _divisors(1 + len(others)))]
         wanted = first.region.take(expected)
-        first.region.put(whole, values if is_alike else min(options, key=lambda each: distance(each, wanted)))
+        first.region.put(whole, values if is_alike else min(options, key=lambda option: distance(option, wanted)))
     return whole
 
 

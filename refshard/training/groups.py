@@ -48,19 +48,19 @@ def partitions(record: Record) -> list[Partition]:
         groups = tuple(sorted(members))
         found[groups] = found.get(groups) or (key if isinstance(key, str) else None)
     every = [Partition(name, groups) for groups, name in found.items()]
-    return sorted((each for each in every if each.size > 1), key=lambda each: each.size)
+    return sorted((partition for partition in every if partition.size > 1), key=lambda partition: partition.size)
 
 
 def format_indices(indices: Iterable[int]) -> str:
     """`0,1`, `0-3` or `0-3,8-11`."""
     runs = [[index for _, index in run] for _, run in itertools.groupby(enumerate(indices), lambda at: at[1] - at[0])]
     shown = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs]
-    return ",".join(shown[:_MOST_LISTED]) + ",..." * (len(shown) > _MOST_LISTED)
+    return ",".join(shown[:_MOST_LISTED]) + (",..." if len(shown) > _MOST_LISTED else "")
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
     listed = sorted(set(ranks))
-    return f"rank{'s' * (len(listed) != 1)} {format_indices(listed)}"
+    return f"{'rank' if len(listed) == 1 else 'ranks'} {format_indices(listed)}"
 
 
 def format_groups(groups: Sequence[Sequence[int]]) -> str:

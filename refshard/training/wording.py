@@ -61,11 +61,11 @@ def describe_findings(findings: Sequence[TrainingFinding]) -> list[list[str]]:
     left = []
     for first, *others in groups.values():
         if paragraphs and (len(paragraphs) == _MOST_GROUPS or (first.kind == "gradient" and first.cause in _KNOCK_ON)):
-            left += [each.name or "" for each in (first, *others)]
+            left += [finding.name or "" for finding in (first, *others)]
             continue
         lines = first.lines
         if others:
-            also = f"The same goes for {format_names([each.name or '' for each in others])}."
+            also = f"The same goes for {format_names([other.name or '' for other in others])}."
             lines.insert(1 + len(first.explanation.splitlines()), also)
         paragraphs.append([lines[0], *(f"  {line}" for line in lines[1:])])
     return [*paragraphs, [f"Also differing, perhaps as a result: {format_names(left)}."]] if left else paragraphs

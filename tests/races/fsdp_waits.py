@@ -53,7 +53,7 @@ class Trials:
         import torch
         import torch.distributed as dist
 
-        from refshard_sim.bridge.training import intercept
+        from refshard_sim.bridge.patching import intercept
         from refshard_sim.capture.races.watching import watch_order
 
         self.next_serial, self.races, self.uses = itertools.count().__next__, [], []

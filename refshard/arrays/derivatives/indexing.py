@@ -38,7 +38,7 @@ def _copy(node: Node, grad: DistArray, at: int) -> Any:
 @derivative(Op.CAT)
 def _cat(node: Node, grad: DistArray, at: int) -> Any:
     dim = checked_dim(_schema(node), 0)
-    start = sum(each.shape[dim] for each in node.args[:at])
+    start = sum(argument.shape[dim] for argument in node.args[:at])
     return grad[(*[slice(None)] * dim, slice(start, start + node.args[at].shape[dim]))]
 
 
@@ -62,7 +62,7 @@ def _embedding(node: Node, grad: DistArray, at: int) -> Any:
 
     def scattered(rank: int) -> Array:
         shard = np.zeros(call.choice.outputs[0].local_shape(rank), accumulator(grad.dtype))
-        rows, wanted = (each.local(rank) for each in call.inputs)
+        rows, wanted = (operand.local(rank) for operand in call.inputs)
         index: Any = (*[slice(None)] * dim, wanted)
         if rows.size:
             np.add.at(shard, index, rows.astype(shard.dtype))

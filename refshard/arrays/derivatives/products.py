@@ -34,7 +34,7 @@ def _transposed(operand: DistArray) -> Any:
 @derivative(Op.EINSUM)
 def _einsum(node: Node, grad: DistArray, at: int) -> Any:
     text, *operands = node.args
-    equation = parse_equation(text, OpSchema(node.op, [each.layout for each in operands]))
+    equation = parse_equation(text, OpSchema(node.op, [operand.layout for operand in operands]))
     return _contracted(equation, operands, grad, at - 1)
 
 

@@ -35,7 +35,7 @@ def derivative(*ops: str) -> Callable[[Formula], Formula]:
 
 def differentiate(node: Node, grads: Sequence[DistArray | None], positions: Sequence[int]) -> dict[int, DistArray]:
     """The gradients of a node's arguments at `positions`."""
-    if any(isinstance(each, DistArray) and each.dtype.kind == "c" for each in (*node.args, *node.results)):
+    if any(isinstance(value, DistArray) and value.dtype.kind == "c" for value in (*node.args, *node.results)):
         raise UnsupportedError(f"{node.op} on complex numbers has no derivative here. Use real and imaginary parts.")
     if node.op not in BACKWARDS:
         raise UnsupportedError(

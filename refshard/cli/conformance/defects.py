@@ -116,9 +116,9 @@ def _show_entry(entry: Defect, release: Release, reproducer: bool, report: bool,
 
 def _print_entries(entries: Sequence[Defect]) -> None:
     """A table for each severity and reach, in the ledger's order."""
-    for (severity, reach), group in itertools.groupby(entries, lambda each: (each.severity, each.reach)):
+    for (severity, reach), group in itertools.groupby(entries, lambda entry: (entry.severity, entry.reach)):
         print()
-        print_table((f"{severity}, {reach} API", "cause"), [(each.id, each.cause) for each in group])
+        print_table((f"{severity}, {reach} API", "cause"), [(entry.id, entry.cause) for entry in group])
 
 
 def _as_json(entry: Defect) -> dict[str, Any]:
@@ -155,12 +155,14 @@ def _show_op(
     if placements is not None:
         kinds = set(map(kind_of, read_placements(placements)[0]))
         entries = [
-            each
-            for each in entries
-            if kinds & {*placement_kinds(each)} or (not placement_kinds(each) and kinds != {"R"})
+            entry
+            for entry in entries
+            if kinds & {*placement_kinds(entry)} or (not placement_kinds(entry) and kinds != {"R"})
         ]
     if as_json:
-        swept = [dataclasses.asdict(each) | {"cases": each.cases, "verdict": each.verdict} for each in verdicts]
+        swept = [
+            dataclasses.asdict(verdict) | {"cases": verdict.cases, "verdict": verdict.verdict} for verdict in verdicts
+        ]
         print_json({"torch": release.name, "op": name, "sweep": swept, "defects": list(map(entry_json, entries))})
         return
     subject = printable(name) + (f" with {printable(placements)}" if placements else "")
@@ -188,7 +190,8 @@ def _tallies(verdict: OpVerdict) -> str:
         return f"not checked, since {verdict.reason}."
     names = {"agree": "agreed", "known": "met a known defect", "unexplained": "diverged", "unsupported": "refused"}
     counts = [f"{count} {text}" for name, text in names.items() if (count := getattr(verdict, name))]
-    counts += [f"{verdict.unchecked} not checked ({verdict.reason})"] * bool(verdict.unchecked)
+    if verdict.unchecked:
+        counts.append(f"{verdict.unchecked} not checked ({verdict.reason})")
     no_rule = f" Torch supported no call of {', '.join(verdict.no_rule)}." if verdict.no_rule else ""
     return f"of {counted(verdict.cases, 'case')}, {', '.join(counts)}.{no_rule}"
 
@@ -231,7 +234,7 @@ def _observed(entry: Defect) -> list[str]:
     with Worlds() as worlds:
         check = run_case(get_area(entry.area), entry.pinned, worlds, release)
     lines = []
-    for mismatch in filter(lambda each: each.is_symptom_of(entry), check.mismatches):
+    for mismatch in filter(lambda found: found.is_symptom_of(entry), check.mismatches):
         lines.append(mismatch.message.partition("\n")[0])
         lines += [
             f"rank {rank}: expected {wanted[:_LONGEST_VALUE]}, got {found[:_LONGEST_VALUE]}"

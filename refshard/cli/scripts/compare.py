@@ -171,9 +171,9 @@ def _options_for_records(context: typer.Context, words: list[str]) -> dict[str, 
     later = context.command.make_context(context.info_name, [*words], context.parent, allow_interspersed_args=True)
     given = {
         name: value
-        for each in (context, later)
-        for name, value in each.params.items()
-        if getattr(each.get_parameter_source(name), "name", None) == "COMMANDLINE"
+        for parsed in (context, later)
+        for name, value in parsed.params.items()
+        if getattr(parsed.get_parameter_source(name), "name", None) == "COMMANDLINE"
     }
     if len(later.params["args"] or ()) != 1:
         raise InputError(f"{quoted(words[0])} is a folder. Give two records to compare, or the path of a script.")
@@ -193,7 +193,7 @@ def _variables(words: list[str] | None, option: str) -> dict[str, str]:
 
 
 def _report(comparison: Comparison, as_json: bool, html: Path | None) -> None:
-    lines = [printable(each) for line in describe(comparison) for each in line.split("\n")]
+    lines = [printable(part) for line in describe(comparison) for part in line.split("\n")]
     with reader_may_leave():
         if as_json:
             print_json(comparison.to_json())

@@ -91,8 +91,8 @@ def _print_report(report: "Report", as_json: bool, asked_device: str | None, sto
         "cuda": [ON_REAL_GPUS],
     }
     met = (
-        f"The script met a silent defect of torch's; `refshard compare` shows the harm.\n  {each}"
-        for each in report.met
+        f"The script met a silent defect of torch's; `refshard compare` shows the harm.\n  {defect}"
+        for defect in report.met
     )
     note = "\n".join(filter(None, [*met, *notes.get(report.device, ())]))
     if as_json:
@@ -134,7 +134,9 @@ def _print_counts(report: "Report") -> None:
     for (category, _), count in report.unchecked.items():
         missed[category] += count
     seen = [category for category in _CATEGORIES if report.checked[category] or missed[category]]
-    if rows := [(f"{_CATEGORIES[each]}s", f"{report.checked[each]:,}", f"{missed[each]:,}") for each in seen]:
+    if rows := [
+        (f"{_CATEGORIES[category]}s", f"{report.checked[category]:,}", f"{missed[category]:,}") for category in seen
+    ]:
         print()
         print_table(("", "checked", "not checked"), rows, right=("checked", "not checked"))
     if report.unchecked:

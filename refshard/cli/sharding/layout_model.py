@@ -62,12 +62,12 @@ def _print_uneven(uneven: list[UnevenTensors]) -> None:
         return
     rows = [
         [
-            name_keys(each.keys),
-            format_shape(each.layout.shape),
-            f"{format_shape(each.smallest)} to {format_shape(each.largest)}",
-            f"{each.empty_ranks:,} of {each.layout.mesh.size:,}",
+            name_keys(tensors.keys),
+            format_shape(tensors.layout.shape),
+            f"{format_shape(tensors.smallest)} to {format_shape(tensors.largest)}",
+            f"{tensors.empty_ranks:,} of {tensors.layout.mesh.size:,}",
         ]
-        for each in uneven[:_MOST_ROWS]
+        for tensors in uneven[:_MOST_ROWS]
     ]
     print()
     print_table(["uneven tensors", "shape", "shards", "empty ranks"], rows, right=["empty ranks"])
@@ -79,9 +79,9 @@ def _print_hazard(hazard: ModelHazard, torch: str) -> None:
     print()
     say(f"Warning: torch {torch} has a known defect here ({hazard.defect.id}), in {' and '.join(hazard.calls)}")
     say(f"- {hazard.defect.cause}", indent="  ")
-    for each in hazard.affected[:_MOST_ROWS]:
-        tensors = f"{name_keys(each.keys)}, {format_shape(each.layout.shape)} as {each.layout}"
-        say(f"- {tensors}: {', or '.join(_remedies(each)) or 'no layout avoids it'}.", indent="  ")
+    for group in hazard.affected[:_MOST_ROWS]:
+        tensors = f"{name_keys(group.keys)}, {format_shape(group.layout.shape)} as {group.layout}"
+        say(f"- {tensors}: {', or '.join(_remedies(group)) or 'no layout avoids it'}.", indent="  ")
     if len(hazard.affected) > _MOST_ROWS:
         say(f"- {_MOST_ROWS} of {len(hazard.affected):,} kinds shown. --json lists them all.")
 
@@ -89,7 +89,8 @@ def _print_hazard(hazard: ModelHazard, torch: str) -> None:
 def _remedies(affected: Affected) -> list[str]:
     remedies = []
     if affected.avoiding:
-        remedies.append(f"use {affected.avoiding}" + " with the mesh's ranks in ascending order" * affected.sorts_ranks)
+        order = " with the mesh's ranks in ascending order" if affected.sorts_ranks else ""
+        remedies.append(f"use {affected.avoiding}{order}")
     if affected.padded_shape:
         remedies.append(f"pad to {format_shape(affected.padded_shape)}")
     return remedies
@@ -120,8 +121,9 @@ def _document(held: ModelLayout) -> dict[str, object]:
         "imbalance": held.imbalance,
         "replicated": held.replicated,
         "uneven": [
-            _tensors_json(each) | {"smallest": each.smallest, "largest": each.largest, "empty_ranks": each.empty_ranks}
-            for each in held.uneven
+            _tensors_json(group)
+            | {"smallest": group.smallest, "largest": group.largest, "empty_ranks": group.empty_ranks}
+            for group in held.uneven
         ],
         "defects": [
             entry | {"calls": hazard.calls, "avoid": list(map(_avoid_json, hazard.affected))}

@@ -78,7 +78,9 @@ class LayoutFlags(NamedTuple):
         own = [text for text in given if text not in names]
         _refuse_unknown_names(own, model)
         if mesh is None or not given:
-            choices = f" Or give {self.flag} a name: {', '.join(model.placement_names)}." * bool(model.placement_names)
+            choices = (
+                f" Or give {self.flag} a name: {', '.join(model.placement_names)}." if model.placement_names else ""
+            )
             raise InputError(f"a model's shapes do not say how it is sharded. {self._repair}{'' if named else choices}")
         if named is None:
             return model.checked(PlacementRules(mesh, own))

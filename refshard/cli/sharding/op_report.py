@@ -49,7 +49,7 @@ def print_choice(choice: Choice, show_all: bool) -> None:
     shown = by_cost if show_all else by_cost[:_MOST_ROWS]
     rows = [
         [
-            "*" * (index == choice.index),
+            "*" if index == choice.index else "",
             index,
             *(candidates[index].input_specs or ()),
             listed_outputs(candidates[index].output_specs)[0],
@@ -90,12 +90,12 @@ def as_json(choice: Choice) -> dict[str, object]:
     schema, plans = choice.op_schema, _labelled_plans(choice)
     candidates = [
         {
-            "inputs": [str(spec) for spec in each.input_specs or ()],
-            "output": str(listed_outputs(each.output_specs)[0]),
-            "input_costs": list(map(_finite, _costs(each))),
-            "cost": _finite(each.cost),
+            "inputs": [str(spec) for spec in candidate.input_specs or ()],
+            "output": str(listed_outputs(candidate.output_specs)[0]),
+            "input_costs": list(map(_finite, _costs(candidate))),
+            "cost": _finite(candidate.cost),
         }
-        for each in choice.candidates
+        for candidate in choice.candidates
     ]
     return {
         "op": schema.name,
@@ -127,7 +127,7 @@ class OpBackward:
         self._gradients = plan_op_backward(choice, self._grad)
 
     def _defects(self) -> list[Defect]:
-        choices = [event.choice for each in self._gradients for event in each.sent.events if event.choice]
+        choices = [event.choice for gradient in self._gradients for event in gradient.sent.events if event.choice]
         return list({defect.id: defect for choice in choices for defect in defects_of(choice)}.values())
 
     def print(self) -> None:
@@ -135,8 +135,8 @@ class OpBackward:
         say(f"Backward, for a gradient that arrives as [{self._grad}]:")
         for gradient in self._gradients:
             self._print_gradient(gradient)
-        count = sum(len(each.sent.collectives) for each in self._gradients)
-        received = format_bytes(sum(each.sent.bytes_received for each in self._gradients))
+        count = sum(len(gradient.sent.collectives) for gradient in self._gradients)
+        received = format_bytes(sum(gradient.sent.bytes_received for gradient in self._gradients))
         say(f"{counted(count, 'collective')}; the ranks receive {received}." if count else "Nothing is sent.")
         if not is_torchs_backward(self._choice):
             say("These backward ops are ours. Torch may place the same gradients otherwise.")
@@ -158,7 +158,7 @@ class OpBackward:
         return {
             "grad": str(self._grad),
             "gradients": list(map(_gradient_json, self._gradients)),
-            "bytes_received": sum(each.sent.bytes_received for each in self._gradients),
+            "bytes_received": sum(gradient.sent.bytes_received for gradient in self._gradients),
             "follows_torch": is_torchs_backward(self._choice),
             "defects": defects_json(self._defects()),
         }

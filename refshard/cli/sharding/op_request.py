@@ -119,4 +119,4 @@ def _read_slice(text: str) -> slice:
     found = re.fullmatch(r"(-?\d{1,20})?:(-?\d{1,20})?(?::(-?\d{1,20})?)?", text.replace(" ", ""))
     if not found:
         raise InputError(f"{quoted(text)} is not a slice. Write start:stop or start:stop:step, like 1:4.")
-    return slice(*(None if each is None else int(each) for each in found.groups()))
+    return slice(*(None if number is None else int(number) for number in found.groups()))

@@ -149,6 +149,6 @@ def _document(plan: ReadPlan, only: int | None) -> dict[str, object]:
         "counts": plan.counts,
         "bytes_needed": plan.bytes_needed,
         "bytes_read": plan.bytes_read,
-        "reads": [_read_json(*each) for each in _reads(plan, only)] if listable else None,
+        "reads": [_read_json(*read) for read in _reads(plan, only)] if listable else None,
         "defects": defects_json(plan.defects),
     }

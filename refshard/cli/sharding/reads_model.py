@@ -76,7 +76,13 @@ def _print_spread(rows: Sequence[tuple[str, IntArray, Callable[[float], str]]]) 
     """The least, median, most and total of each named array over ranks."""
     columns = ("least", "median", "most", "all ranks")
     cells = [
-        [name, *(show(float(each)) for each in (values.min(), np.median(values), values.max(), exact_total(values)))]
+        [
+            name,
+            *(
+                show(float(statistic))
+                for statistic in (values.min(), np.median(values), values.max(), exact_total(values))
+            ),
+        ]
         for name, values, show in rows
     ]
     print_table(("per rank", *columns), cells, right=columns)

@@ -41,7 +41,12 @@ def report(
     if rank is not None:
         move.check_rank(rank)
     ways, refusals = {}, {}
-    for name in ["gather", *["torch"] * move.keeps_a_mesh, *["graph"] * (planner == "graph"), "direct"]:
+    for name in [
+        "gather",
+        *(["torch"] if move.keeps_a_mesh else []),
+        *(["graph"] if planner == "graph" else []),
+        "direct",
+    ]:
         try:
             ways[name] = getattr(move, name)
         except UnsupportedError as error:
@@ -72,7 +77,7 @@ def _print_ways(move: ModelMove, ways: dict[str, Way]) -> None:
     rows = [
         [
             title,
-            *(format_bytes(exact_total(each)) for each in (cost.bytes_received, cost.slow_bytes)),
+            *(format_bytes(exact_total(counts)) for counts in (cost.bytes_received, cost.slow_bytes)),
             format_bytes(int(cost.peak_memory.max())),
             _format_time(cost.time),
         ]
@@ -90,7 +95,7 @@ def _print_rank(move: ModelMove, ways: dict[str, Way], rank: int) -> None:
     rows = []
     for name, way in ways.items():
         arrays = way.bytes_sent, way.bytes_received, way.slow_bytes, way.peak_memory
-        rows.append([_TITLES[name], *(format_bytes(int(each[rank])) for each in arrays)])
+        rows.append([_TITLES[name], *(format_bytes(int(array[rank])) for array in arrays)])
     columns = "sent", "received", "from other hosts", "peak memory"
     print()
     print_table((f"rank {rank}", *columns), rows, right=columns)
@@ -136,4 +141,4 @@ def _listed(transfers: Iterable[BoxTransfer], name: str) -> list[dict[str, objec
     if len(listed) > _MOST_BOXES_OF_A_RANK:
         warn(f"the rank's {name} are not listed: there are over {_MOST_BOXES_OF_A_RANK:,}. --key picks fewer tensors.")
         return None
-    return [each._asdict() for each in listed]
+    return [transfer._asdict() for transfer in listed]

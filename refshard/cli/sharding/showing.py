@@ -87,8 +87,13 @@ def _trace_json(trace: ElementTrace) -> dict[str, object]:
     return {
         "element": trace.element,
         "locations": [
-            {"when": each.when, "placements": str(each.layout), "ranks": each.ranks, "local": each.local}
-            for each in trace.locations
+            {
+                "when": location.when,
+                "placements": str(location.layout),
+                "ranks": location.ranks,
+                "local": location.local,
+            }
+            for location in trace.locations
         ],
         "chunk": trace.chunk and dataclasses.asdict(trace.chunk),
     }

@@ -47,18 +47,19 @@ def _wraps_extremes(call: AtenCall) -> bool:
 
 
 def _widens_a_sum(call: AtenCall) -> bool:
-    narrow = [each.dtype for each in call.operands if each.dtype in _NARROW and "sum" in pending(each)]
-    promotes = call.family in ("sum", "cumsum", "div") or {_target(call), *(each.dtype for each in call.operands)} != {
-        *narrow
-    }
+    narrow = [operand.dtype for operand in call.operands if operand.dtype in _NARROW and "sum" in pending(operand)]
+    promotes = call.family in ("sum", "cumsum", "div") or {
+        _target(call),
+        *(operand.dtype for operand in call.operands),
+    } != {*narrow}
     return bool(narrow) and promotes
 
 
 def _splits_an_integer_replica(call: AtenCall) -> bool:
     return any(
-        _is_integer(each.dtype) and reduce_op == "sum" and mesh_dim not in each.given.partials
-        for each in call.operands
-        for mesh_dim, reduce_op in each.layout.partials.items()
+        _is_integer(operand.dtype) and reduce_op == "sum" and mesh_dim not in operand.given.partials
+        for operand in call.operands
+        for mesh_dim, reduce_op in operand.layout.partials.items()
     )
 
 

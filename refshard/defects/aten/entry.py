@@ -68,7 +68,7 @@ def aten_defect(
         area="op-db",
         ops=names,
         predicate=predicate,
-        failures=failures or (Failure.WRONG_DATA,) * bool(symptom) + (Failure.ERROR,) * bool(raises),
+        failures=failures or ((Failure.WRONG_DATA,) if symptom else ()) + ((Failure.ERROR,) if raises else ()),
         error_pattern=raises,
         symptom=symptom,
         reach=reach,
@@ -135,7 +135,7 @@ def on_shards(text: str, is_labelled: Callable[[AtenCall, Layout], bool]) -> Sym
 
 def keeps_partials(call: AtenCall, result: Layout) -> bool:
     """A label: the result is Partial wherever an operand is, with the same reduce op."""
-    return all(each.layout.partials.items() <= result.partials.items() for each in call.operands)
+    return all(operand.layout.partials.items() <= result.partials.items() for operand in call.operands)
 
 
 def placed_like(name: str) -> Callable[[AtenCall, Layout], bool]:
@@ -153,7 +153,9 @@ def reduced_by(reduce_op: str, name: str = "self") -> Callable[[AtenCall, Layout
 
 def stays_sharded(call: AtenCall, result: Layout) -> bool:
     """A label: the result is sharded on each mesh dim where an operand is."""
-    rows = [each.layout.placements for each in call.operands]
+    rows = [operand.layout.placements for operand in call.operands]
     return all(
-        found.is_shard() for found, *given in zip(result.placements, *rows) if any(each.is_shard() for each in given)
+        found.is_shard()
+        for found, *given in zip(result.placements, *rows)
+        if any(placement.is_shard() for placement in given)
     )

@@ -26,8 +26,8 @@ def _needs_a_move(call: AtenCall) -> bool:
     batches = [call.layout(name) for name in ("input", "grad_output") if name in call.arguments]
     others = [call.arguments[name].layout for name in ("weight", "bias") if call.arguments.get(name)]
     short = math.prod(call.layout("input").shape[:1]) < call.layout("input").num_shards
-    batch_is_ready = all(not each.partials and set(cut_dims(each)) <= {0} for each in batches) and not short
-    return not batch_is_ready or any(each.partials or cut_dims(each) for each in others)
+    batch_is_ready = all(not batch.partials and set(cut_dims(batch)) <= {0} for batch in batches) and not short
+    return not batch_is_ready or any(other.partials or cut_dims(other) for other in others)
 
 
 def _has_an_indivisible_shard(call: AtenCall) -> bool:

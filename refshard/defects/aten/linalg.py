@@ -22,13 +22,17 @@ _DIAGONALS = [[[2, 0], [0, 3]], [[1, 0], [0, 5]]]
 
 def _shards_a_broadcast(call: AtenCall, trailing: int) -> bool:
     """Whether operands are sharded on one dim, counted from the left, that does not pair up between them."""
-    layouts = [each.layout for each in call.operands if cut_dims(each.layout)]
-    batches = {each.shape[:-trailing] for name, each in _named_layouts(call) if name != "pivots" and each in layouts}
+    layouts = [operand.layout for operand in call.operands if cut_dims(operand.layout)]
+    batches = {
+        layout.shape[:-trailing] for name, layout in _named_layouts(call) if name != "pivots" and layout in layouts
+    }
     return len(batches) > 1
 
 
 def _named_layouts(call: AtenCall) -> list[tuple[str, Layout]]:
-    return [(name, each.layout) for name, each in call.arguments.items() if isinstance(each, TensorArgument)]
+    return [
+        (name, argument.layout) for name, argument in call.arguments.items() if isinstance(argument, TensorArgument)
+    ]
 
 
 def _replicates_a_batch_of_matrices(call: AtenCall) -> bool:
@@ -42,7 +46,7 @@ def _replicates_a_batch_of_matrices(call: AtenCall) -> bool:
 
 def _has_tolerances_per_matrix(call: AtenCall) -> bool:
     tolerances = [call.arguments.get(name) for name in ("atol", "rtol")]
-    return bool(cut_dims(call.layout())) and any(each and each.layout.numel > 1 for each in tolerances)
+    return bool(cut_dims(call.layout())) and any(tolerance and tolerance.layout.numel > 1 for tolerance in tolerances)
 
 
 _MISFIT = "must match the size of tensor|Expected .* but got|Incompatible|must be batches of square"
@@ -123,7 +127,9 @@ ENTRIES = (
         was_searched_for=True,
         symptom=Symptom("the pseudo-inverse under the rank's own term of the tolerance", ran_on_shards),
         pinned=call("linalg_pinv.atol_rtol_tensor", self=operand((1, 1), "R", [2]), atol=operand((), "P(sum)", [1.5])),
-        when=lambda call: any(pending(each) for name in ("atol", "rtol") if (each := call.arguments.get(name))),
+        when=lambda call: any(
+            pending(tolerance) for name in ("atol", "rtol") if (tolerance := call.arguments.get(name))
+        ),
     ),
     aten_defect(
         id="empty-out-keeps-its-shape",

@@ -7,11 +7,11 @@ from refshard.releases import since
 
 
 def _has_extremes(call: AtenCall) -> bool:
-    return any(pending(each) & {"max", "min"} for each in call.operands)
+    return any(pending(operand) & {"max", "min"} for operand in call.operands)
 
 
 def _stays_partial(call: AtenCall, result: Layout) -> bool:
-    return all(each.layout.partials.keys() <= result.partials.keys() for each in call.operands)
+    return all(operand.layout.partials.keys() <= result.partials.keys() for operand in call.operands)
 
 
 ENTRIES = (

@@ -59,7 +59,7 @@ class OpVerdict:
 
     @classmethod
     def from_json(cls, fields: dict[str, object]) -> "OpVerdict":
-        return cls(**{name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()})  # type: ignore[arg-type]
+        return cls(**{name: tuple(field) if isinstance(field, list) else field for name, field in fields.items()})  # type: ignore[arg-type]
 
 
 @cache
@@ -67,7 +67,7 @@ def published_verdicts(release: str) -> dict[str, OpVerdict]:
     """By op name. It is empty for a release that has not been swept."""
     path = PUBLISHED / f"{release}.json"
     ops = json.loads(path.read_text(encoding="utf-8"))["ops"] if path.exists() else []
-    return {each["name"]: OpVerdict.from_json(each) for each in ops}
+    return {entry["name"]: OpVerdict.from_json(entry) for entry in ops}
 
 
 def matching_names(glob: str, names: Iterable[str]) -> list[str]:
@@ -111,11 +111,11 @@ def op_safety(name: str, release: Release) -> tuple[list[OpVerdict], list[Defect
     family = bare_name(name).split(".")[0]
     names = matching_names(name, swept) or matching_names(family.removesuffix("_"), swept)
     # An aten op that has an entry of its own in the database is no part of the answer for one that merely calls it.
-    borrowed = {each.split(".")[0] for each in swept if each not in names}
-    families = {family, *(each for op in names for each in swept[op].aten if each.removesuffix("_") not in borrowed)}
+    borrowed = {op.split(".")[0] for op in swept if op not in names}
+    families = {family, *(aten for op in names for aten in swept[op].aten if aten.removesuffix("_") not in borrowed)}
     verdicts = [swept[op] for op in names if swept is published_verdicts(release.name)]
-    met = {id_ for each in verdicts for id_ in each.defects}
-    about = [entry for entry in ledger() if entry.id in met or any(_is_about(entry, each) for each in families)]
-    if not (names or family in Op.__members__.values() or any(family in each.aten for each in swept.values())):
+    met = {id_ for verdict in verdicts for id_ in verdict.defects}
+    about = [entry for entry in ledger() if entry.id in met or any(_is_about(entry, family) for family in families)]
+    if not (names or family in Op.__members__.values() or any(family in verdict.aten for verdict in swept.values())):
         raise InputError(f"there is no op {quoted(name)} in torch's op database. {suggestion(bare_name(name), swept)}")
     return verdicts, [entry for entry in about if release.name in entry.releases]

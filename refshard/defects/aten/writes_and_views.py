@@ -31,13 +31,17 @@ def _keeps_its_shards(seen: Any) -> bool:
 
 def _moves_its_statistics(call: AtenCall) -> bool:
     statistics = [call.arguments.get(name) for name in _STATISTICS]
-    return call.arguments.get("training", True) and any(each and each.given != each.layout for each in statistics)
+    return call.arguments.get("training", True) and any(
+        statistic and statistic.given != statistic.layout for statistic in statistics
+    )
 
 
 def _statistics_are_stale(seen: Any) -> bool:
     """Of the two, one that was not moved is updated. The other results are right."""
     operands, ranks = seen.case.operands, seen.case.mesh.members
-    positions = [at for name in _STATISTICS for at, each in enumerate(operands) if each is seen.case.arguments[name]]
+    positions = [
+        at for name in _STATISTICS for at, operand in enumerate(operands) if operand is seen.case.arguments[name]
+    ]
 
     def predicted(rank: int, right: tuple[Any, ...]) -> tuple[Any, ...]:
         kept = [
@@ -69,7 +73,7 @@ def _has_old_shape_and_elements(seen: Any) -> bool:
     reorder = np.transpose if seen.case.family == "t_" else np.asarray
     before = [reorder(seen.given[0][rank]).ravel() for rank in seen.case.mesh.members]
     return seen.results[:1] == (seen.case.layout(),) and is_alike(
-        tuple(before), tuple(each[0].ravel() for each in seen.actual)
+        tuple(before), tuple(outputs[0].ravel() for outputs in seen.actual)
     )
 
 

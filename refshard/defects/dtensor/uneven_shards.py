@@ -41,7 +41,7 @@ def _has_divided_strides(seen: Observation) -> bool:
     layout = seen.case.layout
     stride = dense_strides(layout.shape, seen.case.memory_order)
     choices = [tuple(divided_strides(layout, stride, with_strided)) for with_strided in (False, True)]
-    return any(seen.shows([each if on_mesh else None for on_mesh in layout.mesh.on_mesh]) for each in choices)
+    return any(seen.shows([choice if on_mesh else None for on_mesh in layout.mesh.on_mesh]) for choice in choices)
 
 
 ENTRIES = (

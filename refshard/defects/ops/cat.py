@@ -14,24 +14,24 @@ from refshard.releases import until
 def _follows_a_partial_after_a_clash(case: OpCase) -> bool:
     """Two unlike Partials on a mesh dim settle on Replicate, which then gives way to any later Partial."""
     columns = zip(*(layout.placements for layout in case.inputs))
-    partials = ([each for each in column if each.is_partial()] for column in columns)
-    return any(len(each) > 2 and len(set(each)) > 1 for each in partials)
+    partials = ([placement for placement in column if placement.is_partial()] for column in columns)
+    return any(len(partial) > 2 and len(set(partial)) > 1 for partial in partials)
 
 
 def _each_partial_faces_a_shard(case: OpCase) -> bool:
-    sharded = {split.mesh_dim for each in case.inputs for chain in each.splits for split in chain}
-    return case.op == Op.CAT and all(sharded & each.partials.keys() for each in case.inputs)
+    sharded = {split.mesh_dim for operand in case.inputs for chain in operand.splits for split in chain}
+    return case.op == Op.CAT and all(sharded & operand.partials.keys() for operand in case.inputs)
 
 
 def _no_operand_can_be_followed(case: OpCase) -> bool:
     """Whether each has a Partial on a mesh dim where another has a shard, or a Partial of another kind."""
     columns = zip(*(layout.placements for layout in case.inputs))
     clashing = {mesh_dim for mesh_dim, column in enumerate(columns) if len(set(column) - {Replicate()}) > 1}
-    return case.op == Op.CAT and all(clashing & each.partials.keys() for each in case.inputs)
+    return case.op == Op.CAT and all(clashing & operand.partials.keys() for operand in case.inputs)
 
 
 def _asks_a_replica_for_another_partial(case: OpCase) -> bool:
-    others = [mesh_dim for each in case.inputs for mesh_dim, op in each.partials.items() if op != "sum"]
+    others = [mesh_dim for operand in case.inputs for mesh_dim, op in operand.partials.items() if op != "sum"]
     return case.op == Op.CAT and partial_meets_unlike(case, others)
 
 
@@ -45,7 +45,7 @@ ENTRIES = (
         error_pattern="from one partial type",
         pinned=OpCase(Op.CAT, (Layout((5,), Mesh((2, 2)), "S(0),P(avg)"), Layout((1,), Mesh((2, 2)), "P,P")), dim=(0,)),
         predicate=lambda case: (
-            case.op == Op.CAT and len({op for each in case.inputs for op in each.partials.values()}) > 1
+            case.op == Op.CAT and len({op for operand in case.inputs for op in operand.partials.values()}) > 1
         ),
     ),
     Defect(
@@ -92,7 +92,7 @@ ENTRIES = (
         predicate=lambda case: (
             _no_operand_can_be_followed(case)
             and not _each_partial_faces_a_shard(case)
-            and any(any(each.splits) for each in case.inputs)
+            and any(any(operand.splits) for operand in case.inputs)
         ),
     ),
 )

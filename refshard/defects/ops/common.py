@@ -21,7 +21,7 @@ WRONG_RULE = (Failure.WRONG_DATA, Failure.WRONG_PLAN)
 def partial_meets_unlike(case: OpCase, mesh_dims: Iterable[int]) -> bool:
     """Whether on one of these mesh dims an operand is Partial, and another is neither that nor able to become it."""
     columns = ({layout.placements[mesh_dim] for layout in case.inputs} for mesh_dim in mesh_dims)
-    return any(len(each) > 1 and each != {Partial(), Replicate()} for each in columns)
+    return any(len(column) > 1 and column != {Partial(), Replicate()} for column in columns)
 
 
 def has_strided(layouts: Iterable[Layout]) -> bool:
@@ -39,7 +39,7 @@ def lengths_of_its_dims(case: OpCase) -> IntArray:
 
 
 def pinned_op(op: str, shape: tuple[int, ...], *placements: str, **fields: Any) -> OpCase:
-    return OpCase(op, tuple(Layout(shape, Mesh(2), each) for each in placements), **fields)
+    return OpCase(op, tuple(Layout(shape, Mesh(2), placement) for placement in placements), **fields)
 
 
 def stands_for(seen: Observation, whole: Array) -> bool:

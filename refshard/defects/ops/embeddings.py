@@ -20,7 +20,10 @@ def _lookup(mesh: Mesh, rows: int, table: str, ids: str) -> OpCase:
 
 def _is_ready(layouts: tuple[Layout, ...]) -> bool:
     """Whether one of torch's strategies takes the table and the ids as they are."""
-    clashes = any(all(not each.is_replicate() for each in pair) for pair in zip(*(each.placements for each in layouts)))
+    clashes = any(
+        all(not placement.is_replicate() for placement in pair)
+        for pair in zip(*(layout.placements for layout in layouts))
+    )
     too_short = any(
         length < piece_count(chain) for layout in layouts for length, chain in zip(layout.shape, layout.splits)
     )
@@ -33,14 +36,14 @@ def _row_cuts(case: OpCase) -> Iterator[Layout]:
         return
     table, ids = case.inputs
     choices: list[tuple[Placement, ...]] = [
-        (Shard(0),) if each.is_shard(0) else (REPLICATE,) for each in table.placements
+        (Shard(0),) if placement.is_shard(0) else (REPLICATE,) for placement in table.placements
     ]
     if not _is_ready(case.inputs):
         # A new cut into one piece saves nothing, so no strategy makes it.
-        worthwhile = [size > 1 or each.is_shard(0) for size, each in zip(table.mesh.shape, table.placements)]
+        worthwhile = [size > 1 or placement.is_shard(0) for size, placement in zip(table.mesh.shape, table.placements)]
         choices = [
-            (REPLICATE, Shard(0)) if each.is_replicate() and is_worthwhile else (REPLICATE,)
-            for each, is_worthwhile in zip(ids.placements, worthwhile)
+            (REPLICATE, Shard(0)) if placement.is_replicate() and is_worthwhile else (REPLICATE,)
+            for placement, is_worthwhile in zip(ids.placements, worthwhile)
         ]
     for placements in itertools.product(*choices):
         cut = Layout(table.shape[:1], table.mesh, placements)

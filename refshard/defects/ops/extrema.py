@@ -42,7 +42,7 @@ def _scattering_can_leave_an_empty_piece(case: OpCase) -> bool:
         return False
     for dim, chosen in itertools.product(case.dims, itertools.product((True, False), repeat=len(layout.partials))):
         scattered = set(itertools.compress(layout.partials, chosen))
-        placements = [Shard(dim) if at in scattered else each for at, each in enumerate(layout.placements)]
+        placements = [Shard(dim) if at in scattered else placement for at, placement in enumerate(layout.placements)]
         after = Layout(layout.shape, mesh, placements)
         is_offered = layout.shape[dim] >= math.prod(mesh.shape[split.mesh_dim] for split in after.splits[dim])
         if scattered and is_offered and not after.local_shapes[mesh.on_mesh, dim].all():
@@ -58,7 +58,9 @@ def _strategy_may_move_kept_dims(case: OpCase) -> bool:
     moves = bool(pending(layout)) or any(pieces[dim] > 1 for dim in case.dims)
     if case.op not in ARG_EXTREMA or not (moves and any(layout.splits)):
         return False
-    spare = [size for size, each in zip(layout.mesh.shape, layout.placements) if size > 1 and not each.is_shard()]
+    spare = [
+        size for size, placement in zip(layout.mesh.shape, layout.placements) if size > 1 and not placement.is_shard()
+    ]
     too_short = any(layout.shape[dim] < pieces[dim] for dim in kept)
     return too_short or any(layout.shape[dim] >= pieces[dim] * size for dim in kept for size in spare)
 

@@ -46,8 +46,8 @@ def _may_pad_an_empty_shard(case: OpCase) -> bool:
     may_move = case.op in (*_BUILT_OF_OTHERS, *POSITIONS, Op.NORM, Op.SOFTMAX, Op.SLICE, Op.SETITEM, Op.RESHAPE)
     return (
         may_move
-        and any(each.ndim > 1 for each in case.inputs)
-        and any(not each.local_numels.all() for each in case.inputs)
+        and any(operand.ndim > 1 for operand in case.inputs)
+        and any(not operand.local_numels.all() for operand in case.inputs)
     )
 
 
@@ -63,7 +63,9 @@ ENTRIES = (
             "the right result for operands whose terms were summed on some mesh dims", _has_summed_operands
         ),
         pinned=OpCase(Op.MATMUL, (Layout((2, 4, 4), Mesh(2), "P(max)"), Layout((4, 4), Mesh(2), "S(0)"))),
-        predicate=lambda case: case.op in _BUILT_OF_OTHERS and any(pending(each) - {"sum"} for each in case.inputs),
+        predicate=lambda case: (
+            case.op in _BUILT_OF_OTHERS and any(pending(operand) - {"sum"} for operand in case.inputs)
+        ),
     ),
     Defect(
         id="op-unpads-empty-shard",

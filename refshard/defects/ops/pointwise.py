@@ -45,7 +45,7 @@ def _is_own_term(seen: Observation) -> bool:
 
 def _uses_an_earlier_scalar(seen: Observation) -> bool:
     (whole,), apply = whole_inputs(seen), {Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: np.divide}[seen.case.op]
-    earlier = {scalar_before(each) for each in (*SCALARS, seen.case.argument)}
+    earlier = {scalar_before(scalar) for scalar in (*SCALARS, seen.case.argument)}
     return any(stands_for(seen, np.asarray(apply(whole, scalar))) for scalar in earlier)
 
 
@@ -53,17 +53,17 @@ def _followed(case: OpCase) -> dict[int, Layout]:
     """The operands whose placements an older rule may copy: the one written to, or else one with the most shards."""
     if case.op in IN_PLACE_ARITHMETIC:
         return {0: case.inputs[0]}
-    most = 0 if has_strided(case.inputs) else max(each.num_shards for each in case.inputs)
-    return {at: each for at, each in enumerate(case.inputs) if each.num_shards >= most}
+    most = 0 if has_strided(case.inputs) else max(operand.num_shards for operand in case.inputs)
+    return {at: operand for at, operand in enumerate(case.inputs) if operand.num_shards >= most}
 
 
 def _follows_a_partial_of(case: OpCase, ops: set[str]) -> bool:
-    return any(ops & set(each.partials.values()) for each in _followed(case).values())
+    return any(ops & set(layout.partials.values()) for layout in _followed(case).values())
 
 
 def _follows_a_partial_out_of_reach(case: OpCase) -> bool:
     return case.op.removesuffix("_") in (Op.ADD, Op.SUB, Op.MAXIMUM, Op.MINIMUM) and any(
-        partial_meets_unlike(case, each.partials) for each in _followed(case).values()
+        partial_meets_unlike(case, layout.partials) for layout in _followed(case).values()
     )
 
 
@@ -177,7 +177,8 @@ ENTRIES = (
         symptom=wrong_rule("the sum of the quotients by each term"),
         pinned=OpCase(Op.DIV, (Layout((), Mesh(2), "R"), Layout((2,), Mesh(2), "P(sum)"))),
         predicate=lambda case: (
-            case.op == Op.DIV and any(at == 1 and LINEAR_OPS & pending(each) for at, each in _followed(case).items())
+            case.op == Op.DIV
+            and any(at == 1 and LINEAR_OPS & pending(layout) for at, layout in _followed(case).items())
         ),
     ),
     Defect(

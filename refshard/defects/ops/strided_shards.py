@@ -19,7 +19,7 @@ def _is_treated_as_plain(seen: Observation) -> bool:
 
 
 def _matches_in_place_with_a_strided_shard(case: StrategyCase) -> bool:
-    in_rows = any(isinstance(each, StridedShard) for row in case.rows for each in row)
+    in_rows = any(isinstance(placement, StridedShard) for row in case.rows for placement in row)
     return case.inplace and (in_rows or has_strided(case.inputs[:1]))
 
 

@@ -12,7 +12,7 @@ from refshard.releases import ALL_RELEASES, since
 def _is_not_rows_in_rank_order(tensor: TensorCase, world_size: int) -> bool:
     rows = TensorCase(tensor.shape, owners=tuple(range(world_size))).shards
     first_held = {shard.rank: shard for shard in tensor.shards[::-1]}
-    return math.prod(tensor.shape) > 0 and any(first_held.get(each.rank) != each for each in rows if not each.is_empty)
+    return math.prod(tensor.shape) > 0 and any(first_held.get(row.rank) != row for row in rows if not row.is_empty)
 
 
 def _gathers(test: Callable[[TensorCase, int], bool]) -> Callable[[StateDictCase], bool]:
@@ -56,7 +56,7 @@ ENTRIES = (
         error_pattern="and length 0 exceeds tensor dim",
         pinned=StateDictCase(3, "create", {"w": TensorCase((1,), owners=(0, 1, 2))}),
         predicate=lambda case: (
-            case.operation == "create" and any(each.has_shard_past_the_end for each in tensors_in(case.state))
+            case.operation == "create" and any(tensor.has_shard_past_the_end for tensor in tensors_in(case.state))
         ),
     ),
 )

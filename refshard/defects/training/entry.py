@@ -16,7 +16,7 @@ Predicate = Callable[[TrainingCase, Plan], Any]
 def case_of(plan: Plan, *blocks: Block, net: Net | None = None, **fields: Any) -> TrainingCase:
     """With as few samples as the plans can share out."""
     plans = plan, fields.get("next_plan", plan)
-    rows = max(each.batches * each.accumulation * each.microbatches for each in plans)
+    rows = max(leg.batches * leg.accumulation * leg.microbatches for leg in plans)
     return TrainingCase(net or (Net(blocks) if blocks else Net()), plan, **{"rows": rows, **fields})
 
 

@@ -65,10 +65,10 @@ def has_exact_terms(reduce_op: str, dtype: DType) -> bool:
 def inexact_partials(op_schema: OpSchema) -> set[Placement]:
     """The operands' Partials that must be reduced before any arithmetic."""
     return {
-        each
+        placement
         for spec in op_schema.args_spec
-        for each in spec.placements
-        if isinstance(each, Partial) and not has_exact_terms(each.reduce_op, spec.dtype)
+        for placement in spec.placements
+        if isinstance(placement, Partial) and not has_exact_terms(placement.reduce_op, spec.dtype)
     }
 
 
@@ -89,12 +89,17 @@ def expand(
     """Expand as torch does its single-dim rules: replication first, and only the kinds of shard that operands have."""
     specs = op_schema.args_spec + op_schema.kwargs_spec
     if shard_kinds is None:
-        shard_kinds = (on_dim(each, 0) for spec in specs for each in spec.placements if isinstance(each, AnyShard))
+        shard_kinds = (
+            on_dim(placement, 0) for spec in specs for placement in spec.placements if isinstance(placement, AnyShard)
+        )
     kinds = list(dict.fromkeys(shard_kinds))
     filled: list[Sequence[Placement]] = [[REPLICATE] * (num_outputs + len(specs))]
     for row in rows:
-        if any(isinstance(each, Shard) for each in row):
-            filled += [[on_dim(kind, each.dim) if isinstance(each, Shard) else each for each in row] for kind in kinds]
+        if any(isinstance(placement, Shard) for placement in row):
+            filled += [
+                [on_dim(kind, placement.dim) if isinstance(placement, Shard) else placement for placement in row]
+                for kind in kinds
+            ]
         else:
             filled.append(row)
     strategy = expand_to_full_mesh_op_strategy(
@@ -107,7 +112,7 @@ def expand(
         allow_uneven_sharding=allow_uneven,
     )
     if not op_schema.release.ops.drops_mixed_partials:
-        strategy.strategies = [each for each in strategy.strategies if not _mixes(each)]
+        strategy.strategies = [candidate for candidate in strategy.strategies if not _mixes(candidate)]
     if not strategy.strategies:
         raise cannot_write(op_schema)
     return strategy
@@ -121,8 +126,8 @@ def _mixes(strategy: OpSpec) -> bool:
 def only(op_schema: OpSchema, rows: Rows, shape: Sequence[int], num_outputs: int = 1) -> OpStrategy:
     """The one strategy that gives each mesh dim its own row, for a rule that follows its input."""
     sources, columns = op_schema.args_strategy + op_schema.kwargs_strategy, list(zip(*rows))
-    outputs = tuple(DTensorSpec(sources[0].mesh, each, TensorMeta(tuple(shape))) for each in columns[:num_outputs])
-    inputs = [source.spec.with_placements(each) for source, each in zip(sources, columns[num_outputs:])]
+    outputs = tuple(DTensorSpec(sources[0].mesh, column, TensorMeta(tuple(shape))) for column in columns[:num_outputs])
+    inputs = [source.spec.with_placements(column) for source, column in zip(sources, columns[num_outputs:])]
     costs = list(map(generate_redistribute_costs, sources, inputs))
     return OpStrategy([OpSpec(outputs[0] if num_outputs == 1 else outputs, inputs, costs)])
 

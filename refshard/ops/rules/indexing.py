@@ -73,7 +73,9 @@ def slice_backward_strategy(op_schema: OpSchema) -> OpStrategy:
 
 
 def _present_partials(specs: Sequence[DTensorSpec]) -> list[Partial]:
-    return list(dict.fromkeys(each for spec in specs for each in spec.placements if isinstance(each, Partial)))
+    return list(
+        dict.fromkeys(placement for spec in specs for placement in spec.placements if isinstance(placement, Partial))
+    )
 
 
 @register_op_strategy(Op.CAT)
@@ -96,8 +98,8 @@ def cat_strategy(op_schema: OpSchema) -> OpStrategy:
     present = _present_partials(specs)
     # A cost that does not follow the plan calls a change of reduce op free, though no step can make one.
     if op_schema.release.cost_follows_plan or len(present) == 1:
-        shared += [each for each in present if each in (SUM, AVG, MAX, MIN) and each.reduce_op in makeable]
-    return expand(op_schema, [[each] * (1 + len(specs)) for each in shared], shape)
+        shared += [partial for partial in present if partial in (SUM, AVG, MAX, MIN) and partial.reduce_op in makeable]
+    return expand(op_schema, [[partial] * (1 + len(specs)) for partial in shared], shape)
 
 
 @register_op_strategy(Op.EMBEDDING)
@@ -110,9 +112,9 @@ def embedding_strategy(op_schema: OpSchema) -> OpStrategy:
     ]
     rows += [(Shard(along + dim), REPLICATE, Shard(dim)) for dim in range(ids.ndim)]
     rows += [
-        (each, each, REPLICATE)
-        for each in _present_partials([table])
-        if each.reduce_op in op_schema.release.partition_ops
+        (partial, partial, REPLICATE)
+        for partial in _present_partials([table])
+        if partial.reduce_op in op_schema.release.partition_ops
     ]
     return expand(op_schema, rows, (*table.shape[:along], *ids.shape, *table.shape[along + 1 :]))
 
@@ -128,5 +130,5 @@ def embedding_backward_strategy(op_schema: OpSchema) -> OpStrategy:
         if dim != along
     ]
     rows += [(SUM, Shard(along + dim), Shard(dim)) for dim in range(ids.ndim)]
-    rows += [(each, each, REPLICATE) for each in _present_partials([grad]) if each in (SUM, AVG)]
+    rows += [(partial, partial, REPLICATE) for partial in _present_partials([grad]) if partial in (SUM, AVG)]
     return expand(op_schema, rows, shape)

@@ -37,9 +37,9 @@ TORCH_NAMES: dict[str, str] = {
 }  # fmt: skip
 """Torch's name for a numpy function, where the two differ and it matters."""
 UFUNCS = {
-    TORCH_NAMES.get(each.__name__, each.__name__): each
-    for each in vars(np).values()
-    if isinstance(each, np.ufunc) and each.signature is None
+    TORCH_NAMES.get(ufunc.__name__, ufunc.__name__): ufunc
+    for ufunc in vars(np).values()
+    if isinstance(ufunc, np.ufunc) and ufunc.signature is None
 }
 ARITIES = {name: ufunc.nin for name, ufunc in UFUNCS.items()} | {
     "relu": 1, "sigmoid": 1, "erf": 1, "gelu": 1, "silu": 1, "rsqrt": 1, Op.WHERE: 3, Op.CLAMP: 3,
@@ -84,7 +84,9 @@ _FOLLOWED_PARTIALS: dict[str, dict[str, tuple[Partial, ...]]] = {
 def broadcast_shape(op_schema: OpSchema) -> tuple[int, ...]:
     specs = op_schema.args_spec + op_schema.out_specs
     ndim = max(spec.ndim for spec in specs)
-    lengths = [set(each) - {1} or {1} for each in zip(*((1,) * (ndim - spec.ndim) + spec.shape for spec in specs))]
+    lengths = [
+        set(lengths) - {1} or {1} for lengths in zip(*((1,) * (ndim - spec.ndim) + spec.shape for spec in specs))
+    ]
     for dim, found in enumerate(lengths):
         if len(found) > 1:
             raise InputError(
@@ -120,7 +122,7 @@ def pointwise_strategy(op_schema: OpSchema) -> OpStrategy:
     maps = [infer_broadcast_dims_map(shape, spec.shape) for spec in op_schema.args_spec]
     rows: Rows = [
         *(
-            [shard_or_whole(dim)] * num_outputs + [shard_or_whole(each[dim]) for each in maps]
+            [shard_or_whole(dim)] * num_outputs + [shard_or_whole(dims_map[dim]) for dims_map in maps]
             for dim in range(len(shape))
         ),
         *_partial_rows(op_schema, name),
@@ -135,7 +137,9 @@ def _counted_shards(spec: DTensorSpec, release: Release) -> int:
     """Once a strided shard is no `Shard`, torch leaves it out of the count."""
     counted = AnyShard if release.strided_is_shard else Shard
     placements = encode_order(spec.layout).placements
-    return math.prod(size for size, each in zip(spec.layout.mesh.shape, placements) if isinstance(each, counted))
+    return math.prod(
+        size for size, placement in zip(spec.layout.mesh.shape, placements) if isinstance(placement, counted)
+    )
 
 
 def followed_index(op_schema: OpSchema) -> int:
@@ -157,11 +161,11 @@ def _follow(op_schema: OpSchema, rows: Rows, shape: tuple[int, ...], num_outputs
         options: Rows = []
         if isinstance(placement, AnyShard):
             like = rows[placement.dim + len(shape) - specs[leader].ndim]
-            options = [[on_dim(placement, each.dim) if isinstance(each, Shard) else each for each in like]]
+            options = [[on_dim(placement, other.dim) if isinstance(other, Shard) else other for other in like]]
         elif placement in passing:
-            options = [each for each in rows if each[0] == each[1 + leader] == placement]
-            options = [each for each in options if _reachable(present, each[1:], op_schema)]
-            options.sort(key=lambda each: each.count(R))
+            options = [row for row in rows if row[0] == row[1 + leader] == placement]
+            options = [option for option in options if _reachable(present, option[1:], op_schema)]
+            options.sort(key=lambda option: option.count(R))
         chosen.append(options[0] if options else row)
     if _written(op_schema) and tuple(row[0] for row in chosen) != specs[leader].placements:
         raise cannot_write(op_schema)
@@ -192,4 +196,8 @@ def cast_strategy(op_schema: OpSchema) -> OpStrategy:
             return not is_integral(target) or (is_integral(spec.dtype) and has_exact_terms("sum", target))
         return placement in (MAX, MIN) and target.kind != "c" and has_exact_terms("max", target)
 
-    return only(op_schema, [(each, each) if passes(each) else (R, R) for each in spec.placements], spec.shape)
+    return only(
+        op_schema,
+        [(placement, placement) if passes(placement) else (R, R) for placement in spec.placements],
+        spec.shape,
+    )

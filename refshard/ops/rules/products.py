@@ -97,7 +97,8 @@ def _product_strategy(op_schema: OpSchema, equation: Equation, broadcasts: str) 
     linear = (torch_product(op_schema) or Op.MM) in op_schema.release.ops.partial_matmuls
     for partial in (SUM, AVG) if linear else ():
         rows += [
-            [partial, *(partial if each == at else REPLICATE for each in range(len(specs)))] for at in range(len(specs))
+            [partial, *(partial if index == at else REPLICATE for index in range(len(specs)))]
+            for at in range(len(specs))
         ]
     shape = [lengths[letter] for letter in output]
     kinds = None if linear else [Shard(0)]
@@ -116,7 +117,7 @@ def matmul_equation(op_schema: OpSchema) -> Equation:
     left, right = operands(op_schema, 2)
     if not left.ndim or not right.ndim:
         raise InputError(f"{op_schema} has a 0-d operand, which has no dim to contract. Multiply with * instead.")
-    rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
+    rows, columns = "m" if left.ndim > 1 else "", "n" if right.ndim > 1 else ""
     return parse_equation(f"...{rows}k,...k{columns}->...{rows}{columns}", op_schema)
 
 

@@ -58,11 +58,13 @@ def _follow(op_schema: OpSchema, pending: Placement, keeps_partials: bool) -> Op
     """Leave every shard where it is. One that splits a reduced dim becomes `pending`."""
     shape, new_dims = _result(op_schema)
     rows: list[tuple[Placement, Placement]] = []
-    for each in op_schema.args_spec[0].placements:
-        if isinstance(each, AnyShard):
-            rows.append((pending if new_dims[each.dim] < 0 else on_dim(each, new_dims[each.dim]), each))
+    for placement in op_schema.args_spec[0].placements:
+        if isinstance(placement, AnyShard):
+            rows.append(
+                (pending if new_dims[placement.dim] < 0 else on_dim(placement, new_dims[placement.dim]), placement)
+            )
         else:
-            rows.append((each, each) if keeps_partials else (REPLICATE, REPLICATE))
+            rows.append((placement, placement) if keeps_partials else (REPLICATE, REPLICATE))
     return only(op_schema, rows, shape)
 
 
@@ -86,13 +88,15 @@ def reduction_strategy(op_schema: OpSchema) -> OpStrategy:
     if op_schema.release.ops.reductions == "expand":
         rows: Rows = [
             *((pending if new < 0 else Shard(new), Shard(dim)) for dim, new in enumerate(new_dims)),
-            *((each, each) for each in passing - {MAX, MIN}),
+            *((partial, partial) for partial in passing - {MAX, MIN}),
         ]
         strategy = expand(op_schema, rows, shape, allow_uneven=pending != AVG)
         if pending == AVG:
-            strategy.strategies = [each for each in strategy.strategies if _is_even(op_schema, each.input_spec())]
+            strategy.strategies = [
+                candidate for candidate in strategy.strategies if _is_even(op_schema, candidate.input_spec())
+            ]
         return strategy
-    partials = {each for each in spec.placements if isinstance(each, Partial)}
+    partials = {placement for placement in spec.placements if isinstance(placement, Partial)}
     if partials <= passing and (pending != AVG or _is_even(op_schema, spec)):
         return _follow(op_schema, pending, keeps_partials=True)
     return moving_dims(op_schema, new_dims, shape, keeps_partials=False)

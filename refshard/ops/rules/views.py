@@ -31,7 +31,7 @@ def t_strategy(op_schema: OpSchema) -> OpStrategy:
     """The transpose of a matrix, as the backward of `mm` takes it."""
     if not op_schema.release.ops.expands_t:
         return permute_strategy(op_schema)
-    rows: Rows = [(Shard(1), Shard(0)), (Shard(0), Shard(1)), *((each, each) for each in (SUM, AVG, MAX, MIN))]
+    rows: Rows = [(Shard(1), Shard(0)), (Shard(0), Shard(1)), *((partial, partial) for partial in (SUM, AVG, MAX, MIN))]
     return expand(op_schema, rows, operands(op_schema, 1)[0].shape[::-1], allow_uneven=False)
 
 
@@ -104,7 +104,9 @@ def _around(lengths: dict[int, int], dim: int) -> tuple[int, int]:
 
 def _groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> Iterator[_DimGroup]:
     """Dims of length 1 belong to no group."""
-    old_dims, new_dims = (iter([each for each in enumerate(shape) if each[1] > 1]) for shape in (old_shape, new_shape))
+    old_dims, new_dims = (
+        iter([numbered for numbered in enumerate(shape) if numbered[1] > 1]) for shape in (old_shape, new_shape)
+    )
     for first in old_dims:
         old, new = dict([first]), dict([next(new_dims)])
         while (excess := math.prod(old.values()) - math.prod(new.values())) != 0:
@@ -121,14 +123,14 @@ def reshape_strategy(op_schema: OpSchema) -> OpStrategy:
         return moving_dims(op_schema, range(spec.ndim), shape)
     groups = {dim: group for group in (_groups(spec.shape, shape) if math.prod(shape) else ()) for dim in group.old}
     rows = []
-    for mesh_dim, each in enumerate(spec.placements):
-        after = each
-        if isinstance(each, AnyShard):
-            group = groups.get(each.dim)
+    for mesh_dim, placement in enumerate(spec.placements):
+        after = placement
+        if isinstance(placement, AnyShard):
+            group = groups.get(placement.dim)
             after = (
-                group.carry(each, split_of(each, spec.mesh, mesh_dim), op_schema.release.ops.strided_views)
+                group.carry(placement, split_of(placement, spec.mesh, mesh_dim), op_schema.release.ops.strided_views)
                 if group
                 else REPLICATE
             )
-        rows.append((after, REPLICATE if after == REPLICATE else each))
+        rows.append((after, REPLICATE if after == REPLICATE else placement))
     return only(op_schema, rows, shape)

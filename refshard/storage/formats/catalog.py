@@ -231,8 +231,8 @@ def _joined(tables: list[IntArray], columns: int) -> IntArray:
 
 
 def _renumber(column: IntArray, new_number: Callable[[int], int]) -> None:
-    numbers, each = np.unique(column, return_inverse=True)
-    column[:] = np.array(list(map(new_number, numbers.tolist())), np.int64)[each]
+    numbers, inverse = np.unique(column, return_inverse=True)
+    column[:] = np.array(list(map(new_number, numbers.tolist())), np.int64)[inverse]
 
 
 def _moved(finding: CheckpointFinding, key: str | None, folder: str) -> CheckpointFinding:

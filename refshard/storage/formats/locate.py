@@ -140,5 +140,5 @@ def _checkpoints_under(source: Source, names: list[str]) -> list[str]:
             if _format_of(folder, inner := _visible_names(folder)):
                 found.append(above + name)
             elif above.count("/") + 1 < _DEEPEST_SEARCH:
-                pending += [(folder, above + name, each) for each in inner if each.endswith("/")]
+                pending += [(folder, above + name, entry) for entry in inner if entry.endswith("/")]
     return found

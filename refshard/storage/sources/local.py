@@ -51,7 +51,7 @@ class LocalFolder(Source):
         self._allowed += [typed.resolve()] if typed else []
 
     def listing(self, usual_names: Sequence[str] = ()) -> list[str]:
-        return sorted(name + "/" * os.path.isdir(self.path / name) for name in os.listdir(self.path))
+        return sorted(name + ("/" if os.path.isdir(self.path / name) else "") for name in os.listdir(self.path))
 
     def _child(self, folder: str) -> "LocalFolder":
         return LocalFolder(self.path / folder)

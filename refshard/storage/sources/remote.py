@@ -118,7 +118,9 @@ class RemoteFolder(Source):
                 _unless_absent, functools.partial(self._connection.files.ls, detail=True), path
             )
             self._listings[folder] = {
-                posixpath.basename(entry["name"].rstrip("/")) + "/" * (entry["type"] == "directory"): dict(entry)
+                posixpath.basename(entry["name"].rstrip("/")) + ("/" if entry["type"] == "directory" else ""): dict(
+                    entry
+                )
                 for entry in found or ()
                 if entry["name"].rstrip("/") != path
             }

@@ -70,9 +70,9 @@ class GridOverlaps:
         return counts
 
     def chunk_sets(self) -> tuple[IntArray, list[IntArray]]:
-        firsts, each = distinct_rows(np.hstack([self._lows, self._highs]))
+        firsts, inverse = distinct_rows(np.hstack([self._lows, self._highs]))
         blocks = zip(self._lows[firsts].tolist(), self._highs[firsts].tolist())
-        return each, [self._cells[tuple(map(slice, lows, highs))] for lows, highs in blocks]
+        return inverse, [self._cells[tuple(map(slice, lows, highs))] for lows, highs in blocks]
 
 
 def overlaps(saved: StoredTensor, offsets: IntArray, sizes: IntArray) -> list[PairOverlaps | GridOverlaps]:
@@ -84,7 +84,7 @@ def overlaps(saved: StoredTensor, offsets: IntArray, sizes: IntArray) -> list[Pa
     if not saved.size or not saved.ndim or math.prod(shape) != len(solid):
         return [PairOverlaps(saved, np.arange(len(saved.records)), offsets, sizes)]
     cells = np.empty(shape, np.int64)
-    cells[tuple(each for _, each in axes)] = solid
+    cells[tuple(axis for _, axis in axes)] = solid
     lows, highs = np.empty_like(offsets), np.empty_like(offsets)
     for dim, (starts, _) in enumerate(axes):
         lows[:, dim] = np.searchsorted(np.append(starts[1:], saved.shape[dim]), offsets[:, dim], side="right")

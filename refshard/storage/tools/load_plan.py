@@ -79,10 +79,10 @@ class LoadTotals:
                 choices[-1][np.searchsorted(self._members, members)] = choice
                 file_sets.append([*(files[:, chunks].ravel() for chunks in chunk_sets), files[0, :0]])
         extras = [[set(files[~by_all[files]].tolist()) for files in sets] for sets in file_sets]
-        firsts, each = distinct_rows(table := np.column_stack(choices))
+        firsts, inverse = distinct_rows(table := np.column_stack(choices))
         counts = [len(set().union(*map(list.__getitem__, extras, row[1:]))) for row in table[firsts].tolist()]
         touched = np.zeros_like(self.reads)
-        touched[self._members] = by_all.sum() + np.array(counts)[each]
+        touched[self._members] = by_all.sum() + np.array(counts)[inverse]
         return touched
 
 

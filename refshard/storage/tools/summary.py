@@ -98,7 +98,7 @@ def implied_sharding(tensor: StoredTensor) -> str:
 def _split(length: int, count: int) -> list[int]:
     """The sizes of the pieces of `torch.chunk` that are not empty."""
     size = -(-length // count)
-    return [size] * (length // size) + [length % size] * (length % size > 0)
+    return [size] * (length // size) + ([length % size] if length % size > 0 else [])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,7 +88,9 @@ class Held:
         return {rank: parts[rank].updates[self.name] for rank in self.ranks if self.name in parts[rank].updates}
 
     def gradients(self, step: int) -> list[Piece]:
-        return self._pieces((rank, each) for rank, update in self.updates(step).items() for each in update.gradients)
+        return self._pieces(
+            (rank, gradient) for rank, update in self.updates(step).items() for gradient in update.gradients
+        )
 
     def states(self, step: int, key: str) -> list[Piece]:
         """One tensor of the optimizer's state for it."""
@@ -98,7 +100,7 @@ class Held:
 
     def _pieces(self, tensors: Iterable[tuple[int, Stored]]) -> list[Piece]:
         """A tensor that has changed its shape since the start has no pieces."""
-        return declared_pieces(self.record, (each for each in tensors if declared_shape(each[1]) == self.shape))
+        return declared_pieces(self.record, (tensor for tensor in tensors if declared_shape(tensor[1]) == self.shape))
 
     def start(self) -> Array:
         pieces = self.values(START)
@@ -178,6 +180,6 @@ def held_tensors(record: Record, names: Collection[str]) -> list[Held]:
 def alike(helds: Iterable[Held], by_gradient: bool = False) -> list[list[Held]]:
     """The tensors in classes of equal ones, in order of their lowest rank."""
     classes: dict[object, list[Held]] = defaultdict(list)
-    for held in sorted(helds, key=lambda each: each.ranks):
+    for held in sorted(helds, key=lambda tensor: tensor.ranks):
         classes[held.shape, held.digest, by_gradient and held.gradient_digest].append(held)
     return list(classes.values())

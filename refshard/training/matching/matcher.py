@@ -143,7 +143,7 @@ class _Matcher:
         """The whole tensor of the same name. If the reference has one on each rank, it is that of this rank."""
         hinted = self.hints.renamed(held.name, held.ranks[0])
         names = [hinted] if hinted else [name] if name else [held.whole_name, *held.names[1:]]
-        found = [whole for each in names for whole in self._by_name.get(each, ())]
+        found = [whole for name in names for whole in self._by_name.get(name, ())]
         if not found and not hinted:
             shorter = [ending for ending in _endings(names[0]) if ending in self._by_name]
             ends = [*self._by_ending.get(names[0], [])[:2], *shorter]
@@ -209,8 +209,8 @@ class _Matcher:
         for whole in self._likely_wholes(held):
             if (whole.shape, whole.first.digest) == (held.shape, held.digest) and len(whole.reference) == 1:
                 return whole, Region.everything(whole.shape)
-            dtype = min(map(as_dtype, (held.stored.dtype, whole.first.stored.dtype)), key=lambda each: each.itemsize)
-            part, within = (working(each.astype(dtype, copy=False)) for each in (values, whole.start()))
+            dtype = min(map(as_dtype, (held.stored.dtype, whole.first.stored.dtype)), key=lambda kind: kind.itemsize)
+            part, within = (working(array.astype(dtype, copy=False)) for array in (values, whole.start()))
             if region := locate(part, within):
                 return whole, region
         return None
@@ -260,7 +260,7 @@ class _Matcher:
     def _match_the_rest(self) -> None:
         """A tied copy under another name goes with its twin. If what is left runs alike in both, it pairs in order."""
         for same in alike(held for held in self.helds if held.constant is None):
-            if twin := next((each for each in same if each in self.homes), None):
+            if twin := next((other for other in same if other in self.homes), None):
                 self.homes |= {held: self.homes[twin] for held in same if held not in self.homes}
         left: dict[tuple[int, ...], list[Held]] = defaultdict(list)
         for held in (held for held in self.helds if held not in self.homes):
@@ -268,7 +268,9 @@ class _Matcher:
         claimed = set(self.homes.values())
         free = [whole for whole in self.wholes if whole not in claimed]
         for helds in left.values():
-            if [(each.shape, each.constant) for each in helds] == [(each.shape, each.first.constant) for each in free]:
+            if [(held.shape, held.constant) for held in helds] == [
+                (whole.shape, whole.first.constant) for whole in free
+            ]:
                 self._pair(dict(zip(helds, free)))
             for held in (held for held in helds if held not in self.homes):
                 self.unplaced[held] = f"{format_ranks(held.ranks)} has it, and the reference has nothing like it"

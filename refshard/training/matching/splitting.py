@@ -64,7 +64,7 @@ def _shard_orders(helds: Sequence[Held], partitions: Sequence[Partition]) -> Ite
         by_gradient.setdefault(held.gradient_digest, []).append(held)
     yield list(by_gradient.values())
     # Tensor parallelism is nearly always the innermost mesh dim.
-    for partition in sorted(partitions, key=lambda each: each.groups[0][-1] - each.groups[0][0]):
+    for partition in sorted(partitions, key=lambda found: found.groups[0][-1] - found.groups[0][0]):
         positions = [partition.group_of(held.ranks[0]).index(held.ranks[0]) for held in ordered]
         yield [[held for held, at in zip(ordered, positions) if at == position] for position in sorted(set(positions))]
     for count in range(2, len(ordered)):
@@ -76,7 +76,7 @@ def _axes(lengths: Sequence[int], length: int, sections: Sequence[int]) -> list[
     if len(sections) == 1:
         stops = list(itertools.accumulate(lengths))
         return [range(min(stop - own, length), min(stop, length)) for stop, own in zip(stops, lengths)]
-    if sum(sections) != length or len(set(lengths)) > 1 or any(each % len(lengths) for each in sections):
+    if sum(sections) != length or len(set(lengths)) > 1 or any(section % len(lengths) for section in sections):
         return None
     parts = np.split(np.arange(length), np.cumsum(sections)[:-1])
     return list(np.concatenate([part.reshape(len(lengths), -1) for part in parts], axis=1))

@@ -51,12 +51,12 @@ class Point:
     def load(self, backward: bool) -> ByRank:
         grouped: dict[tuple[tuple[int, ...], int], list[tuple[int, Stored]]] = defaultdict(list)
         for rank, activations in self.calls.items():
-            tensors = [each.gradient if backward else each.value for each in activations]
+            tensors = [activation.gradient if backward else activation.value for activation in activations]
             for at, stored in enumerate(filter(None, tensors)):
                 grouped[(stored.sharding and stored.sharding.ranks) or (rank,), at].append((rank, stored))
         found: ByRank = defaultdict(list)
         for (ranks, _), members in grouped.items():
-            is_complete = len(members) == len(ranks) and len({declared_shape(each) for _, each in members}) == 1
+            is_complete = len(members) == len(ranks) and len({declared_shape(stored) for _, stored in members}) == 1
             if is_complete and (pieces := declared_pieces(self.record, members)):
                 found[ranks].append(assemble(pieces))
         return found
@@ -82,15 +82,17 @@ def points_of(
         {own: names.translate(rank, own) if names else own for call in part.calls for own in call.modules}
         for rank, part in enumerate(parts)
     ]
-    ran_here = [set(each.values()) for each in ran]
+    ran_here = [set(own.values()) for own in ran]
     ran_anywhere = set().union(*ran_here)
     points: dict[PointKey, Point] = {}
     for rank, part in enumerate(parts):
-        for each in part.activations:
-            name = ran[rank].get(each.module)
-            end = ends.get(each.point, {}).get(name or "")
+        for activation in part.activations:
+            name = ran[rank].get(activation.module)
+            end = ends.get(activation.point, {}).get(name or "")
             if name is not None and (end is None or end in ran_here[rank] or end not in ran_anywhere):
-                points.setdefault(PointKey(name, each.point, each.path), Point(record)).calls[rank].append(each)
+                points.setdefault(PointKey(name, activation.point, activation.path), Point(record)).calls[rank].append(
+                    activation
+                )
     return points
 
 
@@ -112,11 +114,11 @@ class Agreement(NamedTuple):
 
 
 def distinct(by_rank: ByRank) -> list[Array]:
-    return list({(each.shape, digest(each)): each for arrays in by_rank.values() for each in arrays}.values())
+    return list({(array.shape, digest(array)): array for arrays in by_rank.values() for array in arrays}.values())
 
 
 def _flat(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([each.reshape(-1) for each in arrays])
+    return np.concatenate([array.reshape(-1) for array in arrays])
 
 
 def agreement(
@@ -127,7 +129,7 @@ def agreement(
     theirs = distinct(reference)
     if not theirs or not candidate:
         return None
-    allowance = MARGIN * _noise(runs, expected, reference, [each.load(backward) for each in jittered])
+    allowance = MARGIN * _noise(runs, expected, reference, [run.load(backward) for run in jittered])
     tried = [_compare(theirs, distinct(candidate), allowance, backward)]
     if tried[0] is None or not tried[0].holds:
         for partition, summed in _sums(candidate, runs.partitions):
@@ -179,9 +181,9 @@ def goes_with_its_values(expected: Point, actual: Point, allowance: float) -> bo
 
 
 def _noise(runs: Runs, point: Point, reference: ByRank, jittered: Sequence[ByRank]) -> float:
-    values = _flat([each for arrays in reference.values() for each in arrays])
-    others = [_flat([each for arrays in run.values() for each in arrays]) for run in jittered if run]
-    measured = [relative(distance(each, values), magnitude(values)) for each in others if each.shape == values.shape]
+    values = _flat([array for arrays in reference.values() for array in arrays])
+    others = [_flat([array for arrays in run.values() for array in arrays]) for run in jittered if run]
+    measured = [relative(distance(other, values), magnitude(values)) for other in others if other.shape == values.shape]
     own = unit_roundoff(point.first.value.dtype)
     return max(*measured, own) if measured else assumed_noise(runs.roundoff) * bool(own)
 
@@ -190,8 +192,12 @@ def _sums(candidate: ByRank, partitions: Sequence[Partition]) -> Iterator[tuple[
     for partition in partitions:
         groups = [[candidate[rank,] for rank in group if (rank,) in candidate] for group in partition.groups]
         groups = [group for group in groups if group]
-        shapes = [{tuple(each.shape for each in arrays) for arrays in group} for group in groups]
-        if groups and all(len(group) == partition.size for group in groups) and all(len(each) == 1 for each in shapes):
+        shapes = [{tuple(array.shape for array in arrays) for arrays in group} for group in groups]
+        if (
+            groups
+            and all(len(group) == partition.size for group in groups)
+            and all(len(shape) == 1 for shape in shapes)
+        ):
             yield (
                 partition,
                 {(at,): [np.asarray(sum(terms)) for terms in zip(*group)] for at, group in enumerate(groups)},
@@ -207,7 +213,7 @@ def _compare(theirs: list[Array], ours: list[Array], allowance: float, may_scale
     factor = relative(magnitude(actual), size)
     factor = factor if 0 < factor < math.inf else 1.0
     ascending, wanted = np.sort(actual), np.repeat(np.sort(expected), repeats)
-    is_same_shape = len(theirs) == 1 and all(each.shape == theirs[0].shape for each in ours)
+    is_same_shape = len(theirs) == 1 and all(array.shape == theirs[0].shape for array in ours)
 
     def error_after(scale: float) -> float | None:
         """None if sorting hides the answer: two large samples of one distribution are close once sorted."""
@@ -215,7 +221,7 @@ def _compare(theirs: list[Array], ours: list[Array], allowance: float, may_scale
         is_telling = unordered * math.sqrt(expected.size) < _CHANCE
         if not is_same_shape and (is_telling or unordered > allowance):
             return unordered
-        in_order = relative(_distance_as_blocks([each / scale for each in ours], theirs), size)
+        in_order = relative(_distance_as_blocks([array / scale for array in ours], theirs), size)
         return in_order if is_same_shape or in_order <= allowance else None
 
     scale = factor if may_scale else 1.0
@@ -240,7 +246,9 @@ def _distance_as_blocks(ours: Sequence[Array], theirs: Sequence[Array]) -> float
     nearest = []
     for own in ours:
         blocks = (block for whole in theirs for block in _blocks(whole, own.shape))
-        nearest.append(min((distance(own, each) for each in itertools.islice(blocks, _MOST_BLOCKS)), default=math.inf))
+        nearest.append(
+            min((distance(own, block) for block in itertools.islice(blocks, _MOST_BLOCKS)), default=math.inf)
+        )
     return math.hypot(*nearest)
 
 

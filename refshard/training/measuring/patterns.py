@@ -130,12 +130,12 @@ class Suspect:
         if len(factors) < len(self.wrong):
             return None
         first = factors[self.wrong[0]]
-        is_one = all(is_near(each, first, self.slack) for each in factors.values())
+        is_one = all(is_near(factor, first, self.slack) for factor in factors.values())
         if is_one and (named := name_factor(first, self.divisors, self.slack)):
             return Explanation("factor", f"It is {named}.")
         if self._is_tiny:
             return None
-        return describe_scaling({piece.ranks: first if is_one else each for piece, each in factors.items()})
+        return describe_scaling({piece.ranks: first if is_one else factor for piece, factor in factors.items()})
 
     def _reduced(self) -> Explanation | None:
         every = copies(self.sides.pieces)
@@ -185,7 +185,7 @@ class Suspect:
         firsts = [same[0] for same in copies(self.sides.pieces)]
         actual = np.sort(np.concatenate([self.sides.actual(piece).reshape(-1) for piece in firsts]))
         expected = np.sort(np.concatenate([self._expected(piece).reshape(-1) for piece in firsts]))
-        error = math.hypot(*(distance(self.sides.actual(each), self._expected(each)) for each in firsts))
+        error = math.hypot(*(distance(self.sides.actual(first), self._expected(first)) for first in firsts))
         # Any two large samples of one distribution are close once sorted, so the bar rises with their size.
         if (
             distance(actual, expected) <= min(self.allowance, error / math.sqrt(actual.size) / 2)

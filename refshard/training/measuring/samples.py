@@ -48,7 +48,9 @@ class StepData:
     @cached_property
     def has_same_samples(self) -> bool:
         ours, theirs = _unique(self.candidate), _unique(self.reference)
-        if {each.shape[1:] for each in ours} == {each.shape[1:] for each in theirs} and _rows(ours) == _rows(theirs):
+        if {array.shape[1:] for array in ours} == {array.shape[1:] for array in theirs} and _rows(ours) == _rows(
+            theirs
+        ):
             return True
         shapes = {array.shape[1:] for array in (*ours, *theirs)}
         if len(shapes) == 1 and shapes != {()}:
@@ -59,8 +61,10 @@ class StepData:
         extra, lacking = values - wanted, wanted - values
         if len(extra.keys() | lacking.keys()) <= 1:
             return True
-        is_cut = {each.shape[1:] for each in ours}.isdisjoint(other.shape[1:] for other in theirs)
-        is_every_row = sum(len(each) for each in ours if each.ndim) > sum(len(each) for each in theirs if each.ndim)
+        is_cut = {array.shape[1:] for array in ours}.isdisjoint(other.shape[1:] for other in theirs)
+        is_every_row = sum(len(array) for array in ours if array.ndim) > sum(
+            len(array) for array in theirs if array.ndim
+        )
         return is_cut and is_every_row and not extra and values.total() >= lacking.total()
 
     @cached_property
@@ -149,17 +153,17 @@ def _seen(
             ran = (names.translate(rank, module) if names else module for module in call.modules)
             if call.arguments and (entry is None or entry in ran):
                 tensors = _load(record, rank, call)
-                key = tuple((name, each.shape, digest(each)) for name, each in tensors.items())
+                key = tuple((name, tensor.shape, digest(tensor)) for name, tensor in tensors.items())
                 found |= {key: SeenCall(call.module, tensors, turn)} if tensors else {}
     return list(found.values())
 
 
 def _load(record: Record, rank: int, call: ModuleCall) -> dict[str, Array]:
     """Samples have at least one dim. A DTensor counts as the rank's own shard of it."""
-    stored: dict[str, Stored] = {key: each for key, each in call.arguments.items() if each.shape}
+    stored: dict[str, Stored] = {key: argument for key, argument in call.arguments.items() if argument.shape}
     stored |= {TARGET: call.targets[0]} if stored and call.targets else {}
-    pieces = {key: declared_pieces(record, [(rank, each)]) for key, each in stored.items()}
-    return {key: each[0].load().astype(np.complex128).real for key, each in pieces.items() if each}
+    pieces = {key: declared_pieces(record, [(rank, tensor)]) for key, tensor in stored.items()}
+    return {key: piece[0].load().astype(np.complex128).real for key, piece in pieces.items() if piece}
 
 
 def rows_of(calls: Sequence[SeenCall]) -> set[bytes]:
@@ -172,7 +176,7 @@ def _unique(calls: Sequence[SeenCall]) -> list[Array]:
 
 
 def _rows(arrays: Sequence[Array]) -> set[bytes]:
-    return {digest(row) for each in arrays for row in each}
+    return {digest(row) for array in arrays for row in array}
 
 
 def _varied_rows(arrays: Sequence[Array]) -> set[bytes]:
@@ -180,7 +184,9 @@ def _varied_rows(arrays: Sequence[Array]) -> set[bytes]:
 
 
 def _counts(arrays: Sequence[Array]) -> Counter[float]:
-    values, counts = np.unique(np.nan_to_num(np.concatenate([each.reshape(-1) for each in arrays])), return_counts=True)
+    values, counts = np.unique(
+        np.nan_to_num(np.concatenate([array.reshape(-1) for array in arrays])), return_counts=True
+    )
     return Counter(dict(zip(values.tolist(), counts.tolist())))
 
 

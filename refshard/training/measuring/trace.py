@@ -41,7 +41,7 @@ class StepActivations:
 
     def compare(self, key: PointKey, backward: bool = False) -> Agreement | None:
         if key in self.candidate and (key, backward) not in self._agreements:
-            jittered = [each[key] for each in self._jittered if key in each]
+            jittered = [run[key] for run in self._jittered if key in run]
             found = agreement(self._runs, self.reference[key], self.candidate[key], jittered, backward)
             self._agreements[key, backward] = self._paired(key, found) if backward and found else found
         return self._agreements.get((key, backward))
@@ -59,7 +59,7 @@ class StepActivations:
     def _comparable(self, keys: Sequence[PointKey], backward: bool) -> list[tuple[PointKey, Agreement]]:
         """A scalar is left out: a rank's loss need not be the reference's, nor their mean."""
         found = [(key, self.compare(key, backward)) for key in keys if self.reference[key].first.value.shape]
-        return [(key, each) for key, each in found if each]
+        return [(key, agreement) for key, agreement in found if agreement]
 
     def place(self, key: PointKey) -> Place | None:
         return self.candidate.get(key, self.reference[key]).first.place
@@ -75,20 +75,22 @@ class StepActivations:
     def forward(self) -> Parting | None:
         """A difference counts only if it lasts: ranks may lay out a module's insides in any way that ends well."""
         points = self.forward_points
-        healed = {key.module for key, each in points if key.point == "output" and each.holds}
+        healed = {key.module for key, agreement in points if key.point == "output" and agreement.holds}
         if not points or points[-1][1].holds:
             return self._never_summed(*points[-1]) if points and self._is_unsummed(points[-1][1]) else None
         at = next(
             at
-            for at, (key, each) in enumerate(points)
-            if not each.holds and (at == len(points) - 1 or healed.isdisjoint(lineage(key.module)))
+            for at, (key, agreement) in enumerate(points)
+            if not agreement.holds and (at == len(points) - 1 or healed.isdisjoint(lineage(key.module)))
         )
         key, found = points[at]
         found = found if found.detail else self._with_branch(key, found)
         lines = [f"The runs first part in the forward pass, at {self._title(key)}."]
         if found.detail:
             lines.append(f"There it {found.detail}.")
-        before, last = next(((other, each) for other, each in reversed(points[:at]) if each.holds), (None, None))
+        before, last = next(
+            ((other, agreement) for other, agreement in reversed(points[:at]) if agreement.holds), (None, None)
+        )
         if before and last and last.summed_over and not found.detail:
             lines.append(f"Before that, {self._title(before)} {_once_summed(last)}.")
         elif before:
@@ -97,7 +99,7 @@ class StepActivations:
         cause = "summed" if is_explained and not found.detail else found.cause
         keys = list(self.reference)
         between = keys[keys.index(before) if before else 0 : keys.index(key)]
-        after = tuple(each.module for each in between if each.point == "output")
+        after = tuple(other.module for other in between if other.point == "output")
         return Parting("forward", key.module, self.place(key), tuple(lines), is_explained, after, cause)
 
     def _with_branch(self, key: PointKey, found: Agreement) -> Agreement:
@@ -132,11 +134,15 @@ class StepActivations:
         owners = [at for at, (key, _) in enumerate(points) if key.point == "output" and is_inside(module, key.module)]
         if not owners:
             return None
-        at = owner = max(owners, key=lambda each: len(points[each][0].module))
+        at = owner = max(owners, key=lambda index: len(points[index][0].module))
         scale = points[0][1].factor
 
-        def is_right(each: Agreement) -> bool:
-            return each.holds and not each.summed_over and is_near(each.factor, scale, 2 * each.allowance)
+        def is_right(agreement: Agreement) -> bool:
+            return (
+                agreement.holds
+                and not agreement.summed_over
+                and is_near(agreement.factor, scale, 2 * agreement.allowance)
+            )
 
         if is_right(points[at][1]):
             return None
@@ -144,7 +150,7 @@ class StepActivations:
             at -= 1
         key, found = points[at]
         if found.holds and at == 0:  # Right once summed from the start, as under a loss that ranks share out.
-            key, found = next((each for each in points[: owner + 1] if not each[1].holds), (key, found))
+            key, found = next((point for point in points[: owner + 1] if not point[1].holds), (key, found))
             if found.holds:
                 return None
         return self._backward_parting(key, found, scale, points[at - 1][0] if at else None)
@@ -172,13 +178,13 @@ class StepActivations:
         """Whether each rank's rows are the reference's times a factor of that rank's own."""
         point = self.candidate.get(key)
         theirs = distinct(self.reference[key].load(backward=True))
-        if point is None or len({each.shape[-1] for each in theirs}) > 1:
+        if point is None or len({array.shape[-1] for array in theirs}) > 1:
             return None
-        rows = np.concatenate([each.reshape(-1, each.shape[-1]) for each in theirs]).astype(np.float64)
+        rows = np.concatenate([array.reshape(-1, array.shape[-1]) for array in theirs]).astype(np.float64)
         lengths = np.linalg.norm(rows, axis=1)
         weights: dict[str, list[int]] = {}
         for ranks, arrays in point.load(backward=True).items():
-            for array in (each for each in arrays if each.any()):
+            for array in (array for array in arrays if array.any()):
                 own = array.reshape(-1, array.shape[-1]).astype(np.float64)
                 own = own[own.any(axis=1)][:_SAMPLED_ROWS]
                 if own.shape[1] != rows.shape[1] or own.shape[1] < 2:
@@ -213,7 +219,7 @@ class StepActivations:
     @property
     def is_backward_right(self) -> bool:
         points = self._backward_points
-        return bool(points) and all(each.holds for _, each in points)
+        return bool(points) and all(agreement.holds for _, agreement in points)
 
 
 def _once_summed(found: Agreement) -> str:

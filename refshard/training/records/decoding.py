@@ -35,10 +35,10 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         return lambda value: origin(map(item, _checked(value, list)))
     if origin is dict:
         entry = _decoder(arguments[1])
-        return lambda value: {key: entry(each) for key, each in _checked(value, dict).items()}
+        return lambda value: {key: entry(item) for key, item in _checked(value, dict).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {each.name: _decoder(typing.cast(Any, each.type)) for each in dataclasses.fields(kind)}
+        fields = {field.name: _decoder(typing.cast(Any, field.type)) for field in dataclasses.fields(kind)}
         return lambda value: kind(
-            **{key: fields[key](each) for key, each in _checked(value, dict).items() if key in fields}
+            **{key: fields[key](item) for key, item in _checked(value, dict).items() if key in fields}
         )
     return lambda value: _checked(value, kind)

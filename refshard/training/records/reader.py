@@ -185,7 +185,7 @@ class Record:
             else:
                 with self._lock:
                     array = self._opened(rank, stored.step, stored.file).get_tensor(stored.key)
-            if array.shape != stored.shape + (2,) * (dtype.kind == "c"):
+            if array.shape != stored.shape + ((2,) if dtype.kind == "c" else ()):
                 raise TypeError("it holds a tensor of another shape than its step says")
         except (SafetensorError, OSError, TypeError, AttributeError, ValueError) as error:
             path = tensor_file(rank_folder(Path(), rank), stored.step, stored.file)

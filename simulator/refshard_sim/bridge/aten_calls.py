@@ -55,11 +55,11 @@ def takes_its_strides(call: AtenCall) -> bool:
 
     def results(tensor_for: Callable[[TensorArgument], torch.Tensor]) -> list[Any]:
         op, args, kwargs = bound(call, tensor_for)
-        return [each for each in leaves(op(*args, **kwargs)) if torch.is_tensor(each)]
+        return [leaf for leaf in leaves(op(*args, **kwargs)) if torch.is_tensor(leaf)]
 
     try:
         plain = results(lambda operand: to_torch(operand.array).clone())
-        torch.testing.assert_close(results(lambda each: _stored_as(each, each.array)), plain, equal_nan=True)
+        torch.testing.assert_close(results(lambda operand: _stored_as(operand, operand.array)), plain, equal_nan=True)
     except (AssertionError, RuntimeError, IndexError):
         return False
     return True
@@ -111,7 +111,7 @@ def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
     spec = private("tensor._dtensor_spec:DTensorSpec")
 
     def remembered(schema: Any, *rest: Any) -> Any:
-        arguments = tree_map_only(spec, lambda each: each.tensor_meta, (schema.args_schema, schema.kwargs_schema))
+        arguments = tree_map_only(spec, lambda found: found.tensor_meta, (schema.args_schema, schema.kwargs_schema))
         key = function.__name__, schema.op, repr(arguments), rest
         if key not in _remembered:
             if len(_remembered) > _MOST_REMEMBERED:
@@ -178,12 +178,14 @@ def decompositions_traced(call: AtenCall) -> int:
         getattr(propagator, "op_single_dim_strategy_funcs", ()),
     )
     can_decompose = hasattr(propagator, "decomp_strategy") and propagator.decomp_strategy.has_decomp(op)
-    if not can_decompose or any(op in each for each in rules):
+    if not can_decompose or any(op in rule for rule in rules):
         return 0
-    layouts = [each.layout for each in call.operands]
-    partials = {reduce_op for each in layouts for reduce_op in each.partials.values()}
-    kinds_of_shard = any(any(each.splits) for each in layouts) + any(not each.has_default_order for each in layouts)
-    return math.prod(1 + len(partials) + kinds_of_shard * max(each.ndim, 1) for each in layouts)
+    layouts = [operand.layout for operand in call.operands]
+    partials = {reduce_op for layout in layouts for reduce_op in layout.partials.values()}
+    kinds_of_shard = any(any(layout.splits) for layout in layouts) + any(
+        not layout.has_default_order for layout in layouts
+    )
+    return math.prod(1 + len(partials) + kinds_of_shard * max(layout.ndim, 1) for layout in layouts)
 
 
 class _Offered(BaseException):
@@ -212,7 +214,7 @@ def offered_placements(call: AtenCall) -> list[tuple[Placement, ...]]:
             schema = dispatcher.unwrap_to_op_info(op, tuple(args), kwargs).schema
             dispatcher.sharding_propagator.propagate_op_sharding_non_cached(schema)
         except _Offered as offered:
-            return [_row(each, len(call.operands)) for each in offered.args[0]]
+            return [_row(strategy, len(call.operands)) for strategy in offered.args[0]]
         except Exception:  # The call itself is checked too, which reports the refusal.
             return []
     return []
@@ -220,10 +222,11 @@ def offered_placements(call: AtenCall) -> list[tuple[Placement, ...]]:
 
 def _row(strategy: Any, operands: int) -> tuple[Placement, ...]:
     """Some rules leave out `out=`, which is then placed as the result is."""
-    results = [each for each in leaves(strategy.output_specs) if each is not None]
-    specs = [each for each in strategy.input_specs or () if each is not None] + results * operands
-    placements = [each.placements[0] for each in specs[:operands]]
-    is_special = [each.is_partial() and type(each) is not Partial for each in placements]
+    results = [spec for spec in leaves(strategy.output_specs) if spec is not None]
+    specs = [spec for spec in strategy.input_specs or () if spec is not None] + results * operands
+    placements = [spec.placements[0] for spec in specs[:operands]]
+    is_special = [placement.is_partial() and type(placement) is not Partial for placement in placements]
     return tuple(
-        Replicate() if special else from_torch_placement(each) for each, special in zip(placements, is_special)
+        Replicate() if special else from_torch_placement(placement)
+        for placement, special in zip(placements, is_special)
     )

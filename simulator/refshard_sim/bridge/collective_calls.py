@@ -84,7 +84,7 @@ def describe_call(facts: OpFacts, arguments: dict[str, Any]) -> CollectiveCall |
     if "process_group" in arguments and facts.family in _KINDS:
         kind, parameter = _KINDS[facts.family]
         group, payload = dist.ProcessGroup.unbox(arguments["process_group"]), arguments.get(parameter, [])
-        if facts.family == "allgather_" and len({each.shape for each in leaves(arguments["output_tensors"])}) > 1:
+        if facts.family == "allgather_" and len({tensor.shape for tensor in leaves(arguments["output_tensors"])}) > 1:
             payload = arguments["output_tensors"]  # NCCL gathers uneven tensors, if all ranks expect the same ones.
     elif "group_name" in arguments and (prefix := next(filter(facts.family.startswith, _FUNCTIONAL_KINDS), None)):
         kind, group, payload = _FUNCTIONAL_KINDS[prefix], arguments["group_name"], arguments[facts.parameters[0]]
@@ -96,7 +96,7 @@ def describe_call(facts: OpFacts, arguments: dict[str, Any]) -> CollectiveCall |
         return None
     tensors = list(leaves(payload))
     dtypes = tuple([str(tensor.dtype).removeprefix("torch.") for tensor in tensors])
-    call = CollectiveCall(kind, group.group_name, members, dtypes, tuple([tuple(each.shape) for each in tensors]))
+    call = CollectiveCall(kind, group.group_name, members, dtypes, tuple([tuple(tensor.shape) for tensor in tensors]))
     if kind in ("send", "recv"):
         return _as_message(call, arguments)
     if kind == "all_to_all" and facts.family != "shard_dim_alltoall":
@@ -138,7 +138,9 @@ def _callers_reduce_op() -> str | None:
 
 def _splits(arguments: dict[str, Any], size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if "input_tensors" in arguments:
-        sent, wanted = (tuple(each.numel() for each in arguments[side]) for side in ("input_tensors", "output_tensors"))
+        sent, wanted = (
+            tuple(tensor.numel() for tensor in arguments[side]) for side in ("input_tensors", "output_tensors")
+        )
         return sent, wanted
 
     def elements(tensor: torch.Tensor, rows: list[int]) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class CollectiveLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Stepping aside lets DTensor run its own collectives under this mode.
-        if any(issubclass(each, DTensor) for each in types):
+        if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented
         if func.namespace in _NAMESPACES and (name := func.overloadpacket.__name__) not in _NOT_COLLECTIVES:
             if func.namespace == "c10d":

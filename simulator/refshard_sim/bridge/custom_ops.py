@@ -65,12 +65,14 @@ def _is_torchs(value: object, depth: int = 4) -> bool:
         parts = [cell.cell_contents for cell in value.__closure__ or ()]
     else:
         parts = list(vars(value).values()) if dataclasses.is_dataclass(value) else []
-    return not depth or all(_is_torchs(each, depth - 1) for each in parts)
+    return not depth or all(_is_torchs(part, depth - 1) for part in parts)
 
 
 def _tables() -> dict[str, dict[Any, Any]]:
     propagator = DTensor._op_dispatcher.sharding_propagator
-    return {name: each for name, each in vars(propagator).items() if name.startswith("op_") and isinstance(each, dict)}
+    return {
+        name: table for name, table in vars(propagator).items() if name.startswith("op_") and isinstance(table, dict)
+    }
 
 
 def users_rules(ops: Iterable[Any]) -> list[Registration]:
@@ -79,7 +81,7 @@ def users_rules(ops: Iterable[Any]) -> list[Registration]:
     for op in ops:
         entries = [(name, op, table[op]) for name, table in _tables().items() if op in table]
         if not all(_is_torchs(value) for _, _, value in entries):
-            found += [each for each in entries if "schema_info" in each[0] or not _is_torchs(each[2])]
+            found += [entry for entry in entries if "schema_info" in entry[0] or not _is_torchs(entry[2])]
     return found
 
 

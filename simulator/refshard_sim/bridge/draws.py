@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from torch.jit._builtins import _register_builtin
 
-from refshard_sim.bridge.training import intercept
+from refshard_sim.bridge.patching import intercept
 
 DROPOUTS = tuple(
     name + in_place

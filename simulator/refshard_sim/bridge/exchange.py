@@ -26,7 +26,7 @@ def share_over(mesh: DeviceMesh, value: T) -> dict[int, T]:
         return share(value)
     values = {dist.get_rank(): value}
     for dim in range(mesh.ndim):
-        values = {rank: each for part in share(values, mesh.get_group(dim)).values() for rank, each in part.items()}
+        values = {rank: value for part in share(values, mesh.get_group(dim)).values() for rank, value in part.items()}
     return values
 
 

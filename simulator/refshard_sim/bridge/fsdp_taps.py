@@ -50,7 +50,7 @@ def tap_fsdp(observer: FsdpObserver) -> None:
         parameters = list(call["fsdp_params"])
         if is_real := any(map(cuda.is_on_real_gpu, call["unsharded_grads"])):
             torch.cuda.synchronize()  # An earlier microbatch's gradient may still be on its way.
-        before = [_before(observer, call, *each) for each in zip(parameters, call["unsharded_grads"])]
+        before = [_before(observer, call, *pair) for pair in zip(parameters, call["unsharded_grads"])]
         result = original(*args, **kwargs)
         if is_real:  # The reduction, and any copy to the host, are still running on FSDP's own streams.
             torch.cuda.synchronize()
@@ -73,7 +73,7 @@ def _before(observer: FsdpObserver, call: dict[str, Any], parameter: Any, local:
     data_dims = [dim for dim, name in enumerate(names) if name in (data_mesh.mesh_dim_names or ())]
     data_dims = data_dims if mesh.ndim > data_mesh.ndim else list(range(mesh.ndim))
     # Each data-parallel rank holds a term of the gradient, still sharded as tensor parallelism shards the parameter.
-    placements = [Partial() if dim in data_dims else each for dim, each in enumerate(sharded.placements)]
+    placements = [Partial() if dim in data_dims else placement for dim, placement in enumerate(sharded.placements)]
     gap = None
     if math.prod(mesh.size(dim) for dim in data_dims) != data_mesh.size():
         gap, placements = "data-parallel mesh dims not recognised", [Replicate()] * mesh.ndim

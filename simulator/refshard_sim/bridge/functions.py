@@ -19,7 +19,7 @@ def _as_gradient_of(output: Any, whole: Array) -> Any:
     tensor = to_torch(whole).to(output.dtype)
     if not isinstance(output, DTensor):
         return tensor
-    placements = [Replicate() if each.is_partial() else each for each in output.placements]
+    placements = [Replicate() if placement.is_partial() else placement for placement in output.placements]
     return distribute_tensor(tensor, output.device_mesh, placements, src_data_rank=None)
 
 
@@ -27,15 +27,15 @@ def _results(function: Callable[..., Any], tensors: list[Any], grad_outputs: Seq
     """The outputs or, given their gradients, each input's gradient or None."""
     if grad_outputs is None:
         return as_outputs(function(*tensors))
-    leaves = [each.requires_grad_() for each in tensors if each.is_floating_point()]
+    leaves = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
     with torch.enable_grad():  # On copies, since a leaf cannot be changed in place.
-        outputs = as_outputs(function(*(each.clone() for each in tensors)))
+        outputs = as_outputs(function(*(tensor.clone() for tensor in tensors)))
     pairs = [pair for pair in zip(outputs, grad_outputs) if getattr(pair[0], "requires_grad", False)]
     if not (pairs and leaves):
         return [None] * len(tensors)
     seeds = [_as_gradient_of(*pair) for pair in pairs]
     found = iter(torch.autograd.grad([output for output, _ in pairs], leaves, seeds, allow_unused=True))
-    return [next(found) if each.requires_grad else None for each in tensors]
+    return [next(found) if tensor.requires_grad else None for tensor in tensors]
 
 
 def run_whole(
@@ -44,8 +44,8 @@ def run_whole(
     """The results on plain tensors, as arrays."""
     results = _results(function, list(map(to_torch, arrays)), grad_outputs)
     return [
-        to_numpy(each) if isinstance(each, torch.Tensor) else each if each is None else np.asarray(each)
-        for each in results
+        to_numpy(result) if isinstance(result, torch.Tensor) else result if result is None else np.asarray(result)
+        for result in results
     ]
 
 
@@ -58,4 +58,4 @@ def run_sharded(
     """On every rank: its part of each result on DTensors."""
     register(rules)
     results = _results(function, [from_shards(shards, layout, "cpu") for shards, layout in inputs], grad_outputs)
-    return [None if each is None else held(each) for each in results]
+    return [None if result is None else held(result) for result in results]

@@ -63,14 +63,14 @@ def conversion_backward(case: BackwardCase, shards: Mapping[int, Array], bare: b
 def _op_gradients(call: TorchCall, tensors: list[Any]) -> tuple[Sequence[Any], list[Any]]:
     """The last tensor is the gradient of the result."""
     *leaves, arriving = tensors
-    result = make_call(call, [each.requires_grad_() for each in leaves])
+    result = make_call(call, [leaf.requires_grad_() for leaf in leaves])
     with CollectiveLog() as log:
         return torch.autograd.grad(result, leaves, arriving), log.issued
 
 
 def dense_op_backward(call: TorchCall, wholes: Sequence[Array], device: str) -> list[Array]:
     """Each input's gradient on plain tensors."""
-    return list(map(to_numpy, _op_gradients(call, [to_torch(each, device) for each in wholes])[0]))
+    return list(map(to_numpy, _op_gradients(call, [to_torch(whole, device) for whole in wholes])[0]))
 
 
 def op_backward(call: TorchCall, tensors: Sequence[Sharded], wholes: Sequence[Array], device: str) -> dict[str, Any]:

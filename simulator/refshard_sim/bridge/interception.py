@@ -86,9 +86,9 @@ class _Mode(TorchDispatchMode):
         if not self.enabled or self.state.muted or not isinstance(op, torch._ops.OpOverload):
             return call_torch(op, *args, **kwargs)
         if types:
-            if any(issubclass(each, DTensor) for each in types):
+            if any(issubclass(kind, DTensor) for kind in types):
                 return self._dtensor_op(op, args, kwargs) if self.is_watching else NotImplemented
-            if any(each is not ASYNC_TENSOR and is_traceable_wrapper_subclass_type(each) for each in types):
+            if any(kind is not ASYNC_TENSOR and is_traceable_wrapper_subclass_type(kind) for kind in types):
                 return NotImplemented
         facts = facts_of(op)
         if op.namespace in NAMESPACES and (call := describe_call(facts, facts.bind(args, kwargs))):
@@ -190,8 +190,8 @@ class Interception:
     def _redistribute(self, original: Any, ctx: Any, source: DTensor, *args: Any, **kwargs: Any) -> Any:
         if not self._mode.is_watching:
             return original(ctx, source, *args, **kwargs)
-        options = [each.get("op_dtype") if isinstance(each, dict) else each for each in args]
-        via = next((each for each in options if isinstance(each, torch.dtype)), None)
+        options = [argument.get("op_dtype") if isinstance(argument, dict) else argument for argument in args]
+        via = next((option for option in options if isinstance(option, torch.dtype)), None)
         return self._observer.redistribute(
             source, lambda: self._mode.unwatched(original, ctx, source, *args, **kwargs), via
         )

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch.distributed as dist
 from torch.utils.data import DataLoader, dataloader
 
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.private import private
-from refshard_sim.bridge.training import intercept
 
 _FOLLOWER = "_refshard_follower"
 

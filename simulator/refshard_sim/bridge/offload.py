@@ -20,7 +20,7 @@ def _locals(state: Mapping[str, Any]) -> list[torch.Tensor]:
 def _seen(state: Mapping[str, Any]) -> dict[str, Any]:
     """Call this only once the device has finished."""
     tensors = _locals(state)
-    return {"values": list(map(to_numpy, tensors)), "devices": [each.device.type for each in tensors]}
+    return {"values": list(map(to_numpy, tensors)), "devices": [tensor.device.type for tensor in tensors]}
 
 
 def round_trip(
@@ -39,5 +39,5 @@ def round_trip(
     copy(host, restored, non_blocking="non_blocking" in options)
     if device == "cuda":
         torch.cuda.synchronize()
-    memory = [(each.is_pinned(), each.is_shared()) for each in _locals(host) if each.numel()]
+    memory = [(tensor.is_pinned(), tensor.is_shared()) for tensor in _locals(host) if tensor.numel()]
     return {"offloaded": _seen(offload(state)), "companion": _seen(host), "restored": _seen(restored), "memory": memory}

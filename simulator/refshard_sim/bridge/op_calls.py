@@ -42,4 +42,6 @@ class TorchCall:
 
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
-        return f"torch.{self.path}({', '.join(arguments)}){self.field and '.'}{self.field}" + ".zero_()" * self.zeroes
+        return f"torch.{self.path}({', '.join(arguments)}){self.field and '.'}{self.field}" + (
+            ".zero_()" if self.zeroes else ""
+        )

@@ -106,10 +106,10 @@ def _calls_of(info: Any, sample: Any) -> Iterator[AtenCall]:
     arguments = sample.input, *sample.args
     result, calls = _traced(info.op, *arguments, **sample.kwargs)
     yield from calls
-    leaves = [each for each in tree_leaves((arguments, sample.kwargs)) if getattr(each, "requires_grad", False)]
-    outputs = [each for each in tree_leaves(result) if getattr(each, "requires_grad", False)]
-    if leaves and outputs and all(each.layout == torch.strided for each in outputs):
-        upstream = [torch.randn_like(each) for each in outputs]
+    leaves = [leaf for leaf in tree_leaves((arguments, sample.kwargs)) if getattr(leaf, "requires_grad", False)]
+    outputs = [leaf for leaf in tree_leaves(result) if getattr(leaf, "requires_grad", False)]
+    if leaves and outputs and all(output.layout == torch.strided for output in outputs):
+        upstream = [torch.randn_like(output) for output in outputs]
         yield from _traced(torch.autograd.grad, outputs, leaves, upstream, allow_unused=True)[1]
     with torch.no_grad():
         if info.supports_out and calls:

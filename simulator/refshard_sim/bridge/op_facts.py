@@ -81,7 +81,9 @@ def facts_of(op: Any) -> OpFacts:
         name=str(op),
         family=family,
         parameters=parameters,
-        defaults={each.name: each.default_value for each in schema.arguments if each.has_default_value()},
+        defaults={
+            argument.name: argument.default_value for argument in schema.arguments if argument.has_default_value()
+        },
         written=frozenset(written),
         unread=frozenset(unread),
         returns_argument=all(alias and alias.is_write for alias in aliases),

@@ -20,7 +20,7 @@ _REFUSALS = ("in-place operations that require placement changes", "no valid sha
 
 
 def _text(placements: Sequence[Any]) -> str:
-    return format_placements([from_torch_placement(each) for each in placements])
+    return format_placements([from_torch_placement(placement) for placement in placements])
 
 
 def as_strategy(spec: Any) -> Any:
@@ -35,7 +35,7 @@ def schema_of(args: Sequence[Any], out: Any = None) -> Any:
 
 
 def torch_rows(rows: Sequence[Sequence[Placement | None]]) -> list[list[Any]]:
-    return [[each and to_torch_placements([each])[0] for each in row] for row in rows]
+    return [[placement and to_torch_placements([placement])[0] for placement in row] for row in rows]
 
 
 def describe_strategy(strategy: Any) -> tuple[list[str | None], list[str], list[float]]:
@@ -54,7 +54,7 @@ def _select(strategy: Any, schema: Any) -> int:
         winner = propagator._select_strategy(strategy)
     else:
         winner = private("tensor._sharding_prop:_select_min_cost_strategy")(strategy, schema)
-    return next(index for index, each in enumerate(strategy.strategies) if each is winner)
+    return next(index for index, candidate in enumerate(strategy.strategies) if candidate is winner)
 
 
 def _expansion(case: StrategyCase, mesh: Any, specs: list[Any]) -> dict[str, Any]:
@@ -73,8 +73,8 @@ def _expansion(case: StrategyCase, mesh: Any, specs: list[Any]) -> dict[str, Any
     if not strategy.strategies:
         return found
     winners = [_select(strategy, schema_of(args, out))]
-    for each, cost in zip(strategy.strategies, case.trial_costs):
-        each.redistribute_cost = [[cost]]
+    for candidate, cost in zip(strategy.strategies, case.trial_costs):
+        candidate.redistribute_cost = [[cost]]
     return found | {"winners": [*winners, _select(strategy, schema_of(args, out))]}
 
 

@@ -25,9 +25,9 @@ def held(result: Any) -> Held:
     if not isinstance(result, DTensor):
         return to_numpy(result if isinstance(result, torch.Tensor) else _exact_tensor(result)), None
     # Norms and embeddings leave Partials of their own kinds, which only torch can reduce.
-    if any(isinstance(each, Partial) and type(each) is not Partial for each in result.placements):
+    if any(isinstance(placement, Partial) and type(placement) is not Partial for placement in result.placements):
         result = result.redistribute(
-            placements=[Replicate() if each.is_partial() else each for each in result.placements]
+            placements=[Replicate() if placement.is_partial() else placement for placement in result.placements]
         )
     return to_numpy(result.to_local()), layout_of(result)
 
@@ -38,7 +38,7 @@ def _exact_tensor(number: Any) -> Any:
 
 def _filled(argument: Any, tensors: Sequence[Any]) -> Any:
     if isinstance(argument, list):
-        return [_filled(each, tensors) for each in argument]
+        return [_filled(item, tensors) for item in argument]
     if isinstance(argument, DTypeName):
         return torch_dtype(argument.name)
     return tensors[argument.index] if isinstance(argument, OperandIndex) else argument

@@ -8,8 +8,14 @@ from typing import Any
 from refshard_sim.bridge.private import private
 
 
+def intercept(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function or method with `wrapper`, which gets the original as its first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, _around(original, functools.partial(wrapper, original)))
+
+
 def wrap(target: str, wrapper: Callable[..., Any], static: bool = False) -> None:
-    """Replace the function that `private` finds with `wrapper`, which gets the original as its first argument."""
+    """As `intercept`, for the function that `private` finds. `guarded` can tell its exceptions from the wrapper's."""
     module, _, path = target.partition(":")
     owner, _, name = path.rpartition(".")
     replace(private(f"{module}:{owner}"), name, private(target), wrapper, static)
@@ -17,13 +23,16 @@ def wrap(target: str, wrapper: Callable[..., Any], static: bool = False) -> None
 
 def replace(owner: Any, name: str, original: Any, wrapper: Callable[..., Any], static: bool = False) -> None:
     """As `wrap`, for an attribute of any object."""
-    call_original = functools.partial(call_torch, original)
+    replacement = _around(original, functools.partial(wrapper, functools.partial(call_torch, original)))
+    setattr(owner, name, staticmethod(replacement) if static else replacement)
 
+
+def _around(original: Any, call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(call_original, *args, **kwargs)
+        return call(*args, **kwargs)
 
-    setattr(owner, name, staticmethod(replacement) if static else replacement)
+    return replacement
 
 
 def call_torch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

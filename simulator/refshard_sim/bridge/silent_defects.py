@@ -68,10 +68,10 @@ class _DefectWatcher:
         self, original: Callable[..., Any], outputs: Any, gradients: Any, inputs: Any, weights: Any
     ) -> Any:
         weights = list(weights)
-        if any(each.requires_grad for each in weights) and not any(map(_needs_gradient, inputs)):
+        if any(weight.requires_grad for weight in weights) and not any(map(_needs_gradient, inputs)):
             self._meet("zero-bubble-after-frozen-stage")
-        shards = {id(each.sharded_param) for group in self._groups for each in group.fsdp_params}
-        if any(id(each) in shards and each.requires_grad for each in weights):
+        shards = {id(param.sharded_param) for group in self._groups for param in group.fsdp_params}
+        if any(id(weight) in shards and weight.requires_grad for weight in weights):
             self._meet("zero-bubble-with-resharding")
         return original(outputs, gradients, inputs, iter(weights))
 
@@ -94,26 +94,30 @@ class _DefectWatcher:
                 self._meet(defect)
 
     def _at_a_step(self, optimizer: Any) -> Iterator[str]:
-        if any(each.grad is not None for module in self._once_frozen for each in module.parameters()):
+        if any(parameter.grad is not None for module in self._once_frozen for parameter in module.parameters()):
             yield "sequence-parallel-unfreezes"
-        gathered = [each.sharded_param for group in self._groups if group.is_unsharded for each in group.fsdp_params]
+        gathered = [param.sharded_param for group in self._groups if group.is_unsharded for param in group.fsdp_params]
         for handle in self._handles:
             if handle.uses_sharded_strategy and not handle.needs_unshard():
                 gathered += handle.flat_param._params or [handle.flat_param]
-        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]} if gathered else set()
-        if any(id(each) in stepped and each.grad is not None for each in gathered):
+        stepped = (
+            {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} if gathered else set()
+        )
+        if any(id(parameter) in stepped and parameter.grad is not None for parameter in gathered):
             yield "fsdp2-stale-after-evaluation" if self._groups else "fsdp1-stale-after-evaluation"
         states = getattr(optimizer, "state", None)
         counts = (
-            [each.get("step") for each in states.values() if isinstance(each, dict)] if isinstance(states, dict) else []
+            [state.get("step") for state in states.values() if isinstance(state, dict)]
+            if isinstance(states, dict)
+            else []
         )
-        counts = [each for each in counts if torch.is_tensor(each)]
+        counts = [count for count in counts if torch.is_tensor(count)]
         if len(set(map(id, counts))) < len(counts) and type(optimizer).__module__.startswith("torch.optim"):
             yield "flat-parameter-shares-its-step"
 
 
 def _first_gradient(stage: Any) -> Any:
-    return next((each.grad for each in stage.submod.parameters() if each.grad is not None), None)
+    return next((parameter.grad for parameter in stage.submod.parameters() if parameter.grad is not None), None)
 
 
 def _needs_gradient(value: Any) -> bool:

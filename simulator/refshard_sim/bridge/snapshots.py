@@ -220,19 +220,21 @@ def forget_forms() -> None:
 def _read_form(spec: Any, dtype: str) -> Form:
     mesh = from_torch_mesh(spec.mesh)
     form = Form(tuple(spec.shape), dtype, "", mesh.shape, tuple(mesh.members), mesh.names, _flattened(spec.mesh, mesh))
-    partials = [each for each in spec.placements if each.is_partial()]
-    norms = {getattr(each, "norm_type", None) for each in partials if each.reduce_op == "sum"}
+    partials = [placement for placement in spec.placements if placement.is_partial()]
+    norms = {getattr(partial, "norm_type", None) for partial in partials if partial.reduce_op == "sum"}
     plain = SimpleNamespace(
         mesh=spec.mesh,
         shape=spec.shape,
-        placements=[Partial(each.reduce_op) if _is_known_partial(each) else each for each in spec.placements],
+        placements=[
+            Partial(placement.reduce_op) if _is_known_partial(placement) else placement for placement in spec.placements
+        ],
         shard_order=getattr(spec, "shard_order", None),
         use_strided_shard_as_shard_order=getattr(spec, "use_strided_shard_as_shard_order", True),
     )
     with contextlib.suppress(RefshardError):
         layout = layout_of(SimpleNamespace(_spec=plain))
         check_reducible(layout.pending_reduction()[0], DTYPES[dtype if dtype in DTYPES else "uint8"])
-        if norms <= {None} or (len(norms) == 1 and len({each.reduce_op for each in partials}) == 1):
+        if norms <= {None} or (len(norms) == 1 and len({partial.reduce_op for partial in partials}) == 1):
             return form._replace(placements=str(layout), norm=next(iter(norms), None))
     return form._replace(placements=",".join(map(str, spec.placements)), gap="placements that the model lacks")
 
@@ -244,7 +246,7 @@ def _is_known_partial(placement: Any) -> bool:
 def _flattened(device_mesh: Any, mesh: Mesh) -> tuple[tuple[int, ...], ...]:
     """The sets of mesh dims for which a flattened mesh exists, which lets torch merge collectives."""
     root = getattr(device_mesh, "_root_mesh", None) or device_mesh
-    flat = [set(each.mesh.flatten().tolist()) for each in getattr(root, "_flatten_mapping", {}).values()]
+    flat = [set(flat.mesh.flatten().tolist()) for flat in getattr(root, "_flatten_mapping", {}).values()]
     if not flat or dist.get_rank() not in mesh.members:
         return ()
     subsets = (dims for size in range(2, mesh.ndim + 1) for dims in itertools.combinations(range(mesh.ndim), size))
@@ -271,7 +273,9 @@ def wrap_local(local: torch.Tensor, spec: Any) -> DTensor:
 
 def is_pending(tensor: DTensor) -> bool:
     """Whether a DTensor has a reduction over more than one rank still to come."""
-    return any(each.is_partial() and size > 1 for each, size in zip(tensor.placements, tensor.device_mesh.shape))
+    return any(
+        placement.is_partial() and size > 1 for placement, size in zip(tensor.placements, tensor.device_mesh.shape)
+    )
 
 
 def storage_of(tensor: torch.Tensor) -> object | None:

@@ -1,7 +1,6 @@
 """Torch's private parts that recording a training run needs: module calls, FSDP's shards, and process groups."""
 
 import contextlib
-import functools
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,19 +19,9 @@ from refshard.dtypes import Array, as_dtype
 from refshard.errors import UnsupportedError
 from refshard.training.records.schema import Sharding
 from refshard.training.records.writer import WRITTEN_AT_ONCE
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.private import private
 from refshard_sim.bridge.snapshots import take_snapshot, view_as_torch
-
-
-def intercept(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function or method with `wrapper`, which gets the original as its first argument."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, replacement)
 
 
 def on_module_call(wrapper: Callable[..., Any]) -> None:
@@ -223,7 +212,7 @@ def flat_pieces(module: nn.Module) -> Iterator[FlatPiece]:
             if (tied.prim_module, tied.prim_param_name) == owners[0]
         ]
         offset, start, count = (
-            each or 0 for each in (shard.offset_in_shard, shard.intra_param_start_idx, shard.numel_in_shard)
+            number or 0 for number in (shard.offset_in_shard, shard.intra_param_start_idx, shard.numel_in_shard)
         )
         sharding = Sharding(tuple(shape), ranks, span=(start, start + count))
         yield FlatPiece(

@@ -56,8 +56,8 @@ def fit_links(mesh: Mesh, times: Mapping[Probe, float]) -> Timings:
     for dim, size in enumerate(mesh.shape):
         here = [probe for probe in times if probe.mesh_dim == dim]
         kinds = dict.fromkeys(probe.collective for probe in here)
-        each = tuple((kind, rate([probe for probe in here if probe.collective is kind])) for kind in kinds)
-        dims.append(DimTiming(mesh.dim_name(dim), size, rate(here), each))
+        by_kind = tuple((kind, rate([probe for probe in here if probe.collective is kind])) for kind in kinds)
+        dims.append(DimTiming(mesh.dim_name(dim), size, rate(here), by_kind))
     return Timings(tuple(dims))
 
 

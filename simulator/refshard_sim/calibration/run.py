@@ -64,9 +64,9 @@ class Calibration:
     @property
     def scores(self) -> dict[str, Score]:
         """For `torch`'s cost and for `refshard`'s predicted time."""
-        measured = [each.measured for each in self.held_out]
+        measured = [case.measured for case in self.held_out]
         return {
-            model: score([getattr(each, model) for each in self.held_out], measured) for model in ("torch", "refshard")
+            model: score([getattr(case, model) for case in self.held_out], measured) for model in ("torch", "refshard")
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -75,15 +75,15 @@ class Calibration:
             "mesh": self.mesh.shape,
             "world": self.world._asdict(),
             "topology": topology_json(self.topology),
-            "scores": {model: each._asdict() for model, each in self.scores.items()},
+            "scores": {model: score._asdict() for model, score in self.scores.items()},
             "noise": self.noise,
             "collectives": [
                 {**probe._asdict(), "bytes_received": probe.load(self.mesh)[1], "measured": time}
                 for probe, time in self.probes.items()
             ],
             "held_out": [
-                {"shape": each.src.shape, **each._asdict(), "src": str(each.src), "dst": str(each.dst)}
-                for each in self.held_out
+                {"shape": case.src.shape, **case._asdict(), "src": str(case.src), "dst": str(case.dst)}
+                for case in self.held_out
             ],
         }
 

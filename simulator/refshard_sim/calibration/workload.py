@@ -44,7 +44,8 @@ class TimedCase(NamedTuple):
 def probes(mesh: Mesh, device: str, most_bytes: int) -> list[Probe]:
     """Each collective that a redistribute on this device can issue, on each mesh dim, over a range of sizes."""
     collectives = [Collective.ALL_GATHER, Collective.REDUCE_SCATTER, Collective.ALL_REDUCE]
-    collectives += [Collective.ALL_TO_ALL] * (device != "cpu")
+    if device != "cpu":
+        collectives.append(Collective.ALL_TO_ALL)
     return [
         Probe(collective, dim, math.ceil(nbytes / ITEMSIZE / ranks) * ranks)
         for dim, ranks in enumerate(mesh.shape)

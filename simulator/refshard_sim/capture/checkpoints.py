@@ -79,7 +79,7 @@ def _difference(snapshot: Snapshot, stored: StoredTensor, rank: int) -> str | No
     if not differing.any():
         return None
     local = np.unravel_index(np.argmax(differing), held.shape)
-    index = [int(each[at]) for each, at in zip(indices, local)]
+    index = [int(index[at]) for index, at in zip(indices, local)]
     return (
         f"rank {rank} holds {held[local]} at global index {index}, where the checkpoint has {expected[local]} "
         f"({differing.sum():,} of the shard's {held.size:,} elements differ)"
@@ -88,6 +88,6 @@ def _difference(snapshot: Snapshot, stored: StoredTensor, rank: int) -> str | No
 
 def _read(stored: StoredTensor, indices: tuple[Array, ...], dtype: str) -> Array:
     """Only the box around these indices is read. A load casts to the tensor's dtype, so this does too."""
-    box = np.asarray(stored[tuple(slice(int(each.min()), int(each.max()) + 1) for each in indices)])
-    values = box[np.ix_(*(each - each.min() for each in indices))] if indices else box
+    box = np.asarray(stored[tuple(slice(int(index.min()), int(index.max()) + 1) for index in indices)])
+    values = box[np.ix_(*(index - index.min() for index in indices))] if indices else box
     return values if values.dtype == DTYPES[dtype] else view_as_numpy(view_as_torch(values).to(getattr(torch, dtype)))

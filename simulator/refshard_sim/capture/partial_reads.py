@@ -91,6 +91,6 @@ class PartialTerms:
             self._by_storage[storage] = list(dict.fromkeys(self._terms_in(tensor) + terms))[:_MOST_PER_TENSOR]
 
     def _terms_in(self, values: object) -> list[_Term]:
-        storages = [storage_of(each) for each in leaves(values) if isinstance(each, torch.Tensor)]
+        storages = [storage_of(leaf) for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
         found = [self._by_storage.get(storage, ()) for storage in storages if storage is not None]
         return [term for terms in found for term in terms if not term.is_accounted_for]

@@ -74,7 +74,7 @@ class OpRecorder:
 
     def dtensor_op(self, facts: OpFacts, args: Any, kwargs: Any, run: Run, replaced: bool) -> Any:
         arguments = facts.bind(args, kwargs)
-        tensors = [(name, each) for name, value in arguments.items() for each in _tensors(value)]
+        tensors = [(name, tensor) for name, value in arguments.items() for tensor in _tensors(value)]
         inputs = [self.snapshot(tensor, UNREAD if name in facts.unread else None) for name, tensor in tensors]
         template = _Template()
         sendable = template.fill(args), {name: template.fill(value) for name, value in kwargs.items()}
@@ -85,12 +85,12 @@ class OpRecorder:
         outputs = facts.outputs(arguments, result)
         self._note_origins(outputs)
         silent = None if gap == RANDOM else gap
-        record = self._end(record, [self._output(each, silent) for each in outputs])
+        record = self._end(record, [self._output(output, silent) for output in outputs])
         if facts.is_view and record.routes:
             self._note_view(tensors[0][1], outputs, record)
         elif self._aliases.any and not facts.reshapes_in_place:
-            self._aliases.note_reads(_storages(each for name, each in tensors if name not in facts.unread))
-            written = _storages(each for name, each in tensors if name in facts.written)
+            self._aliases.note_reads(_storages(tensor for name, tensor in tensors if name not in facts.unread))
+            written = _storages(tensor for name, tensor in tensors if name in facts.written)
             self._aliases.note_writes(written, record.without_values())
         return result
 
@@ -102,7 +102,7 @@ class OpRecorder:
     def _note_view(self, base: torch.Tensor, views: list[Any], record: Operation) -> None:
         self._aliases.note_reads(_storages([base]))
         for original in _storages([base]):
-            for copy in {id(each): each for each in _storages(views) if each is not original}.values():
+            for copy in {id(storage): storage for storage in _storages(views) if storage is not original}.values():
                 self._aliases.note_copy(original, copy, record.without_values())
 
     def plain_op(self, facts: OpFacts, args: Any, kwargs: Any, result: Any) -> None:
@@ -162,8 +162,8 @@ class OpRecorder:
             self._buffer.post(CheckpointUse(self._buffer.next_serial(), site, call.direction, call.folder, comparisons))
 
     def checkpoint_failed(self, direction: str, tensors: dict[str, torch.Tensor], error: BaseException) -> None:
-        sharded = [self.snapshot(each, UNREAD) for each in tensors.values() if isinstance(each, DTensor)]
-        distinct = list({each.form: each for each in sharded}.values())
+        sharded = [self.snapshot(tensor, UNREAD) for tensor in tensors.values() if isinstance(tensor, DTensor)]
+        distinct = list({tensor.form: tensor for tensor in sharded}.values())
         self._last_failure = id(error), self._begin(direction, f"dcp.{direction}", ((), {}), [], inputs=distinct)
 
     def async_save(self, is_visible: bool) -> None:
@@ -232,7 +232,9 @@ class OpRecorder:
         self._routes = []
         inputs = inputs or [self.snapshot(tensor) for tensor in tensors]
         members = tuple(sorted({rank for snapshot in inputs for rank in snapshot.form.ranks}))
-        origins = tuple([getattr(storage_of(each), _ORIGIN, None) for each in tensors if isinstance(each, DTensor)])
+        origins = tuple(
+            [getattr(storage_of(tensor), _ORIGIN, None) for tensor in tensors if isinstance(tensor, DTensor)]
+        )
         serial = self._buffer.next_serial()
         return Operation(serial, category, name, self._site(), members, arguments, inputs, [], (), origins, gap)
 
@@ -240,7 +242,7 @@ class OpRecorder:
         return self._begin(category, category, ((), {}), [tensor], None if settled else UNSETTLED)
 
     def _note_origins(self, values: list[Any]) -> None:
-        for storage in _storages(each for each in values if isinstance(each, DTensor)):
+        for storage in _storages(value for value in values if isinstance(value, DTensor)):
             if not hasattr(storage, _ORIGIN):
                 stack = fingerprint(self._last_stack)
                 self._made_at[stack] += 1
@@ -302,7 +304,7 @@ def _gap_of(facts: OpFacts, arguments: dict[str, Any], replaced: bool) -> str | 
 
 
 def _tensors(value: object) -> list[torch.Tensor]:
-    return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> list[object]:

@@ -56,13 +56,13 @@ class Operation(NamedTuple):
     @property
     def size(self) -> int:
         """The bytes of tensor data that it carries."""
-        return sum([len(each.data) for each in self.inputs + self.outputs if isinstance(each, Snapshot)])
+        return sum([len(tensor.data) for tensor in self.inputs + self.outputs if isinstance(tensor, Snapshot)])
 
     def without_values(self, gap: str = UNREAD) -> "Operation":
         """The record without its tensors' data, fit to be kept."""
 
         def strip(values: list[Any]) -> list[Any]:
-            return [each._replace(data=b"", gap=gap) if isinstance(each, Snapshot) else each for each in values]
+            return [value._replace(data=b"", gap=gap) if isinstance(value, Snapshot) else value for value in values]
 
         return self._replace(inputs=strip(self.inputs), outputs=strip(self.outputs))
 

@@ -29,7 +29,7 @@ _FILE_HEADER = b"refshard op records 1\n"
 
 
 class Sink(Protocol):
-    """Takes lists of records. A launched rank's `Link` is the sink for a pipe, and `FileSink` that for a file."""
+    """Takes lists of records. A launched rank's `LauncherLink` is the sink for a pipe, and `FileSink` for a file."""
 
     def send(self, message: list[Record], /) -> None: ...
 
@@ -142,7 +142,7 @@ class _OpRecordUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self._OTHERS:
             return super().find_class(module, name)
-        found = next((vars(each).get(name) for each in self._MODULES if each.__name__ == module), None)
+        found = next((vars(allowed).get(name) for allowed in self._MODULES if allowed.__name__ == module), None)
         if isinstance(found, type) and issubclass(found, tuple):
             return found
         if isinstance(dtype := vars(torch).get(name), torch.dtype):

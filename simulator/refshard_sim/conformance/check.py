@@ -141,18 +141,18 @@ class Check:
         ):
             self.refused = True
         else:
-            kind = next(kind for kind in _FAILURE_OF_KIND if any(each.kind == kind for each in outcome.failures))
+            kind = next(kind for kind in _FAILURE_OF_KIND if any(failure.kind == kind for failure in outcome.failures))
             self.fail(side, _FAILURE_OF_KIND[kind], describe_failures(outcome.failures))
         return None
 
     def _run(self, name: str, arguments: tuple[object, ...]) -> Outcome:
         """Where the ledger foresees a hang the wait is short. A call that may only be slow is then given its time."""
-        hanging = [each for each in self.defects if Failure.HANG in each.failures and each.symptom]
-        if self._seen.replay.buffers_differ or any(each.symptom and each.symptom.test for each in hanging):
+        hanging = [defect for defect in self.defects if Failure.HANG in defect.failures and defect.symptom]
+        if self._seen.replay.buffers_differ or any(defect.symptom and defect.symptom.test for defect in hanging):
             outcome = self.worlds.run(self.world_size, name, arguments, EXPECTED_HANG_SECONDS)
-            hung = [each for each in outcome.failures if each.kind == "hang"]
+            hung = [failure for failure in outcome.failures if failure.kind == "hang"]
             seen = dataclasses.replace(self._seen, failure=Failure.HANG, report=describe_failures(hung))
-            if not hung or any(each.explains(seen) for each in hanging):
+            if not hung or any(defect.explains(seen) for defect in hanging):
                 return outcome
         return self.worlds.run(self.world_size, name, arguments, CASE_SECONDS)
 
@@ -172,5 +172,5 @@ class Check:
 
 def _all_refuse(failures: Sequence[RankFailure], ranks: Iterable[int], saying: str) -> bool:
     refusing = {failure.rank for failure in failures if failure.kind == "error" and re.search(saying, failure.message)}
-    others = (each for each in failures if each.rank not in refusing)
-    return bool(refusing) and refusing >= set(ranks) and all(each.kind == "stranded" for each in others)
+    others = (failure for failure in failures if failure.rank not in refusing)
+    return bool(refusing) and refusing >= set(ranks) and all(other.kind == "stranded" for other in others)

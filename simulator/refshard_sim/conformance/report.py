@@ -90,9 +90,9 @@ class AreaReport:
             self.skipped = f"too few of its cases can run here: {self.not_run.most_common(1)[0][0]}"
 
     def to_json(self) -> dict[str, Any]:
-        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.name != "ran_on"}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "ran_on"}
         fields["worlds"] = _worlds_json(self.cases_by_world)
-        return {"cases": self.cases, **fields, "divergences": [each.to_json() for each in self.divergences]}
+        return {"cases": self.cases, **fields, "divergences": [divergence.to_json() for divergence in self.divergences]}
 
 
 @dataclass

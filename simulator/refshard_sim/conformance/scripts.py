@@ -51,8 +51,10 @@ def script(
 ) -> str:
     """A program that runs the lines of `body` on every rank. They can use `rank`, `folder` and `expect`."""
     text = textwrap.indent("\n".join(body), "    ")
-    strided = ["from torch.distributed.tensor.placement_types import _StridedShard"] * ("_StridedShard" in text)
-    header = "".join(f"{line}\n" for line in [*imports, *strided]) + "".join(f"\n{each}" for each in definitions)
+    strided = ["from torch.distributed.tensor.placement_types import _StridedShard"] if "_StridedShard" in text else []
+    header = "".join(f"{line}\n" for line in [*imports, *strided]) + "".join(
+        f"\n{definition}" for definition in definitions
+    )
     return _FRAME.format(world_size=world_size, body=text, imports=header, backend=backend)
 
 

@@ -100,7 +100,7 @@ def hold_to_meaning(
         options = {"same": same_values} if reduced else {}
         return check.compare(side, Failure.WRONG_DATA, what, expected, shards, **options)
     # Any terms are right that have the right shapes, agree with their replicas and reduce to the value.
-    wanted, found = ([each.shape for each in arrays] for arrays in (expected, shards))
+    wanted, found = ([array.shape for array in arrays] for arrays in (expected, shards))
     if not check.compare(side, Failure.WRONG_DATA, f"the shapes of {what}", wanted, found):
         return False
     first_copy = {rank: group[0] for group in layout.mesh.groups(layout.replica_dims) for rank in group}

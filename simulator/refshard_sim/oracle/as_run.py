@@ -25,17 +25,18 @@ _MOST_READINGS = 16
 
 def _forms(record: Operation, snapshots: Sequence[Snapshot]) -> list[Form]:
     """A plain tensor counts as replicated on the mesh of the others."""
-    meshed = next(each.form for each in record.inputs if each.form.ranks)
+    meshed = next(operand.form for operand in record.inputs if operand.form.ranks)
     replicated = meshed._replace(placements=",".join("R" * len(meshed.mesh_shape)), norm=None)
     return [
-        each.form if each.form.ranks else replicated._replace(shape=each.shape, dtype=each.dtype) for each in snapshots
+        snapshot.form if snapshot.form.ranks else replicated._replace(shape=snapshot.shape, dtype=snapshot.dtype)
+        for snapshot in snapshots
     ]
 
 
 def calls_as_run(record: Operation) -> Iterator[AtenCall]:
     """The call, with defaults filled in. A record does not say which of two like operands moved, so each is given."""
     op = find_op(record.name) if record.category == "op" else None
-    every_form = [*(each.form for each in record.inputs), *itertools.chain(*record.routes)]
+    every_form = [*(operand.form for operand in record.inputs), *itertools.chain(*record.routes)]
     if op is None or any(form.gap or form.dtype not in DTYPES for form in every_form):
         return
     forms, facts = _forms(record, record.inputs), facts_of(op)
@@ -64,7 +65,9 @@ def observe(parts: Parts, report: str) -> Iterator[CallObservation]:
     record = parts[min(parts)]
     forms = _forms(record, record.inputs)
     ranks = forms[0].ranks
-    if any(each.gap not in (None, UNREAD) for each in record.inputs) or any(form.ranks != ranks for form in forms):
+    if any(operand.gap not in (None, UNREAD) for operand in record.inputs) or any(
+        form.ranks != ranks for form in forms
+    ):
         return
     if not parts.keys() >= set(ranks) or any(
         parts[rank].inputs[at].shape != layout_for(form).local_shape(rank)
@@ -75,11 +78,11 @@ def observe(parts: Parts, report: str) -> Iterator[CallObservation]:
     given = [{rank: _array(parts[rank].inputs[at]) for rank in ranks} for at in range(len(forms))]
     terms = [_terms(shards, layout_for(form)) for shards, form in zip(given, forms)]
     actual = [tuple(map(_array, parts[rank].outputs)) for rank in ranks]
-    results = [each.form for each in record.outputs if isinstance(each, Snapshot)]
+    results = [output.form for output in record.outputs if isinstance(output, Snapshot)]
     layouts = tuple(layout_for(form) for form in results if form.ranks and not form.gap)
     for call in calls_as_run(record):
-        inputs = [shards_after(whole, each.given, each.layout) for whole, each in zip(terms, call.operands)]
-        on_shards = [on_plain_tensors(record, [each[rank] for each in inputs]) for rank in ranks]
+        inputs = [shards_after(whole, operand.given, operand.layout) for whole, operand in zip(terms, call.operands)]
+        on_shards = [on_plain_tensors(record, [operand[rank] for operand in inputs]) for rank in ranks]
         yield CallObservation(
             call, actual=actual, inputs=inputs, report=report, given=given, on_shards=on_shards, results=layouts
         )
@@ -103,7 +106,7 @@ def on_plain_tensors(record: Operation, shards: list[Array]) -> tuple[Any, ...] 
     computation = computation_of(record)
     assert computation is not None
     try:
-        results = computation.run([view_as_torch(each.copy()) for each in shards])
+        results = computation.run([view_as_torch(shard.copy()) for shard in shards])
     except Unchecked:
         return None
-    return tuple(view_as_numpy(each) if isinstance(each, torch.Tensor) else each for each in results)
+    return tuple(view_as_numpy(result) if isinstance(result, torch.Tensor) else result for result in results)

@@ -47,7 +47,7 @@ def _parts(form: Form) -> dict[int, _Part]:
     parts = {}
     for rank, coordinate in zip(layout.mesh.members, np.ndindex(layout.mesh.shape)):
         runs = layout.runs(rank)
-        if all(len(each) == 1 for each in runs):
+        if all(len(run) == 1 for run in runs):
             region: tuple[Any, ...] = (*(slice(run.start, run.stop) for (run,) in runs), ...)
         else:
             region = np.ix_(*layout.indices(rank))

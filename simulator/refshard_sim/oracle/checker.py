@@ -68,7 +68,7 @@ class Checker:
     def findings(self) -> list[Finding]:
         """What has been found so far, but for collectives that are still open."""
         found = self.judge.findings, self._checkpoint_findings, self.order.findings
-        return [*(finding for each in found for finding in each.values()), *self.collectives.reordered]
+        return [*(finding for by_key in found for finding in by_key.values()), *self.collectives.reordered]
 
     def finish(self, finished: Collection[int], was_cut_short: bool = False) -> list[Finding]:
         """All findings, once no more records will come. `finished` are the ranks that ran to their end."""

@@ -23,9 +23,9 @@ def check_checkpoint(use: CheckpointUse, report: Report) -> Finding | None:
     """Count each tensor in `report`. The finding describes the first that is wrong."""
     wrong: dict[str, dict[int, ShardComparison]] = {}
     for key, by_rank in use.comparisons.items():
-        problems = {rank: each for rank, each in by_rank.items() if each.problem}
-        gap = next((each.gap for each in by_rank.values() if each.gap), None)
-        is_plain = not any(each.is_damaged or (each.form and each.form.ranks) for each in by_rank.values())
+        problems = {rank: record for rank, record in by_rank.items() if record.problem}
+        gap = next((record.gap for record in by_rank.values() if record.gap), None)
+        is_plain = not any(record.is_damaged or (record.form and record.form.ranks) for record in by_rank.values())
         if use.direction == "save" and is_plain and 0 < len(problems) < len(by_rank):
             problems, gap = {}, _PER_RANK_VALUES
         if problems:
@@ -40,7 +40,7 @@ def check_checkpoint(use: CheckpointUse, report: Report) -> Finding | None:
 def _finding(use: CheckpointUse, wrong: dict[str, dict[int, ShardComparison]]) -> Finding:
     key, problems = next(iter(wrong.items()))
     first = problems[min(problems)]
-    forms = list(dict.fromkeys(each.form for by_rank in wrong.values() for each in by_rank.values() if each.form))
+    forms = list(dict.fromkeys(record.form for by_rank in wrong.values() for record in by_rank.values() if record.form))
     verb = "saved to" if use.direction == "save" else "loaded from"
     more = f" {counted(len(wrong) - 1, 'other tensor')} too." if len(wrong) > 1 else ""
     return Finding(

@@ -35,7 +35,7 @@ class _Pending:
         return [rank for rank in self.members if rank not in self.arrivals]
 
     def describe(self) -> dict[str, list[int]]:
-        return group_ranks({rank: _describe(each) for rank, each in self.arrivals.items()})
+        return group_ranks({rank: _describe(arrival) for rank, arrival in self.arrivals.items()})
 
     def __str__(self) -> str:
         return "; ".join(f"{name_ranks(ranks)}: {call}" for call, ranks in self.describe().items())
@@ -44,7 +44,7 @@ class _Pending:
         """The call that comes first in the script: the one that the other ranks skipped. A barrier seldom is."""
         return min(
             self.arrivals.values(),
-            key=lambda each: (each.call.kind == "barrier", [frame[1] for frame in reversed(each.site.frames)]),
+            key=lambda arrival: (arrival.call.kind == "barrier", [frame[1] for frame in reversed(arrival.site.frames)]),
         )
 
 
@@ -103,23 +103,23 @@ class OpenCollectives:
 
     def _close(self, pending: _Pending) -> None:
         self._report.checked[_CATEGORY] += 1
-        if len({each.site.frames for each in pending.arrivals.values()}) == 1:
+        if len({arrival.site.frames for arrival in pending.arrivals.values()}) == 1:
             self._follow_keys(pending)
             return
         for rank, own in pending.arrivals.items():
-            other = next(each for each in pending.arrivals.values() if each.site.frames != own.site.frames)
+            other = next(arrival for arrival in pending.arrivals.values() if arrival.site.frames != own.site.frames)
             self._skews.setdefault((pending.channel, rank, own.site.frames), other)
 
     def _follow_keys(self, pending: _Pending) -> None:
         """Calls that match in all else still pair the wrong tensors if ranks take the same keys in other orders."""
-        keys = {rank: each.subscripts for rank, each in pending.arrivals.items()}
+        keys = {rank: arrival.subscripts for rank, arrival in pending.arrivals.items()}
         place = pending.channel, pending.arrivals[pending.members[0]].site.frames
         if place not in self._keys_taken and len(set(keys.values())) == 1:
             return
         first, taken = self._keys_taken.setdefault(place, (pending, {rank: Counter() for rank in keys}))
         for rank, key in keys.items():
             taken[rank][key] += 1
-        if all(each == taken[pending.members[0]] for each in taken.values()):
+        if all(other == taken[pending.members[0]] for other in taken.values()):
             del self._keys_taken[place]
             if all(finding.site.own_frame != first.earliest().site.own_frame for finding in self.reordered):
                 message = f"the ranks take the same keys in different orders, and so pair different tensors. {first}."
@@ -134,9 +134,9 @@ class OpenCollectives:
         for pending in self._open.values():
             gone = [rank for rank in pending.absent if rank in finished]
             if pending.misfit:
-                odd = minority(group_ranks({rank: str(each.call) for rank, each in pending.arrivals.items()}))
+                odd = minority(group_ranks({rank: str(arrival.call) for rank, arrival in pending.arrivals.items()}))
                 message = f"the ranks' calls differ in {pending.misfit}. {pending}."
-                message += _SET_ORDER if len({each.subscripts for each in pending.arrivals.values()}) > 1 else ""
+                message += _SET_ORDER if len({arrival.subscripts for arrival in pending.arrivals.values()}) > 1 else ""
                 yield self._finding(_MISMATCH, pending, message, odd or list(pending.arrivals))
             elif gone:
                 message = f"{name_ranks(gone)} finished the script without a matching call. {pending}."

@@ -60,7 +60,7 @@ def computation_of(record: Operation) -> Computation | None:
 
     moves_data = facts.is_view or facts.family in _MOVES
     is_linear = moves_data or facts.family in _LINEAR
-    is_tf32 = record.kernels == "tf32" and any(each.dtype == "float32" for each in record.inputs)
+    is_tf32 = record.kernels == "tf32" and any(operand.dtype == "float32" for operand in record.inputs)
     return Computation(
         run,
         moves_data,

@@ -44,10 +44,10 @@ class Judge:
         """Check one operation, given every member's record of it."""
         record = parts[min(parts)]
         try:
-            if len({(len(each.inputs), len(each.outputs), each.gap) for each in parts.values()}) > 1:
+            if len({(len(part.inputs), len(part.outputs), part.gap) for part in parts.values()}) > 1:
                 raise Unchecked(_DIFFERENT_ARGUMENTS)
             # FSDP's parameters, and lists of tensors, may lie on smaller meshes, each of which is checked.
-            for anchor in {_meshes(each): rank for rank, each in reversed(parts.items())}.values():
+            for anchor in {_meshes(part): rank for rank, part in reversed(parts.items())}.values():
                 with np.errstate(all="ignore"):
                     self._check_around(anchor, parts)
         except Unchecked as reason:
@@ -103,12 +103,12 @@ class Judge:
             raise _BadInput(found.kind, str(found), list(found.ranks)) from None
         outputs = {
             position: _assemble(anchor, parts, "outputs", position)
-            for position, each in enumerate(record.outputs)
-            if isinstance(each, Snapshot)
+            for position, output in enumerate(record.outputs)
+            if isinstance(output, Snapshot)
         }
-        gaps = [record.gap, *(each.gap for each in [*inputs, *outputs.values()])]
+        gaps = [record.gap, *(tensor.gap for tensor in [*inputs, *outputs.values()])]
         gap = next((gap for gap in gaps if gap not in (None, UNREAD, UNSETTLED)), None)
-        if gap == RANDOM and any(_diverges(each) for each in outputs.values() if not each.gap):
+        if gap == RANDOM and any(_diverges(output) for output in outputs.values() if not output.gap):
             self._random_divergence = self._random_divergence or record
         if gap:
             raise Unchecked(gap)
@@ -122,7 +122,7 @@ class Judge:
 
         One tensor may also be made on different lines, in the branches of an `if`. Those lines never pair.
         """
-        for origins in zip(*(each.origins for each in parts.values())):
+        for origins in zip(*(part.origins for part in parts.values())):
             if len(set(origins)) > 1 and not any(
                 origin and origin.stack in self._unpaired_stacks for origin in origins
             ):
@@ -157,29 +157,30 @@ class Judge:
 
 
 def _meshes(record: Operation) -> tuple[tuple[int, ...], ...]:
-    return tuple([each.form.ranks for each in record.inputs + record.outputs if isinstance(each, Snapshot)])
+    return tuple([tensor.form.ranks for tensor in record.inputs + record.outputs if isinstance(tensor, Snapshot)])
 
 
 def _role(record: Operation, side: str, position: int) -> str:
     if record.category in ("from_local", "to_local"):
         return record.name
-    number = f" {position}" if sum(isinstance(each, Snapshot) for each in getattr(record, side)) > 1 else ""
+    number = f" {position}" if sum(isinstance(tensor, Snapshot) for tensor in getattr(record, side)) > 1 else ""
     return f"{'input' if side == 'inputs' else 'result'}{number} of {record.name}"
 
 
 def _assemble(anchor: int, parts: Parts, side: str, position: int) -> Sharded:
     record = parts[anchor]
-    snapshots = {rank: getattr(each, side)[position] for rank, each in parts.items()}
-    if not all(isinstance(each, Snapshot) for each in snapshots.values()):
+    snapshots = {rank: getattr(part, side)[position] for rank, part in parts.items()}
+    if not all(isinstance(snapshot, Snapshot) for snapshot in snapshots.values()):
         raise Unchecked(_DIFFERENT_ARGUMENTS)
     form = snapshots[anchor].form
     if form.gap:
         raise Unchecked(form.gap)
     if not form.ranks:
-        if side == "inputs" and any(each.form != form for each in snapshots.values()):
+        if side == "inputs" and any(snapshot.form != form for snapshot in snapshots.values()):
             raise Unchecked(_DIFFERENT_ARGUMENTS)
         snapshots = {
-            rank: each._replace(form=replicated_form(each.form, record.members)) for rank, each in snapshots.items()
+            rank: snapshot._replace(form=replicated_form(snapshot.form, record.members))
+            for rank, snapshot in snapshots.items()
         }
     elif anchor not in form.ranks or not snapshots.keys() >= set(form.ranks):
         raise Unchecked("operands on different meshes")
@@ -199,12 +200,12 @@ def _diverges(tensor: Sharded) -> bool:
 
 def _check_item(tensor: Sharded, parts: Parts) -> None:
     value = tensor.value.reshape(())
-    read = {rank: np.asarray(each.outputs[0]) for rank, each in parts.items()}
+    read = {rank: np.asarray(part.outputs[0]) for rank, part in parts.items()}
     if is_integral(value.dtype):
-        wrong = [rank for rank, each in read.items() if each != value]
+        wrong = [rank for rank, number in read.items() if number != value]
     else:
         allowance = 2 * unit_roundoff(tensor.form.dtype) * widen(tensor.spread).real if tensor.is_rounded else 0.0
-        wrong = [rank for rank, each in read.items() if beyond(each, widen(value), allowance).any()]
+        wrong = [rank for rank, number in read.items() if beyond(number, widen(value), allowance).any()]
     if wrong:
         seen = group_ranks({rank: str(read[rank]) for rank in wrong})
         message = "; ".join(f"{text} on {name_ranks(ranks)}" for text, ranks in seen.items())
@@ -216,7 +217,7 @@ def _check_item(tensor: Sharded, parts: Parts) -> None:
 
 def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outputs: dict[int, Sharded]) -> None:
     # Compared as text, since NaN is a common argument and does not equal itself.
-    others = [each.arguments for each in parts.values() if each.arguments != record.arguments]
+    others = [part.arguments for part in parts.values() if part.arguments != record.arguments]
     if any(repr(arguments) != repr(record.arguments) for arguments in others):
         for position, output in outputs.items():
             _check_output(record, position, output, None, inputs)
@@ -237,8 +238,8 @@ def _check_outputs(record: Operation, parts: Parts, inputs: list[Sharded], outpu
 
 def _check_answer(parts: Parts, position: int, expected: int, inputs: list[Sharded]) -> None:
     """Check a result that is a Python integer or boolean, as that of `torch.equal` is."""
-    wrong = [rank for rank, each in parts.items() if each.outputs[position] != expected]
-    if wrong and any(each.is_rounded for each in inputs):
+    wrong = [rank for rank, part in parts.items() if part.outputs[position] != expected]
+    if wrong and any(operand.is_rounded for operand in inputs):
         raise Unchecked(EXACT_COMPARISON)
     if wrong:
         record = parts[wrong[0]]
@@ -271,7 +272,7 @@ def _check_output(
 
 def layouts_of(record: Operation) -> tuple[str, ...]:
     """The layouts of an operation's tensors. Those of results start with an arrow."""
-    results = [f"-> {each.form}" for each in record.outputs if isinstance(each, Snapshot)]
+    results = [f"-> {output.form}" for output in record.outputs if isinstance(output, Snapshot)]
     if not results and record.category == "redistribute":
         results = [f"-> {target}" for _, target in record.routes[-1:]]
-    return (*(str(each.form) for each in record.inputs), *results)
+    return (*(str(operand.form) for operand in record.inputs), *results)

@@ -28,7 +28,7 @@ def known_defects(record: Operation, kind: str, report: str = "", parts: Parts |
     """
     failures = {Failure.ERROR} if kind == "error" else {Failure.WRONG_DATA, Failure.WRONG_METADATA}
     entries = {entry.id: entry for entry in _candidates(record, kind)}
-    excusing = [entry for entry in entries.values() if any(entry.excuses(each, report) for each in failures)]
+    excusing = [entry for entry in entries.values() if any(entry.excuses(failure, report) for failure in failures)]
     return (*excusing, *_aten_defects(record, kind, report, parts))
 
 
@@ -55,7 +55,7 @@ def _candidates(record: Operation, kind: str) -> Iterator[Defect]:
 
 def op_case_of(record: Operation, kind: str) -> OpCase | None:
     op = find_op(record.name) if record.category == "op" else None
-    forms = [each.form for each in record.inputs if each.form.ranks]
+    forms = [operand.form for operand in record.inputs if operand.form.ranks]
     if op is None or any(form.gap or form.dtype not in DTYPES for form in forms):
         return None
     facts = facts_of(op)
@@ -63,7 +63,7 @@ def op_case_of(record: Operation, kind: str) -> OpCase | None:
     name = Op.SETITEM if kind == "lost-write" and facts.family in ATEN_SLICES else public_name(facts.family)
     ndim = len(forms[0].shape)
     dims = [dim for dim in leaves(arguments.get("dim")) if dim is not None and -ndim <= dim < ndim]
-    argument = next((arguments[each] for each in _MAIN_ARGUMENTS if arguments.get(each) is not None), None)
+    argument = next((arguments[name] for name in _MAIN_ARGUMENTS if arguments.get(name) is not None), None)
     return OpCase(
         name,
         tuple(map(layout_for, forms)),

@@ -54,11 +54,11 @@ class Pairing:
 
     def lighten(self, ranks: Collection[int]) -> None:
         """Empty the backlog of the one of `ranks` that has waited longest. Its records pair, but without values."""
-        loaded = [(rank, each) for (_, rank), queue in self._queues.items() for each in queue if each.weight]
+        loaded = [(rank, waiting) for (_, rank), queue in self._queues.items() for waiting in queue if waiting.weight]
         stalest, _ = min((pair for pair in loaded if pair[0] in ranks), key=lambda pair: pair[1].arrival)
-        for rank, each in loaded:
+        for rank, waiting in loaded:
             if rank == stalest:
-                each.record, each.weight = each.record.without_values("one rank ran too far ahead"), 0
+                waiting.record, waiting.weight = waiting.record.without_values("one rank ran too far ahead"), 0
         self.backlog[stalest] = 0
 
     def finish(self, unpaired: Callable[[int, Operation], None]) -> None:

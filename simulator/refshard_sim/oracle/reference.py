@@ -36,11 +36,11 @@ class TorchReference:
         def run(arrays: list[Array]) -> list[Any]:
             try:
                 results = computation.run([view_as_torch(array) for array in arrays])
-                return [view_as_numpy(each) if isinstance(each, torch.Tensor) else each for each in results]
+                return [view_as_numpy(result) if isinstance(result, torch.Tensor) else result for result in results]
             except _REFUSALS:
                 raise CheckerError("while computing on whole tensors", traceback.format_exc()) from None
 
-        operands = [each.operand for each in inputs]
+        operands = [operand.operand for operand in inputs]
         self._reference = reference.Reference(dataclasses.replace(computation, run=run), operands)
         self.outputs = self._reference.outputs
 

@@ -52,7 +52,7 @@ class Finding:
             "op": self.op,
             "layouts": list(self.layouts),
             "ranks": list(self.ranks),
-            "known": [{"id": each.id, "cause": each.cause, "upstream": each.upstream} for each in self.known],
+            "known": [{"id": defect.id, "cause": defect.cause, "upstream": defect.upstream} for defect in self.known],
             "stack": [{"file": file, "line": line, "function": name} for file, line, name in self.site.frames],
             "detail": self.detail,
         }
@@ -93,7 +93,7 @@ class Report:
 
     def share_checked(self, category: str = "op") -> float:
         """The fraction of a category that was checked by value."""
-        missed = sum(count for (each, _), count in self.unchecked.items() if each == category)
+        missed = sum(count for (kind, _), count in self.unchecked.items() if kind == category)
         return self.checked[category] / (self.checked[category] + missed) if missed else 1.0
 
     def to_json(self) -> dict[str, Any]:

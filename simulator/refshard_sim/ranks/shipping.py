@@ -93,16 +93,20 @@ def _portable_copy(function: types.FunctionType, share_globals: bool) -> types.F
         setattr(copy, name, getattr(function, name))
     # dill sends globals by name only if they are those of the function's own module.
     copy.__module__ = names["__name__"] if is_shared else function.__module__
-    vars(copy).update({name: each for name, each in vars(function).items() if not name.startswith(_RUNNER_ATTRIBUTES)})
+    vars(copy).update(
+        {name: value for name, value in vars(function).items() if not name.startswith(_RUNNER_ATTRIBUTES)}
+    )
     return copy
 
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> frozenset[str]:
     own = frozenset(
-        each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME"))
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME"))
     )
-    return own.union(*(_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+    return own.union(*(_global_names(const) for const in code.co_consts if isinstance(const, types.CodeType)))
 
 
 def pack_call(function: Callable[..., object], arguments: tuple[object, ...], share_globals: bool = False) -> bytes:

@@ -51,8 +51,8 @@ class TorchrunJob:
     def __init__(self) -> None:
         self.lost: str | None = None
         # Torchrun answers one lost process with SIGTERM to the others. They must live to report, and to exit alike.
-        for each in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(each, self._note_signal)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note_signal)
         fork_server()
         import torch.distributed as dist
 
@@ -100,7 +100,7 @@ class TorchrunJob:
     def ask(self, method: str, *arguments: object) -> list[Any]:
         """On rank 0: what a method of each rank's `RankAgent` returns."""
         answers = self._round((method, arguments))[2]
-        refusals = {rank: each for rank, each in enumerate(answers) if isinstance(each, UnavailableError)}
+        refusals = {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, UnavailableError)}
         if refusals:
             raise UnavailableError(f"{name_ranks(refusals)} of the job: {refusals[min(refusals)]}")
         return answers

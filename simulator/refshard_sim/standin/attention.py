@@ -36,7 +36,7 @@ class _Attention:
         self._dtype = torch.promote_types(query.dtype, torch.float32)
         self._scale = query.shape[-1] ** -0.5 if scale is None else scale
         self._query = query.to(self._dtype)
-        self._key, self._value = (each.to(self._dtype).repeat_interleave(self._groups, 1) for each in (key, value))
+        self._key, self._value = (tensor.to(self._dtype).repeat_interleave(self._groups, 1) for tensor in (key, value))
         self._scores = self._query @ self._key.mT * self._scale + (0 if bias is None else bias)
         if is_causal:
             self._scores.masked_fill_(torch.ones_like(self._scores, dtype=torch.bool).triu(1), -math.inf)
@@ -60,7 +60,7 @@ class _Attention:
         weights = (self._scores - log_sums[..., : self._scores.shape[2], None]).exp()
         of_scores = weights * (gradient @ self._value.mT * kept - (gradient * output).sum(-1, keepdim=True))
         per_head = of_scores.mT @ self._query * self._scale, (weights * kept).mT @ gradient
-        of_key, of_value = (each.unflatten(1, (-1, self._groups)).sum(2) for each in per_head)
+        of_key, of_value = (gradient.unflatten(1, (-1, self._groups)).sum(2) for gradient in per_head)
         return of_scores @ self._key * self._scale, of_key, of_value, of_scores
 
 
@@ -88,7 +88,7 @@ def _flash_backward(gradient: Any, query: Any, key: Any, value: Any, *rest: Any,
     output, log_sums, *_, dropout, is_causal, state, _ = rest
     attention = _Attention(query, key, value, None, is_causal, scale)
     gradients = attention.backward(gradient, output, log_sums, dropout, state.view(torch.int64))
-    return tuple(torch.empty_like(like).copy_(each) for like, each in zip((query, key, value), gradients))
+    return tuple(torch.empty_like(like).copy_(computed) for like, computed in zip((query, key, value), gradients))
 
 
 def _efficient(
@@ -104,7 +104,9 @@ def _efficient_backward(gradient: Any, query: Any, key: Any, value: Any, *rest: 
     bias, output, log_sums, seed, _, dropout, wanted, *is_causal = rest
     attention = _Attention(query, key, value, bias, any(is_causal), scale)
     *gradients, of_bias = attention.backward(gradient, output, log_sums, dropout, seed)
-    return *(_sequence_first(each, query.dtype) for each in gradients), of_bias.to(query.dtype) if wanted[3] else None
+    return *(_sequence_first(computed, query.dtype) for computed in gradients), of_bias.to(query.dtype) if wanted[
+        3
+    ] else None
 
 
 CUDA_ONLY_OPS: dict[str, Callable[..., Any]] = {

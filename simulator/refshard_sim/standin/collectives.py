@@ -272,7 +272,7 @@ def _run_collective(op: Any, proceed: Any, *args: Any) -> Any:
     arguments = dict(zip((parameter.name for parameter in op._schema.arguments), args))
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     backends, reduction = backends_of(group), take_reduction(arguments.get("reduce_op"))
-    tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     if backends.get("cuda") != "nccl" or any(tensor.is_meta for tensor in tensors):
         return proceed(*args)
     if any(map(is_on_host, tensors)):

@@ -114,10 +114,10 @@ def _gpu_generator_behind(generator: Any) -> Any:
 
 
 def _draw(op: Any, proceed: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
-    if "generator" in (each.name for each in op._schema.arguments[: len(args)]):
+    if "generator" in (argument.name for argument in op._schema.arguments[: len(args)]):
         *args, generator = args  # type: ignore[assignment]
     generator = _gpu_generator_behind(generator)
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+    tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, torch.Tensor)]
     if generator is None:
         location = location_of_op(tensors, set()) if RUNNING.location is None else RUNNING.location
         generator = None if location is None or location == HOST else _generator_of(location)

@@ -121,12 +121,12 @@ def location_of_op(arguments: Iterable[object], known: set[int]) -> int | None:
 
 def _location_among(arguments: Iterable[Any], known: set[int]) -> int | None:
     found: int | None = HOST
-    for each in arguments:
-        if type(each) in _NUMBERS:
+    for argument in arguments:
+        if type(argument) in _NUMBERS:
             continue
-        if isinstance(each, torch.Tensor):
+        if isinstance(argument, torch.Tensor):
             try:
-                storage = _untyped_storage(each) if type(each) in _PLAIN_TYPES else storage_of(each)
+                storage = _untyped_storage(argument) if type(argument) in _PLAIN_TYPES else storage_of(argument)
             except RuntimeError:
                 storage = None
             location = getattr(storage, "_refshard_location", None)
@@ -134,8 +134,8 @@ def _location_among(arguments: Iterable[Any], known: set[int]) -> int | None:
                 known.add(location)
             elif storage is not None and storage.device == _CPU:
                 location = _guessed_location(storage)
-        elif isinstance(each, _SEQUENCES) and each and type(each[0]) not in _NUMBERS:
-            location = _location_among(each, known)
+        elif isinstance(argument, _SEQUENCES) and argument and type(argument[0]) not in _NUMBERS:
+            location = _location_among(argument, known)
         else:
             continue
         if found == HOST:
@@ -150,12 +150,12 @@ def locate_results(result: object, location: int) -> None:
         if not hasattr(storage, "_refshard_location"):
             set_location(storage, location)
     elif isinstance(result, _SEQUENCES) and result and isinstance(result[0], torch.Tensor):
-        for each in result:
-            locate_results(each, location)
+        for tensor in result:
+            locate_results(tensor, location)
 
 
 def locate_existing_tensors() -> None:
     """Note that every tensor made before the first use of a GPU is on the host."""
-    for each in gc.get_objects():
-        if issubclass(type(each), torch.Tensor):
-            locate_results(each, HOST)
+    for found in gc.get_objects():
+        if issubclass(type(found), torch.Tensor):
+            locate_results(found, HOST)

@@ -32,10 +32,10 @@ def refuse_mixing(name: str, arguments: Sequence[Any]) -> None:
     """For a call that has tensors in two places. One with a single element may pass for a number."""
     with torch._C.DisableTorchFunction():
         if name == "__getitem__":
-            indices = _locations([each for each in leaves(arguments[1]) if _is_an_array(each)]) - {HOST}
+            indices = _locations([leaf for leaf in leaves(arguments[1]) if _is_an_array(leaf)]) - {HOST}
             places = indices and indices | _locations(arguments[:1])
         else:
-            tensors = [each for each in leaves(arguments) if _is_an_array(each)]
+            tensors = [leaf for leaf in leaves(arguments) if _is_an_array(leaf)]
             places = _locations(tensors)
             if _ARITHMETIC.fullmatch(name):
                 is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))

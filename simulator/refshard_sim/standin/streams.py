@@ -179,7 +179,7 @@ def _for_any_device(on_gpu: type) -> Constructor:
         is_on_gpu = GPUS.is_used if device is None else location_named(device) not in (None, HOST)
         return (on_gpu if is_on_gpu else original)(*args, **kwargs)
 
-    return Constructor(make, lambda each: isinstance(each, on_gpu))
+    return Constructor(make, lambda value: isinstance(value, on_gpu))
 
 
 _BOTH_MODULES: Table = {

@@ -160,7 +160,7 @@ def _legacy_type(name: str) -> Constructor:
     def make(_: Any, *args: Any, device: Any = None) -> Any:
         return on_host(*args).cuda(device)
 
-    return Constructor(make, lambda each: isinstance(each, torch.Tensor) and each.type() == f"torch.cuda.{name}")
+    return Constructor(make, lambda value: isinstance(value, torch.Tensor) and value.type() == f"torch.cuda.{name}")
 
 
 def _set_default_tensor_type(original: Any, kind: Any) -> None:

@@ -4,13 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from refshard_sim.testing.conforms import assert_conforms
-    from refshard_sim.testing.dense import assert_matches_dense
-    from refshard_sim.testing.ranked import ranks
-    from refshard_sim.testing.rules import check_rule
-    from refshard_sim.testing.training import assert_trains_alike
-
-__all__ = ["assert_conforms", "assert_matches_dense", "assert_trains_alike", "check_rule", "ranks"]
+    from refshard_sim.testing.conforms import assert_conforms as assert_conforms
+    from refshard_sim.testing.dense import assert_matches_dense as assert_matches_dense
+    from refshard_sim.testing.ranked import ranks as ranks
+    from refshard_sim.testing.rules import check_rule as check_rule
+    from refshard_sim.testing.training import assert_trains_alike as assert_trains_alike
 
 # Loaded on first use: pytest imports this package for its plugin, in runs that have no use for torch.
 _MODULES = {
@@ -20,6 +18,7 @@ _MODULES = {
     "check_rule": "rules",
     "ranks": "ranked",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:

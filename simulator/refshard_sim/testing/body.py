@@ -128,7 +128,8 @@ def run_body(packed: bytes, rewritten: dict[str, str], environment: dict[str, st
     with pytest.MonkeyPatch.context() as patch, torch.enable_grad(), _on_the_stand_in():
         try:
             test(
-                *args, **{name: patch if isinstance(each, FreshMonkeyPatch) else each for name, each in kwargs.items()}
+                *args,
+                **{name: patch if isinstance(value, FreshMonkeyPatch) else value for name, value in kwargs.items()},
             )
         finally:
             torch.set_default_dtype(dtype)

@@ -101,7 +101,7 @@ def _check_values(held: dict[Box, tuple[int, Array]], expected: Array, dtype: st
         if shard.size and not fits(shard, box):
             local = first_index(tolerance.wrong_elements(shard, expected[_region(box)], dtype))
             index = tuple(offset + at for offset, at in zip(box.offsets, local))
-            owner = next((other for each, (other, _) in held.items() if fits(shard, each)), None)
+            owner = next((other for other_shard, (other, _) in held.items() if fits(shard, other_shard)), None)
             cause = (
                 "" if owner is None else f" Likely cause: ranks permuted: rank {rank} holds the shard of rank {owner}."
             )

@@ -110,18 +110,22 @@ def _evaluate(fn: Callable[..., Any], inputs: Any, given: dict[str, Any], values
     with torch.enable_grad():
         copies = {name: _copy(leaf) for name, leaf in leaves.items()}
         results = _leaves(fn(*_rebuild(inputs, "input", copies)), "output")
-    differentiable = [each for each in results.values() if isinstance(each, torch.Tensor) and each.requires_grad]
+    differentiable = [
+        result for result in results.values() if isinstance(result, torch.Tensor) and result.requires_grad
+    ]
     wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     if wanted and differentiable:
-        seeds = [_cotangent(each, seed) for seed, each in enumerate(differentiable)]
+        seeds = [_cotangent(output, seed) for seed, output in enumerate(differentiable)]
         gradients = torch.autograd.grad(differentiable, list(wanted.values()), seeds, allow_unused=True)
-        results |= {f"gradient of {name}": each for name, each in zip(wanted, gradients) if each is not None}
-    return results | {f"{name}, after the call": each for name, each in copies.items()}
+        results |= {
+            f"gradient of {name}": gradient for name, gradient in zip(wanted, gradients) if gradient is not None
+        }
+    return results | {f"{name}, after the call": copy for name, copy in copies.items()}
 
 
 def _copy(leaf: torch.Tensor) -> torch.Tensor:
     """A differentiable copy. Some releases reduce a Partial in order to clone it, which would hide it from `fn`."""
-    if not isinstance(leaf, DTensor) or not any(each.is_partial() for each in leaf.placements):
+    if not isinstance(leaf, DTensor) or not any(placement.is_partial() for placement in leaf.placements):
         return leaf.clone()
     local = leaf.to_local().clone()
     return DTensor.from_local(local, leaf.device_mesh, leaf.placements, shape=leaf.shape, stride=leaf.stride())
@@ -134,12 +138,14 @@ def _cotangent(output: torch.Tensor, seed: int) -> torch.Tensor:
     if not isinstance(output, DTensor):
         return weights
     replicated = DTensor.from_local(weights, output.device_mesh, [Replicate()] * output.device_mesh.ndim)
-    return replicated.redistribute(placements=[each if each.is_shard() else Replicate() for each in output.placements])
+    return replicated.redistribute(
+        placements=[placement if placement.is_shard() else Replicate() for placement in output.placements]
+    )
 
 
 def _in_double(fn: Callable[..., Any], inputs: Any, given: dict[str, Any], wholes: dict[str, Any]) -> dict[str, Any]:
     """The whole run in float64, or nothing if `fn` mixes in tensors of its own dtype."""
-    doubles = {name: each.double() if each.is_floating_point() else each for name, each in wholes.items()}
+    doubles = {name: whole.double() if whole.is_floating_point() else whole for name, whole in wholes.items()}
     try:
         return _evaluate(fn, inputs, given, doubles)
     except RuntimeError:

@@ -36,7 +36,7 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
     rulecheck = sys.modules.get("refshard.rulecheck")
     if rulecheck and call.excinfo and call.excinfo.errisinstance(AssertionError):
         values = call.excinfo.traceback[-1].frame.f_locals.values()
-        for text in dict.fromkeys(str(each) for each in values if isinstance(each, rulecheck.Counterexample)):
+        for text in dict.fromkeys(str(value) for value in values if isinstance(value, rulecheck.Counterexample)):
             call.excinfo.value.add_note(text)
 
 

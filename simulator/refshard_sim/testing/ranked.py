@@ -96,7 +96,7 @@ def _check_is_plain_function(test: object) -> None:
 def _pack(test: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     args, kwargs = tuple(map(_portable, args)), {name: _portable(value) for name, value in kwargs.items()}
     for name, value in kwargs.items():
-        if any(each.__name__ in _TIED_TO_THE_RUNNER for each in type(value).__mro__):
+        if any(kind.__name__ in _TIED_TO_THE_RUNNER for kind in type(value).__mro__):
             raise InputError(
                 f"The argument {name!r} works only in pytest's own process, and {test.__name__} runs on ranks. "
                 "Use it in a fixture or a composite strategy, and pass the result."

@@ -45,7 +45,7 @@ class _TorchFunction(Function):
         return functions.run_whole(self.function, arrays, grad_outputs)
 
     def run_sharded(self, inputs: Sequence[DistArray]) -> list[ShardedResult]:
-        return [each for each in self._on_ranks(inputs, None) if each is not None]
+        return [result for result in self._on_ranks(inputs, None) if result is not None]
 
     def differentiate_sharded(
         self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array]
@@ -61,15 +61,15 @@ class _TorchFunction(Function):
     def _on_ranks(
         self, inputs: Sequence[DistArray], grad_outputs: Sequence[Array] | None
     ) -> list[ShardedResult | None]:
-        mesh, wholes = inputs[0].mesh, [each.full() for each in inputs]
+        mesh, wholes = inputs[0].mesh, [operand.full() for operand in inputs]
         with OpLog() as log:
             functions.run_whole(self.function, wholes, grad_outputs)
         rules = users_rules(log.ops)
         pool = self._pool(mesh.world_size, rules)
         self._last_call = pool, rules, wholes, grad_outputs
-        sharded = [({rank: each.local(rank) for rank in mesh.members}, each.layout) for each in inputs]
+        sharded = [({rank: operand.local(rank) for rank in mesh.members}, operand.layout) for operand in inputs]
         outcome = pool.run(functions.run_sharded, self.function, rules, sharded, grad_outputs)
-        refusals = [each.message for each in outcome.failures if re.search(REFUSALS, each.message)]
+        refusals = [failure.message for failure in outcome.failures if re.search(REFUSALS, failure.message)]
         if len(refusals) == mesh.world_size:
             raise UnsupportedError(f"torch refuses: {refusals[0]}")
         if not outcome.ok:
@@ -93,7 +93,7 @@ class _TorchFunction(Function):
                 "level of the module that defines the function."
             )
         computation = Computation(lambda arrays: functions.run_whole(self.function, arrays, grad_outputs))
-        here = Reference(computation, [Operand([each]) for each in wholes])
+        here = Reference(computation, [Operand([whole]) for whole in wholes])
         for position, there in enumerate(outcome.values[0]):
             alike = there is None or there.shape == here.outputs[position].shape
             if not alike or (there is not None and here.wrong_elements(position, Operand([there])) is not None):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from refshard_sim.bridge.training import intercept
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.ranks.shipping import unpack_call
 
 

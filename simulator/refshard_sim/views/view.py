@@ -91,7 +91,7 @@ class View:
             raise FullDiskError(self.scratch[0].parent, is_temporary=True)
 
     def take_snapshot(self, name: str) -> ViewSnapshot:
-        """Keep the files as they stand, while nothing writes to them. On a rank, call `Link.keep_view` instead."""
+        """Keep the files as they stand, while nothing writes to them. A rank calls `LauncherLink.keep_view`."""
         snapshot = self._snapshot(name)
         if snapshot.layers[0].exists():
             raise InputError(f"The run {quoted(self.name)} has a snapshot {quoted(name)} already. Give another name.")

@@ -58,9 +58,9 @@ def chunk_tensor(call: SimpleNamespace) -> dict[str, Any]:
     inner, shards = hooks._ext_pre_load_state_dict_transform(chunked, extension)
     outer = chunked.local_shards()[0].metadata.shard_offsets if inner is not chunked else [0] * tensor.ndim
     return {
-        "held": [describe(each.tensor) for each in shards],
-        "held at": [tuple(map(sum, zip(outer, each.metadata.shard_offsets))) for each in shards],
-        "holder": [each.metadata.placement.rank() for each in shards],
+        "held": [describe(shard.tensor) for shard in shards],
+        "held at": [tuple(map(sum, zip(outer, shard.metadata.shard_offsets))) for shard in shards],
+        "holder": [shard.metadata.placement.rank() for shard in shards],
         "outer boxes": [box[:2] for box in describe_boxes(chunked.metadata().shards_metadata)],
         "inner boxes": describe_boxes(inner.metadata().shards_metadata),
     }
@@ -74,5 +74,5 @@ def chunk_dtensor(call: SimpleNamespace) -> dict[str, Any]:
         "gathered": describe(hooks._ext_all_gather_dtensor(chunked, mesh, extension)),
         "shape": tuple(chunked.shape),
         "chunked": describe(chunked),
-        "placements": [each.dim if each.is_shard() else None for each in chunked.placements],
+        "placements": [placement.dim if placement.is_shard() else None for placement in chunked.placements],
     }

@@ -23,8 +23,8 @@ class SelfDescribing(torch.Tensor):
         properties = dcp.metadata.TensorProperties(self.dtype)
         data = [TensorWriteData(chunk, properties, self.shape) for chunk in self.__create_chunk_list__()]
         return [
-            WriteItem(dcp.metadata.MetadataIndex(fqn, each.chunk.offsets), WriteItemType.SHARD, tensor_data=each)
-            for each in data
+            WriteItem(dcp.metadata.MetadataIndex(fqn, piece.chunk.offsets), WriteItemType.SHARD, tensor_data=piece)
+            for piece in data
         ]
 
     def __get_tensor_shard__(self, index: Any) -> Any:
@@ -56,16 +56,16 @@ def describe_index(index: Any) -> Any:
 
 def describe_writes(plan: Any) -> Any:
     sizes = [
-        each.tensor_data and (tuple(each.tensor_data.chunk.sizes), tuple(each.tensor_data.size)) for each in plan.items
+        item.tensor_data and (tuple(item.tensor_data.chunk.sizes), tuple(item.tensor_data.size)) for item in plan.items
     ]
-    return plan.usable and [(each.type.name, describe_index(each.index), size) for each, size in zip(plan.items, sizes)]
+    return plan.usable and [(item.type.name, describe_index(item.index), size) for item, size in zip(plan.items, sizes)]
 
 
 def describe_reads(plan: Any) -> Any:
     return [
-        (each.type.name, describe_index(each.storage_index), describe_index(each.dest_index),
-         tuple(each.storage_offsets), tuple(each.dest_offsets), tuple(each.lengths))
-        for each in plan.items
+        (item.type.name, describe_index(item.storage_index), describe_index(item.dest_index),
+         tuple(item.storage_offsets), tuple(item.dest_offsets), tuple(item.lengths))
+        for item in plan.items
     ]  # fmt: skip
 
 
@@ -76,7 +76,8 @@ def describe_metadata(metadata: Any) -> dict[str, Any]:
             (key, str(entry.properties.dtype).removeprefix("torch.")) for key, entry in tensors.items()
         ),
         "chunks": {
-            key: [(tuple(each.offsets), tuple(each.sizes)) for each in entry.chunks] for key, entry in tensors.items()
+            key: [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
+            for key, entry in tensors.items()
         },
         "paths": metadata.planner_data,
     }
@@ -111,7 +112,7 @@ def save_and_load(call: SimpleNamespace, folder: str) -> dict[str, Any]:
             "local plan": describe_writes(saver.sent),
             "final plan": describe_writes(saver.plan),
             "metadata-only plan": [
-                each for each in describe_writes(outline) if each[1][0] in call.outlined[dist.get_rank()]
+                write for write in describe_writes(outline) if write[1][0] in call.outlined[dist.get_rank()]
             ],
             **describe_metadata(metadata),
         }

@@ -39,7 +39,9 @@ def create(call: SimpleNamespace) -> dict[str, Any]:
         return 0
 
     def memory(tensor: Any) -> str:
-        flags = " pinned" * (tensor.numel() > 0 and tensor.data_ptr() in pinned) + " shared" * tensor.is_shared()
+        flags = (" pinned" if tensor.numel() > 0 and tensor.data_ptr() in pinned else "") + (
+            " shared" if tensor.is_shared() else ""
+        )
         return describe_plain(tensor).partition("] ")[0] + f"] {tensor.device}{flags}"
 
     runtime = mock.Mock(cudaHostRegister=pin, cudaHostUnregister=lambda _: 0)

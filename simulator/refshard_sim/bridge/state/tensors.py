@@ -44,7 +44,7 @@ def build_placement(kind: str, *arguments: Any) -> Any:
 
 
 def build_distributed(recipe: SimpleNamespace, mesh: Any, owner: int) -> Any:
-    whole, placements = torch.empty(recipe.shape), [build_placement(*each) for each in recipe.placements]
+    whole, placements = torch.empty(recipe.shape), [build_placement(*placement) for placement in recipe.placements]
     local = build_plain(recipe.locals.get(owner) or next(iter(recipe.locals.values())))
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
@@ -103,7 +103,7 @@ def describe(value: Any, plain: Callable[[Any], str] = describe_plain) -> Any:
     if isinstance(value, DTensor):
         return "distributed", tuple(value.shape), plain(value.to_local())
     if hasattr(value, "local_shards"):
-        shards = [(tuple(each.metadata.shard_offsets), plain(each.tensor)) for each in value.local_shards()]
+        shards = [(tuple(shard.metadata.shard_offsets), plain(shard.tensor)) for shard in value.local_shards()]
         return "sharded", tuple(value.size()), shards
     if hasattr(value, "pieces"):
         return "sharded", tuple(value.size()), [(offsets, plain(piece)) for offsets, piece in value.pieces.items()]
@@ -111,4 +111,4 @@ def describe(value: Any, plain: Callable[[Any], str] = describe_plain) -> Any:
 
 
 def describe_boxes(shards: list[Any]) -> list[Any]:
-    return [(tuple(each.shard_offsets), tuple(each.shard_sizes), str(each.placement)) for each in shards]
+    return [(tuple(shard.shard_offsets), tuple(shard.shard_sizes), str(shard.placement)) for shard in shards]

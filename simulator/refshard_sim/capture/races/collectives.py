@@ -67,7 +67,9 @@ class CollectiveLaunches:
         assert kind is not None
         if kind == "barrier":
             return self._barrier(group)
-        options = next((each for each in arguments if hasattr(each, "asyncOp") or hasattr(each, "rootRank")), None)
+        options = next(
+            (argument for argument in arguments if hasattr(argument, "asyncOp") or hasattr(argument, "rootRank")), None
+        )
         first, second = map(places_in_collective, [*arguments, None][:2])
         is_nccl = _is_over_nccl(group, [*first, *second])
         peer = arguments[1] if kind in ("send", "recv") and is_nccl else None
@@ -198,7 +200,7 @@ class CollectiveLaunches:
 
 def places_in_collective(value: Any) -> list[Place]:
     """Each is where the stand-in takes it to be, since that chooses the backend."""
-    places = [place for each in leaves(value) if isinstance(each, torch.Tensor) and (place := plain_memory(each))]
+    places = [place for leaf in leaves(value) if isinstance(leaf, torch.Tensor) and (place := plain_memory(leaf))]
     for tensor, memory in places:
         if GPUS.is_started and (location := location_of(tensor)) is not None:
             memory.location = location

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from refshard_sim.bridge.op_facts import leaves
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR
-from refshard_sim.bridge.training import intercept
 from refshard_sim.capture.races.collectives import CollectiveLaunches, Ticket, kind_of
 from refshard_sim.capture.races.tracker import Tracker, lane_at, record_on
 from refshard_sim.standin.gpus import GPUS
@@ -126,7 +126,7 @@ class Waits:
         self._redeem(self._tickets_of(future))
         if GPUS.is_started and self._tracker.is_watching:
             with self._tracker.own_work():
-                for tensor in (each for each in leaves(value) if isinstance(each, torch.Tensor)):
+                for tensor in (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)):
                     record_on(tensor, lane_at(GPUS.current))
         return value
 
@@ -163,7 +163,9 @@ class Waits:
         original(future, value)
 
     def _collect(self, original: Callable[..., Any], futures: list[Any]) -> Any:
-        self._tickets[joint := original(futures)] = [ticket for each in futures for ticket in self._tickets_of(each)]
+        self._tickets[joint := original(futures)] = [
+            ticket for future in futures for ticket in self._tickets_of(future)
+        ]
         return joint
 
     def _register_hook(self, original: Callable[..., None], reducer: Any, state: Any, hook: Any) -> None:

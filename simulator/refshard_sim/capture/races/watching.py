@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 
 from refshard_sim import standin
-from refshard_sim.bridge.training import intercept, keep_mode
+from refshard_sim.bridge.patching import intercept
+from refshard_sim.bridge.training import keep_mode
 from refshard_sim.capture.races.collectives import CollectiveLaunches
 from refshard_sim.capture.races.ops import Ops, OrderMode
 from refshard_sim.capture.races.tracker import PLAIN, RaceListener, Tracker, memory_of, record_on, renew_memory

@@ -63,7 +63,8 @@ def _missing_wait(later: Use, earlier: Use) -> str:
     waiter = later.issued_on or later.lane
     if earlier.lane.kind != "stream":
         is_per_stream = earlier.lane.kind == "nccl" and waiter is not HOST_LANE
-        return f"Call wait() on that {earlier.name}'s work first{f', with {waiter.name} current' * is_per_stream}."
+        where = f", with {waiter.name} current" if is_per_stream else ""
+        return f"Call wait() on that {earlier.name}'s work first{where}."
     if waiter.kind != "stream":
         return f"Call synchronize() first, on {earlier.lane.name} or on an event that it records after the copy."
     return f"Make {waiter.name} wait for {earlier.lane.name} between the two, with wait_stream() or an event."
@@ -72,9 +73,9 @@ def _missing_wait(later: Use, earlier: Use) -> str:
 def _name_of(tensor: Any) -> str | None:
     """By the module or the variable that has it, or else one that has the rest of its memory."""
     storage, stretch = storage_of(tensor), (tensor.storage_offset(), tensor.numel())
-    named = [(name, getattr(each, "_local_tensor", each)) for name, each in _named_tensors()]
-    named = [(name, each) for name, each in named if storage_of(each) is storage]
-    if same := [name for name, each in named if (each.storage_offset(), each.numel()) == stretch]:
+    named = [(name, getattr(tensor, "_local_tensor", tensor)) for name, tensor in _named_tensors()]
+    named = [(name, tensor) for name, tensor in named if storage_of(tensor) is storage]
+    if same := [name for name, tensor in named if (tensor.storage_offset(), tensor.numel()) == stretch]:
         return same[0]
     name, largest = max(named, key=lambda pair: pair[1].numel(), default=(None, tensor))
     return name and f"{'a part of' if largest.numel() > tensor.numel() else 'the buffer that holds'} {name}"
@@ -82,7 +83,7 @@ def _name_of(tensor: Any) -> str | None:
 
 def _named_tensors() -> Iterator[tuple[str, Any]]:
     modules = [
-        each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)
+        found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module) and "_modules" in vars(found)
     ]
     children = {id(child) for module in modules for child in module._modules.values()}
     for root in (module for module in modules if id(module) not in children):

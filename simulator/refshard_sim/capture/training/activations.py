@@ -46,11 +46,13 @@ class Activations:
         tensors = list(itertools.islice(tensors_in(value), _MOST_RESULTS))
         is_result = is_top and point == "output"
         if not is_result:
-            tensors = [("", each) for _, each in tensors if each.is_floating_point() and each.ndim][:1]
+            tensors = [("", tensor) for _, tensor in tensors if tensor.is_floating_point() and tensor.ndim][:1]
         if self._bytes > MAX_STEP_BYTES and not self._step.is_trimmed:
             self._step.is_trimmed = True
             self._step.activations[:] = [
-                each for each in self._step.activations if each.is_top and each.point == "output"
+                activation
+                for activation in self._step.activations
+                if activation.is_top and activation.point == "output"
             ]
         for path, tensor in tensors:
             if is_result or not (self._step.is_trimmed or tensor.numel() * tensor.itemsize > MAX_TENSOR_BYTES):
@@ -77,5 +79,5 @@ class Activations:
         if self.is_open and gradient is not None and uses[0].gradient is None:
             with self._guard():
                 stored, order = self.store(gradient), next(self._backward_order)
-                for each in uses:
-                    each.gradient, each.backward_order = stored, order
+                for use in uses:
+                    use.gradient, use.backward_order = stored, order

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from refshard.dtypes import Array
 from refshard.training.feeding import Fed, Feed, FeedPoint, target_key
 from refshard.training.records.schema import Batch, ModuleCall, RecordedStep, Stored
-from refshard_sim.bridge.training import intercept
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.capture.training.modules import wrapped_by
 from refshard_sim.capture.training.nests import tensors_in, with_tensors
 from refshard_sim.capture.training.randomness import generators_kept

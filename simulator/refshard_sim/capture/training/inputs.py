@@ -28,16 +28,9 @@ from refshard.training.records.schema import NO_GRAD, START, Divisor, Given, Inp
 from refshard.training.replaying import InputReplay, Replayed
 from refshard_sim.bridge.convert import to_torch
 from refshard_sim.bridge.op_facts import leaves
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, checksum
-from refshard_sim.bridge.training import (
-    EagerMode,
-    copy_out,
-    intercept,
-    is_in_backward,
-    keep_mode,
-    local_of,
-    out_of_sight,
-)
+from refshard_sim.bridge.training import EagerMode, copy_out, is_in_backward, keep_mode, local_of, out_of_sight
 from refshard_sim.capture.training.choices import CHOOSERS, Choices
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import script_frame

@@ -58,8 +58,8 @@ class JitterMode(EagerMode):
         result = _in_double(op, args, kwargs or {}) if kind == "sum" else None
         result = op(*args, **kwargs or {}) if result is None else result
         if kind == "sum":
-            for each in result if isinstance(result, tuple | list) else [result]:
-                self._disturb(each)
+            for output in result if isinstance(result, tuple | list) else [result]:
+                self._disturb(output)
         elif kind == "cast":
             source = args[1] if op._schema.is_mutable else args[0]
             if _is_plain_float(source) and _is_plain_float(result) and result.itemsize < source.itemsize:
@@ -128,11 +128,15 @@ def _in_double(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = args[0] if isinstance(args[0], tuple | list) else args[:1]
     if op.__name__.partition(".")[0] not in _REDUCTIONS or op._schema.is_mutable or kwargs.get("dtype") is not None:
         return None
-    if not all(_is_plain_float(each) and each.dtype == torch.float32 for each in tensors):
+    if not all(_is_plain_float(tensor) and tensor.dtype == torch.float32 for tensor in tensors):
         return None
     if isinstance(args[0], tuple | list):
         return [_norm_in_double(op, tensor, args[1:], kwargs) for tensor in tensors]
-    wide = [each.double() if _is_plain_float(each) else each for each in args] if args[0].numel() > _LONG else None
+    wide = (
+        [argument.double() if _is_plain_float(argument) else argument for argument in args]
+        if args[0].numel() > _LONG
+        else None
+    )
     return None if wide is None else op(*wide, **kwargs).float()
 
 

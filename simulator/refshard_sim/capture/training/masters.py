@@ -71,8 +71,11 @@ def _flat(local: torch.Tensor) -> Array:
 class _MasterTracer:
     def __init__(self, parameters: list[Array]) -> None:
         self._parameters = parameters
-        self._is_constant = [bool(np.all(each == each[:1])) for each in parameters]
-        self._fillers = {0, *(each[0] for each, is_so in zip(parameters, self._is_constant) if is_so and each.size)}
+        self._is_constant = [bool(np.all(parameter == parameter[:1])) for parameter in parameters]
+        self._fillers = {
+            0,
+            *(parameter[0] for parameter, is_so in zip(parameters, self._is_constant) if is_so and parameter.size),
+        }
         self._taken: set[int] = set()
         self._last, self._direction = -1, 1
         self._chunks: list[int] = []
@@ -106,11 +109,13 @@ class _MasterTracer:
         """The parameters from the one after `last` on, round the end, with those that are not yet traced first."""
         count = len(self._parameters)
         order = [(last + direction * step) % count for step in range(1, count + 1)]
-        return sorted(order, key=lambda each: each in self._taken) if index is None else [index]
+        return sorted(order, key=lambda position: position in self._taken) if index is None else [index]
 
     def _varied(self, values: Array, at: int, only: int | None) -> _Stretch | None:
         """A stretch that runs to the end of a parameter or of the tensor. Only the first can start inside one."""
-        for index in (each for each in self._in_turn(self._last, self._direction, only) if not self._is_constant[each]):
+        for index in (
+            position for position in self._in_turn(self._last, self._direction, only) if not self._is_constant[position]
+        ):
             parameter = self._parameters[index]
             starts = [0] if at else np.flatnonzero(parameter == values[0])[:_MOST_ANCHORS].tolist()
             for start in starts:

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from refshard.training.records.schema import Place
-from refshard_sim.bridge.training import children_of, intercept
+from refshard_sim.bridge.patching import intercept
+from refshard_sim.bridge.training import children_of
 from refshard_sim.ranks.sites import is_hidden
 
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
@@ -115,9 +116,11 @@ class Models:
         roots = sorted(self._roots(), key=lambda root: -sum(1 for _ in root.modules()))
         new = []
         if called is not None and self.name_of(called) is None:
-            new.append(next((root for root in roots if any(each is called for each in root.modules())), called))
+            new.append(next((root for root in roots if any(module is called for module in root.modules())), called))
         known = itertools.chain((module for _, module in self.modules), *(root.modules() for root in new))
-        wanted = set(map(id, optimized)) - {id(each) for module in known for each in module.parameters(recurse=False)}
+        wanted = set(map(id, optimized)) - {
+            id(parameter) for module in known for parameter in module.parameters(recurse=False)
+        }
         for root in roots:
             if wanted and (found := wanted & set(map(id, root.parameters()))) and self.name_of(root) is None:
                 new.append(root)
@@ -157,7 +160,11 @@ class Models:
     def _title(self, root: nn.Module) -> str:
         title = variable_name(root) or type(wrapped_by(root) or root).__name__
         taken = set(self._names.values())
-        return next(each for count in itertools.count(1) if (each := title + f"_{count}" * (count > 1)) not in taken)
+        return next(
+            numbered
+            for count in itertools.count(1)
+            if (numbered := title + (f"_{count}" if count > 1 else "")) not in taken
+        )
 
     def _add(self, root: nn.Module, title: str) -> None:
         known = set(self._names)

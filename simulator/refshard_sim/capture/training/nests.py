@@ -19,7 +19,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         return list(items) if len(value) <= _MOST_ITEMS else []
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return []
 
 

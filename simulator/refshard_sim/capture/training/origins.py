@@ -22,8 +22,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from refshard.training.records.schema import Draw, Place, StartOrigin
 from refshard_sim.bridge.op_facts import leaves
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES
-from refshard_sim.bridge.training import EagerMode, intercept, keep_mode, local_of
+from refshard_sim.bridge.training import EagerMode, keep_mode, local_of
 from refshard_sim.capture.training.modules import caller
 from refshard_sim.ranks.sites import fingerprint, stack_from
 

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from refshard.training.records.schema import START, ModuleCall, Stored
 from refshard_sim.bridge.cuda import keep_backward_on_this_thread
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.training import (
     initialise_lazily,
-    intercept,
     is_in_backward,
     is_inferring_shapes,
     is_lazy_module,

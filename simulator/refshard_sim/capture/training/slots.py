@@ -108,8 +108,8 @@ def itself(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[TensorSlot]:
     """In the model's order. A tied tensor has one slot, under its first name."""
-    gathered = {(id(owner), key): shard for _, each in modules for owner, key, shard in sharded_parameters(each)}
-    pieces = [piece for _, each in modules for piece in flat_pieces(each)]
+    gathered = {(id(owner), key): shard for _, module in modules for owner, key, shard in sharded_parameters(module)}
+    pieces = [piece for _, module in modules for piece in flat_pieces(module)]
     flattened: dict[int, dict[str, int]] = {}
     for at, piece in enumerate(pieces):
         for owner, key in piece.owners:

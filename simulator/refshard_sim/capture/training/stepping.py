@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from refshard.training.records.schema import START
-from refshard_sim.bridge.training import intercept, on_scaled_step
+from refshard_sim.bridge.patching import intercept
+from refshard_sim.bridge.training import on_scaled_step
 from refshard_sim.capture.training.adapters import ADAPTERS
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.optimizers import has_no_gradient, is_wrapper

@@ -131,7 +131,7 @@ class CostArea(Area[RedistributeCase]):
         narrowest = min(
             [itemsize, *(step.dtype.itemsize for step in plan.steps if step.collective is not Collective.NONE)]
         )
-        lacked = [each // itemsize * narrowest for each in lacked]
+        lacked = [size // itemsize * narrowest for size in lacked]
         check.compare(Side.MODEL, Failure.WRONG_COST, "the lower bound in bytes", lacked, plan.lower_bound.tolist())
         received = plan.bytes_received.tolist()
         check.compare(Side.MODEL, Failure.WRONG_COST, "bytes received, at least", lacked, received, int.__le__)

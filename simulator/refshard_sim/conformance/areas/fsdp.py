@@ -56,7 +56,7 @@ _EXTENSIONS = {
 def _cases(draw: st.DrawFn, world_size: int) -> FsdpCase:
     hook = pick(draw, ("chunk_tensor", "chunk_dtensor") * 2 + ("flatten",))
     extension = pick(
-        draw, ("tensor-parallel", "none", "tensor-parallel") + ("flipping", "forgetful") * (hook == "flatten")
+        draw, ("tensor-parallel", "none", "tensor-parallel") + (("flipping", "forgetful") if hook == "flatten" else ())
     )
     mesh = draw(
         strategies.meshes(
@@ -126,9 +126,9 @@ def _chunked(case: FsdpCase, tensor: Any, extension: Any) -> Answers:
         for rank in group:
             placed = chunked.inner_shards(rank) if is_nested else shards[rank]
             answers[rank] = {
-                "held": [show_array(each.tensor) for each in shards[rank]],
-                "held at": [each.metadata.shard_offsets for each in placed],
-                "holder": [each.metadata.rank for each in shards[rank]],
+                "held": [show_array(shard.tensor) for shard in shards[rank]],
+                "held at": [shard.metadata.shard_offsets for shard in placed],
+                "holder": [shard.metadata.rank for shard in shards[rank]],
                 "outer boxes": [box[:2] for box in described_boxes(chunked.metadata().shards_metadata)],
                 "inner boxes": described_boxes((inner[rank] if is_nested else inner).metadata().shards_metadata),
             }
@@ -151,7 +151,10 @@ def _flattened(case: FsdpCase, tensor: Any, extension: Any) -> Answers:
 def _distributed(case: FsdpCase, tensor: Any, extension: Any) -> Answers:
     chunked = fsdp.ext_chunk_dtensor(tensor, case.mesh, extension)
     gathered = fsdp.ext_all_gather_dtensor(chunked, case.mesh, extension)
-    shared = {"shape": chunked.shape, "placements": [getattr(each, "dim", None) for each in chunked.placements]}
+    shared = {
+        "shape": chunked.shape,
+        "placements": [getattr(placement, "dim", None) for placement in chunked.placements],
+    }
     return [
         {"gathered": show_array(gathered[rank]), "chunked": described(chunked, rank), **shared}
         for rank in case.mesh.members

@@ -64,7 +64,7 @@ def _conversion(draw: st.DrawFn, world_size: int) -> BackwardCase:
     wanted = _grad_placements(draw, held)
     if call is Conversion.FROM_LOCAL:
         return BackwardCase(call, held, layout(_OF_GRADIENTS), wanted, dtype=dtype)
-    whole = [Replicate() if each.is_partial() else each for each in held.placements]
+    whole = [Replicate() if placement.is_partial() else placement for placement in held.placements]
     return BackwardCase(
         call, held, wanted or Layout.from_splits(shape, mesh, tuple(whole), held.splits), wanted, dtype=dtype
     )

@@ -87,7 +87,7 @@ def check_conversion(drawn: BackwardCase, check: Check) -> None:
         )  # fmt: skip
     if seen is not None and plan is not None:
         layout = _labelled(plan.dst, seen[plan.dst.mesh.members[0]]["placements"])
-        theirs = [each["shard"] for each in seen]
+        theirs = [answer["shard"] for answer in seen]
         with check.observing(replace(observation, actual=theirs, layout=layout)):
             if hold_to_meaning(check, Side.TORCH, theirs, layout, value, reduced=True):
                 _compare_choices(plan, seen, check)
@@ -113,9 +113,9 @@ def _compare_choices(plan: BackwardPlan, seen: list[Any], check: Check) -> None:
     if plan.case.call is not Conversion.FROM_LOCAL:
         members, placements = plan.dst.mesh.members, encode_order(plan.dst).placements
         ours = [placements if rank in members else None for rank in range(len(seen))]
-        theirs = [each["placements"] for each in seen]
+        theirs = [answer["placements"] for answer in seen]
         check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the gradient's placements", ours, theirs)
-    expected, issued = expected_collectives(plan.steps, check.world_size), [each["collectives"] for each in seen]
+    expected, issued = expected_collectives(plan.steps, check.world_size), [answer["collectives"] for answer in seen]
     check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the backward's collectives", expected, issued)
 
 

@@ -38,13 +38,13 @@ class _ModelledBackward(NamedTuple):
 
 
 def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _ModelledBackward:
-    leaves = [each.requires_grad_() for each in draw_operands(case.forward, release, device)]
+    leaves = [operand.requires_grad_() for operand in draw_operands(case.forward, release, device)]
     arriving = draw_array(case.grad, as_dtype(case.forward.dtype), np.random.default_rng(1), signed=True)
     arriving.torch, arriving.topology = release.name, leaves[0].topology
     with trace() as sent:
         gradients = list(grad(run_numpy(case.forward, leaves), leaves, arriving))
     dense = NumpyFunction(lambda *arrays: run_numpy(case.forward, list(arrays)))
-    operands = [Operand.from_shards(each.locals(), each.layout) for each in (*leaves, arriving)]
+    operands = [Operand.from_shards(array.locals(), array.layout) for array in (*leaves, arriving)]
 
     def reference(at: int) -> Reference:
         computation = Computation(
@@ -59,7 +59,7 @@ def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _
 def _may_refuse(case: OpGradientCase, release: Release) -> bool:
     """Broadcasting is undone with a view, which torch declines if that drops a sharded dim of length 1."""
     shape, splits = case.grad.shape, case.grad.splits
-    was_broadcast = any(each.ndim < len(shape) for each in case.forward.inputs)
+    was_broadcast = any(operand.ndim < len(shape) for operand in case.forward.inputs)
     drops_a_shard = was_broadcast and shape[-1] == 1 and bool(splits[-1])
     return drops_a_shard or case.forward.op in release.gradients.missing or may_refuse(case.forward, release)
 
@@ -68,23 +68,23 @@ def check_op_gradient(case: OpGradientCase, check: Check) -> None:
     ours, call = _run_model(case, check.release, check.device), torch_calls(case.forward)[-1]
     for at, (gradient, reference) in enumerate(zip(ours.gradients, ours.references)):
         hold_to_dense(check, Side.MODEL, gradient.locals(), gradient.layout, reference, f"the model's gradient {at}")
-    wholes = [each.full() for each in ours.tensors]
+    wholes = [tensor.full() for tensor in ours.tensors]
     if matching(case.forward, check.release) or any(
-        defects_of(each.choice) for each in ours.sent.events if each.choice
+        defects_of(event.choice) for event in ours.sent.events if event.choice
     ):
         check.unchecked.add("DTensor's gradient, where an op of either pass is in the ledger: area ops judges those")
         if dense := check.on_ranks("bridge.gradients:dense_op_backward", call, wholes, check.device):
             _hold_references(check, dense[0], ours)
         return
     seen = check.on_ranks(
-        "bridge.gradients:op_backward", call, [(shards_of(each), each.layout) for each in ours.tensors], wholes,
+        "bridge.gradients:op_backward", call, [(shards_of(tensor), tensor.layout) for tensor in ours.tensors], wholes,
         check.device, may_refuse=_may_refuse(case, check.release), saying=REFUSALS,
     )  # fmt: skip
     if seen is None:
         return
     _hold_references(check, seen[0]["dense"], ours)
     for at, reference in enumerate(ours.references):
-        shards, layouts = zip(*(each["held"][at] for each in seen))
+        shards, layouts = zip(*(answer["held"][at] for answer in seen))
         inputs = list(map(shards_of, ours.tensors))
         with check.observing(Observation(case, actual=shards, inputs=inputs, layout=layouts[0])):
             hold_to_dense(check, Side.TORCH, shards, layouts[0], reference, f"torch's gradient {at} as {layouts[0]}")
@@ -103,11 +103,11 @@ def _hold_references(check: Check, dense: list[Any], ours: _ModelledBackward) ->
 
 
 def _compare_choices(ours: _ModelledBackward, seen: list[Any], check: Check) -> None:
-    placements = [str(each.layout) for each in ours.gradients], [str(layout) for _, layout in seen[0]["held"]]
+    placements = [str(gradient.layout) for gradient in ours.gradients], [str(layout) for _, layout in seen[0]["held"]]
     check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the gradients' placements", placements[:1], placements[1:])
     steps = [step for event in ours.sent.backward.events for step in event.steps]
     # Which operand's gradient comes first is no part of the model.
-    expected, issued = expected_collectives(steps, check.world_size), [each["collectives"] for each in seen]
+    expected, issued = expected_collectives(steps, check.world_size), [answer["collectives"] for answer in seen]
     check.compare(
         Side.BEHAVIOUR,
         Failure.WRONG_PLAN,

@@ -56,7 +56,7 @@ def _box(layout: Layout, rank: int) -> _Box:
     if not layout.mesh.on_mesh[rank]:
         return (0,), ()
     owned = owned_indices(layout, rank)
-    return tuple(map(len, owned)), tuple(int(each[0]) if len(each) else None for each in owned)
+    return tuple(map(len, owned)), tuple(int(indices[0]) if len(indices) else None for indices in owned)
 
 
 def _fits(meant: _Box, found: _Box) -> bool:
@@ -101,7 +101,7 @@ class LayoutArea(Area[LayoutCase]):
         seen = check.on_ranks("bridge.dtensors:describe_layout", case, check.device)
         if seen is None:
             return
-        theirs = [(each["shape"], each["offset"]) for each in seen]
+        theirs = [(answer["shape"], answer["offset"]) for answer in seen]
         replay = Replay(_reported(layout, torch_boxes(layout, check.release)) if check.defects else ())
         with check.observing(Observation(case, replay=replay)):
             if not check.compare(Side.TORCH, Failure.WRONG_METADATA, "torch's shape and offset", meant, theirs, _fits):
@@ -112,7 +112,7 @@ class LayoutArea(Area[LayoutCase]):
         strides = [tuple(row) if on_mesh else None for row, on_mesh in zip(table, layout.mesh.on_mesh)]
         overlaps = any(Failure.WRONG_STRIDES in defect.failures for defect in check.defects)
         side = Side.TORCH if overlaps else Side.BEHAVIOUR
-        check.compare(side, Failure.WRONG_STRIDES, "local strides", strides, [each["stride"] for each in seen])
+        check.compare(side, Failure.WRONG_STRIDES, "local strides", strides, [answer["stride"] for answer in seen])
 
     def _check_shards(self, case: LayoutCase, check: Check) -> None:
         layout, array = case.layout, _array(case)

@@ -63,7 +63,7 @@ def _modelled_companion(case: OffloadCase, release: Release) -> list[list[Array]
 
 def _memory(arrays: list[Array]) -> list[tuple[bool, bool]]:
     """An empty tensor has no memory to pin."""
-    return [(array_traits(each).pin_memory, array_traits(each).share_memory) for each in arrays if each.size]
+    return [(array_traits(array).pin_memory, array_traits(array).share_memory) for array in arrays if array.size]
 
 
 def _hold(check: Check, side: Side, what: str, case: OffloadCase, by_rank: list[list[Array]]) -> None:
@@ -95,17 +95,17 @@ class OffloadArea(Area[OffloadCase]):
         if seen is None:
             return
         for what, device in {"offloaded": "cpu", "companion": "cpu", "restored": case.device}.items():
-            _hold(check, Side.TORCH, what, case, [each[what]["values"] for each in seen])
-            devices = [each[what]["devices"] for each in seen]
+            _hold(check, Side.TORCH, what, case, [answer[what]["values"] for answer in seen])
+            devices = [answer[what]["devices"] for answer in seen]
             check.compare(Side.TORCH, Failure.WRONG_METADATA, f"{what} devices", [[device] * 2] * len(seen), devices)
-        memory = list(map(_memory, ours)), [each["memory"] for each in seen]
+        memory = list(map(_memory, ours)), [answer["memory"] for answer in seen]
         check.compare(Side.BEHAVIOUR, Failure.WRONG_METADATA, "the companion's memory as (pinned, shared)", *memory)
 
     def script(self, case: OffloadCase, release: Release) -> str:
         pin, share, non_blocking = (option in case.options for option in _OPTIONS)
         shards, memory = list(case.shards.values()), list(map(_memory, _modelled_companion(case, release)))
         body = [
-            *["torch.cuda.set_device(rank % torch.cuda.device_count())"] * (case.device == "cuda"),
+            *(["torch.cuda.set_device(rank % torch.cuda.device_count())"] if case.device == "cuda" else []),
             *scripts.mesh_lines(case.layout.mesh, device=case.device),
             *scripts.dtensor_lines("x", case.shards, case.layout),
             f'state = {{"sharded": x, "plain": {scripts.tensor_code(case.whole)}.to({case.device!r})}}',
@@ -113,7 +113,7 @@ class OffloadArea(Area[OffloadCase]):
             "restored = {name: torch.zeros_like(tensor) for name, tensor in state.items()}",
             f"utils._copy_state_dict(state, host, non_blocking={non_blocking})",
             f"utils._copy_state_dict(host, restored, non_blocking={non_blocking})",
-            *["torch.cuda.synchronize()"] * (case.device == "cuda"),
+            *(["torch.cuda.synchronize()"] if case.device == "cuda" else []),
             "for result in (utils._offload_state_dict_to_cpu(state), host, restored):",
             "    " + scripts.expect_shard_line('result["sharded"].to_local()', shards),
             '    expect("plain", state["plain"].tolist(), result["plain"].tolist())',

@@ -131,8 +131,8 @@ def _other_tie(case: OpCase, whole: Array, dense: Array, shards: Sequence[Array]
 
 def _read_like_inputs(case: OpCase, result: Layout) -> Layout:
     """Strided placements that went in as left-to-right cuts mean the same when they come out."""
-    is_left_to_right = all(each.has_default_order for each in case.inputs)
-    return encode_order(result) if is_left_to_right and any(each.is_strided for each in case.inputs) else result
+    is_left_to_right = all(operand.has_default_order for operand in case.inputs)
+    return encode_order(result) if is_left_to_right and any(operand.is_strided for operand in case.inputs) else result
 
 
 def _replay(case: OpCase, arrays: list[DistArray], sent: Trace, layout: Layout | None, check: Check) -> Replay:
@@ -162,7 +162,7 @@ def _check_op(case: OpCase, check: Check) -> None:
         return
     # Both sides are held to numpy's dense result, so its values and dtype must be those of dense torch.
     hold_to_dense(check, Side.MODEL, [seen[0]["dense"]], None, reference, "dense torch's result, against numpy's")
-    shards, layouts = zip(*(each["held"] for each in seen))
+    shards, layouts = zip(*(answer["held"] for answer in seen))
     if not check.compare(Side.TORCH, Failure.WRONG_METADATA, "the result's layout", layouts[:1] * len(seen), layouts):
         return
     layout = layouts[0] and _read_like_inputs(case, layouts[0])
@@ -173,7 +173,7 @@ def _check_op(case: OpCase, check: Check) -> None:
         layout=layout,
         same=functools.partial(_is_near, wholes),
         replay=_replay(case, arrays, modelled.sent, layout, check),
-        compute=lambda each: np.asarray(run_numpy(case, each)),
+        compute=lambda arrays: np.asarray(run_numpy(case, arrays)),
     )
     with check.observing(observation):
         (dense,) = reference.outputs
@@ -181,14 +181,14 @@ def _check_op(case: OpCase, check: Check) -> None:
             check.compare(Side.TORCH, Failure.WRONG_TIE, "the choice among equal elements", [dense], [tie])
             reference = Reference(Computation(lambda _: [tie]), [])
         if hold_to_dense(check, Side.TORCH, shards, layout, reference):
-            _compare_choices(case, modelled, layouts[0], [each["collectives"] for each in seen], check)
+            _compare_choices(case, modelled, layouts[0], [answer["collectives"] for answer in seen], check)
 
 
 def _is_near(wholes: Sequence[Array], predicted: Array, actual: Array) -> bool:
     """Whether a result is a predicted wrong one. Sums can cancel, which leaves the rounding of their operands."""
     if (predicted.shape, predicted.dtype) != (actual.shape, actual.dtype):
         return False
-    size = sum(float(np.abs(each).sum()) for each in wholes)
+    size = sum(float(np.abs(whole).sum()) for whole in wholes)
     floor = size * unit_roundoff(actual.dtype.name) if is_floating(actual.dtype) else 0.0
     return not Tolerance(floor=floor).wrong_elements(actual, predicted, actual.dtype.name).any()
 
@@ -199,7 +199,7 @@ def _compare_choices(case: OpCase, modelled: _Modelled, layout: Layout, issued: 
         return
     side = side_of_strategy(check)
     # Torch's result arrives as the order that it decodes to, in which SS(d,1) is S(d), so ours must too.
-    placements = [str(encode_order(decode_order(each) or each)) for each in (modelled.result.layout, layout)]
+    placements = [str(encode_order(decode_order(side) or side)) for side in (modelled.result.layout, layout)]
     check.compare(side, Failure.WRONG_PLAN, "the result's placements", placements[:1], placements[1:])
     plans = modelled.sent.events[0].plans
     if not all(plan.follows_torch for plan in plans):
@@ -251,7 +251,7 @@ class OpsArea(Area[OpCase | StrategyCase]):
         body = scripts.mesh_lines(case.inputs[0].mesh)
         for at, array in enumerate(arrays):
             body += scripts.dtensor_lines(f"x{at}", shards_of(array), array.layout)
-        body += [f"result = {call}" for call in torch_calls(case)] + ["result = x0"] * (case.op == Op.SETITEM)
+        body += [f"result = {call}" for call in torch_calls(case)] + (["result = x0"] if case.op == Op.SETITEM else [])
         if case.op in MODELLED_OPS and result is not None:
             body.append(f'expect("placements", {scripts.placements_code(result.layout)}, list(result.placements))')
         rtol, atol = Tolerance().bounds(dense, dense.dtype.name)

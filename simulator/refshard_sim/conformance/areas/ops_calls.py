@@ -48,7 +48,7 @@ def run_numpy(case: OpCase, arrays: list[Any]) -> Any:
     """The op on whole arrays, or on `DistArray`s."""
     op, x = case.op, arrays[0].copy()
     if op.removesuffix("_") in UFUNCS:
-        operands = [x, *arrays[1:], *[case.argument] * (case.argument is not None)]
+        operands = [x, *arrays[1:], *([case.argument] if case.argument is not None else [])]
         return UFUNCS[op.removesuffix("_")](*operands, **({"out": (x,)} if op.endswith("_") else {}))
     if op in _REDUCTIONS:
         return _REDUCTIONS[op](x, case.dim, keepdims=case.keepdim)

@@ -152,7 +152,8 @@ def _rows(draw: st.DrawFn, inputs: Sequence[Layout], outputs: int) -> tuple[tupl
     mesh: Mesh = inputs[0].mesh
     rows = [[_cell(draw, layout.ndim) for layout in inputs] for _ in range(pick(draw, (1, 2, 3)))]
     rows += [[layout.placements[at] for layout in inputs] for at in range(mesh.ndim) if not one_in(draw, 3)]
-    rows += [[Replicate()] * len(inputs)] * (not one_in(draw, 4))
+    if not one_in(draw, 4):
+        rows.append([Replicate()] * len(inputs))
     listed: list[list[Placement | None]] = [
         [*(row[pick(draw, (0, -1))] if one_in(draw, 2) else _cell(draw, 2) for _ in range(outputs)), *row]
         for row in [*rows, rows[-1]][: 7 - mesh.ndim]
@@ -167,7 +168,7 @@ def _rows(draw: st.DrawFn, inputs: Sequence[Layout], outputs: int) -> tuple[tupl
 def _strategy_case(draw: st.DrawFn, world_size: int) -> StrategyCase:
     mesh, scale = draw(strategies.meshes(world_size)), pick(draw, (1, 1, 1000))
     shapes = [
-        tuple(scale * each for each in draw(strategies.shapes(min_dims=1))) for _ in range(pick(draw, (1, 2, 2, 3)))
+        tuple(scale * length for length in draw(strategies.shapes(min_dims=1))) for _ in range(pick(draw, (1, 2, 2, 3)))
     ]
     inputs = tuple(draw(strategies.layouts(shape, mesh)) for shape in shapes)
     outputs, shape = pick(draw, (1, 1, 2, 3)), shapes[0]
@@ -183,7 +184,7 @@ def _strategy_case(draw: st.DrawFn, world_size: int) -> StrategyCase:
         trial_costs=tuple(pick(draw, (0.0, 0.0, 1.0, 1.0, -1.0, -2.0, math.inf)) for _ in range(pick(draw, range(6)))),
         dim=pick(draw, range(-len(shape), len(shape))),
         probe_shape=tuple(pick(draw, (*range(14), 16, 24)) for _ in shape),
-        operand_shape=tuple(1 if one_in(draw, 3) else each for each in shape[pick(draw, (0, 0, 1)) :]),
+        operand_shape=tuple(1 if one_in(draw, 3) else length for length in shape[pick(draw, (0, 0, 1)) :]),
     )
 
 

@@ -42,7 +42,7 @@ def _helpers(case: StrategyCase, release: Release) -> dict[str, Any]:
         "shift_shard_dims_after_insert": ops.shift_shard_dims_after_insert(spec.placements, dim % len(shape)),
         "shift_shard_dims_after_remove": ops.shift_shard_dims_after_remove(spec.placements, dim % len(shape)),
     }
-    return {name: format_placements(each) for name, each in placed.items()} | {
+    return {name: format_placements(placements) for name, placements in placed.items()} | {
         "as_list": ops.as_list((dim,)),
         "normalize_dim": ops.normalize_dim(dim, len(shape)),
         "normalize_dims": ops.normalize_dims([dim, -1], len(shape)),
@@ -84,8 +84,8 @@ def _expansion(case: StrategyCase, release: Release) -> dict[str, Any]:
     if not listed:
         return found
     winners = [ops.select_min_cost_strategy(strategy, schema)]
-    for each, cost in zip(listed, case.trial_costs):
-        each.redistribute_cost = [[cost]]
+    for candidate, cost in zip(listed, case.trial_costs):
+        candidate.redistribute_cost = [[cost]]
     winners.append(ops.select_min_cost_strategy(strategy, schema))
     return found | {"winners": [list(map(id, listed)).index(id(winner)) for winner in winners]}
 
@@ -93,15 +93,15 @@ def _expansion(case: StrategyCase, release: Release) -> dict[str, Any]:
 def _helpers_overlooking_strides(case: StrategyCase, release: Release) -> dict[str, Any]:
     """The helpers' answers where a strided shard counts as a plain one, or else as no shard and is left as it is."""
     first = encode_order(case.inputs[0])
-    strided = {at: each for at, each in enumerate(first.placements) if isinstance(each, StridedShard)}
+    strided = {at: placement for at, placement in enumerate(first.placements) if isinstance(placement, StridedShard)}
     seen_as = [
-        as_plain(each) if release.strided_is_shard or at not in strided else Replicate()
-        for at, each in enumerate(first.placements)
+        as_plain(placement) if release.strided_is_shard or at not in strided else Replicate()
+        for at, placement in enumerate(first.placements)
     ]
     answers = _helpers(dataclasses.replace(case, inputs=(Layout(first.shape, first.mesh, seen_as),)), release)
     for name in ("shift_shard_dims_after_insert", "shift_shard_dims_after_remove"):
         shifted = enumerate(read_placements(answers[name])[0])
-        answers[name] = format_placements([strided.get(at, each) for at, each in shifted])
+        answers[name] = format_placements([strided.get(at, placement) for at, placement in shifted])
     return answers
 
 
@@ -138,14 +138,14 @@ def check_utilities(case: StrategyCase, check: Check) -> None:
             check.compare(side, Failure.WRONG_METADATA, name, [answer], [theirs["helpers"][name]])
     side = side_of_strategy(check)
     check.refused = ours["refused"] and theirs["refused"]
-    listed = [(each["refused"], [row[:2] for row in each.get("strategies", ())]) for each in (ours, theirs)]
-    costs = [[cost for row in each.get("strategies", ()) for cost in row[2]] for each in (ours, theirs)]
+    listed = [(answer["refused"], [row[:2] for row in answer.get("strategies", ())]) for answer in (ours, theirs)]
+    costs = [[cost for row in answer.get("strategies", ()) for cost in row[2]] for answer in (ours, theirs)]
     replay = Replay([(False, _in_place_by_equality(case, check.release))] if side is Side.TORCH else ())
     with check.observing(Observation(case, replay=replay)):
         is_same = check.compare(side, Failure.WRONG_PLAN, "refusal and strategies", listed[:1], listed[1:])
     if is_same:
         check.compare(side, Failure.WRONG_COST, "the strategies' costs", costs[:1], costs[1:], _same_costs)
-        winners = [each.get("winners") for each in (ours, theirs)]
+        winners = [answer.get("winners") for answer in (ours, theirs)]
         check.compare(side, Failure.WRONG_PLAN, "the winners, by real and trial costs", winners[:1], winners[1:])
 
 
@@ -194,9 +194,8 @@ def _expansion_lines(case: StrategyCase, ours: dict[str, Any]) -> list[str]:
 
     rows = ", ".join(f"[{', '.join(map(code, row))}]" for row in case.rows)
     schema = "add.out, tuple(args[:-1]), {'out': args[-1]}" if case.has_out else "add.Tensor, tuple(args), {}"
-    options = (
-        f"input_index={case.input_index}, inplace_op={case.inplace}"
-        + ", allow_uneven_sharding=True" * case.allow_uneven
+    options = f"input_index={case.input_index}, inplace_op={case.inplace}" + (
+        ", allow_uneven_sharding=True" if case.allow_uneven else ""
     )
     return [
         f"device_mesh._mesh_resources.num_devices_per_host = lambda _: {case.devices_per_host}",

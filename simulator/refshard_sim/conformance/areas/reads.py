@@ -88,7 +88,7 @@ class ReadsArea(Area[ReadsCase]):
         shards, plan = _shards(array, case.saved), plan_reads(case.saved, case.wanted, torch=check.release.name)
         reads = [_plain(plan.for_rank(rank)) for rank in range(check.world_size)]
         hold_to_meaning(check, Side.MODEL, plan.apply(shards), case.wanted, array, reduced=False)
-        written = [_times_written(each, case.wanted.local_shape(rank)) for rank, each in enumerate(reads)]
+        written = [_times_written(read, case.wanted.local_shape(rank)) for rank, read in enumerate(reads)]
         check.compare(
             Side.MODEL, Failure.WRONG_PLAN, "times each element is written", list(map(np.ones_like, written)), written
         )
@@ -107,7 +107,7 @@ class ReadsArea(Area[ReadsCase]):
         replay = _replay(case, shards, check.release) if check.defects else Replay()
         with check.observing(Observation(case, replay=replay)):
             is_right = hold_to_meaning(
-                check, Side.TORCH, [each["shard"] for each in seen], case.wanted, array, reduced=False
+                check, Side.TORCH, [answer["shard"] for answer in seen], case.wanted, array, reduced=False
             )
         if is_right:
             self._compare_plans(plan, reads, seen, check)
@@ -115,14 +115,14 @@ class ReadsArea(Area[ReadsCase]):
     def _compare_plans(self, plan: ReadPlan, reads: list[Any], seen: list[Any], check: Check) -> None:
         layouts = plan.saved, plan.wanted
         miscounted = check.release.strided_is_shard and any(map(has_wrong_strided_boxes, layouts))
-        misread = any(not each.has_default_order and strided_differs_from_order(each) for each in layouts)
-        if miscounted or misread or not all(each.is_box.all() for each in layouts):
+        misread = any(not layout.has_default_order and strided_differs_from_order(layout) for layout in layouts)
+        if miscounted or misread or not all(layout.is_box.all() for layout in layouts):
             check.unchecked.add("read items, where torch's boxes are wrong but happened to give the right shards")
             return
         boxes = plan.saved_offsets[plan.writers].tolist(), plan.saved.local_shapes[plan.writers].tolist()
         chunks = [(tuple(offsets), tuple(sizes)) for offsets, sizes in zip(*boxes)]
         check.compare(Side.BEHAVIOUR, Failure.WRONG_METADATA, "the saved chunks", [chunks], [seen[0]["chunks"]])
-        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, _READS, reads, [each["reads"] for each in seen])
+        check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, _READS, reads, [answer["reads"] for answer in seen])
 
     def script(self, case: ReadsCase, release: Release) -> str:
         array, ranks = distinct_values(case.saved.shape, case.dtype), range(self.world_size(case))

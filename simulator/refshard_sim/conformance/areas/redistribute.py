@@ -137,7 +137,7 @@ class RedistributeArea(Area[RedistributeCase]):
             limit = backend_limit(torch_plan.attempted, check.backend, check.release)
             seen = self._run_torch(case, shards, check, may_refuse=limit)
         if seen is not None:
-            with check.observing(replace(observation, actual=[each["shard"] for each in seen])):
+            with check.observing(replace(observation, actual=[answer["shard"] for answer in seen])):
                 self._compare(plan, value, ours, seen, check)
 
     def _run_model(
@@ -159,8 +159,8 @@ class RedistributeArea(Area[RedistributeCase]):
     def _compare(
         self, plan: RedistributePlan, value: Array | None, ours: list[Array], seen: list[Any], check: Check
     ) -> None:
-        theirs = [each["shard"] for each in seen]
-        if not all(each["labelled"] for each in seen):
+        theirs = [answer["shard"] for answer in seen]
+        if not all(answer["labelled"] for answer in seen):
             check.fail(
                 Side.TORCH,
                 Failure.WRONG_METADATA,
@@ -174,7 +174,10 @@ class RedistributeArea(Area[RedistributeCase]):
         if plan.dst.partials or value is None:
             side = Side.TORCH if check.defects else Side.BEHAVIOUR
             check.compare(side, Failure.WRONG_DATA, "each rank's term", ours, theirs, same_values)
-        expected, issued = expected_collectives(plan.steps, check.world_size), [each["collectives"] for each in seen]
+        expected, issued = (
+            expected_collectives(plan.steps, check.world_size),
+            [answer["collectives"] for answer in seen],
+        )
         check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "collectives as (kind, group, bytes in)", expected, issued)
 
     def script(self, case: RedistributeCase, release: Release) -> str:

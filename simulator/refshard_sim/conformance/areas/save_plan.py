@@ -100,7 +100,9 @@ def _loaded(saved: Any, wanted: Any, rank: int) -> Any:
 
 def _per_rank(tree: dict[Any, Any], world_size: int, release: Release) -> list[Any]:
     """Ranks share each distributed value, and have their own containers, plain tensors and objects."""
-    shared = {id(each): modelled(each, release) for each in tensors_in(tree) if each.layout or each.is_sharded}
+    shared = {
+        id(tensor): modelled(tensor, release) for tensor in tensors_in(tree) if tensor.layout or tensor.is_sharded
+    }
 
     def value(tensor: TensorCase, rank: int) -> Any:
         return shared[id(tensor)] if id(tensor) in shared else modelled(tensor, release, rank)
@@ -118,7 +120,7 @@ def _outlined(case: SavePlanCase, rank: int) -> list[str]:
         or (
             rank in value.layout.mesh.members
             if value.layout
-            else value.is_sharded and rank in [each.rank for each in value.shards]
+            else value.is_sharded and rank in [shard.rank for shard in value.shards]
         )
     ]
 
@@ -128,21 +130,21 @@ def _index(index: MetadataIndex) -> tuple[object, ...]:
 
 
 def _writes(plan: SavePlan) -> Any:
-    sizes = [each.tensor_data and (each.tensor_data.chunk.sizes, each.tensor_data.size) for each in plan.items]
-    return plan.usable and [(each.type.name, _index(each.index), size) for each, size in zip(plan.items, sizes)]
+    sizes = [item.tensor_data and (item.tensor_data.chunk.sizes, item.tensor_data.size) for item in plan.items]
+    return plan.usable and [(item.type.name, _index(item.index), size) for item, size in zip(plan.items, sizes)]
 
 
 def _reads(plan: LoadPlan) -> list[Any]:
     return [
         (
-            each.type.name,
-            _index(each.storage_index),
-            _index(each.dest_index),
-            each.storage_offsets,
-            each.dest_offsets,
-            each.lengths,
+            item.type.name,
+            _index(item.storage_index),
+            _index(item.dest_index),
+            item.storage_offsets,
+            item.dest_offsets,
+            item.lengths,
         )
-        for each in plan.items
+        for item in plan.items
     ]
 
 
@@ -151,7 +153,7 @@ def _contents(metadata: Metadata) -> dict[str, Any]:
     tensors = {key: entry for key, entry in entries if isinstance(entry, checkpoint.TensorStorageMetadata)}
     return {
         "saved dtypes": sorted((key, entry.properties.dtype.name) for key, entry in tensors.items()),
-        "chunks": {key: [(each.offsets, each.sizes) for each in entry.chunks] for key, entry in tensors.items()},
+        "chunks": {key: [(chunk.offsets, chunk.sizes) for chunk in entry.chunks] for key, entry in tensors.items()},
         "paths": metadata.planner_data,
     }
 
@@ -159,7 +161,8 @@ def _contents(metadata: Metadata) -> dict[str, Any]:
 def _resharding_defects(case: SavePlanCase, release: Release) -> list[Defect]:
     """The entries for one DTensor's save or load, which hold inside a state dict too."""
     saved, wanted = (
-        [each.layout for each in tensors_in(tree) if each.layout] for tree in ((case.saved, case.earlier), case.wanted)
+        [tensor.layout for tensor in tensors_in(tree) if tensor.layout]
+        for tree in ((case.saved, case.earlier), case.wanted)
     )
     pairs = [ReadsCase(layout, Layout(layout.shape, Mesh(1), "R")) for layout in saved]
     pairs += [ReadsCase(Layout(layout.shape, Mesh(1), "R"), layout) for layout in wanted]

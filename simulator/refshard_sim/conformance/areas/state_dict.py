@@ -103,7 +103,7 @@ def _cases(draw: st.DrawFn, world_size: int) -> StateDictCase:
 
 def _memory(array: Array) -> str:
     traits = state_dict.traits_of(array)
-    flags = " pinned" * (array.size > 0 and traits.pin_memory) + " shared" * traits.share_memory
+    flags = (" pinned" if array.size > 0 and traits.pin_memory else "") + (" shared" if traits.share_memory else "")
     return f"{array.dtype}{list(array.shape)} {traits.device}{flags}"
 
 
@@ -138,9 +138,11 @@ def _run(case: StateDictCase, state: Any, other: Any, release: Release) -> dict[
 
 def _hard_layouts(case: StateDictCase) -> list[Layout]:
     """The strided and Partial layouts that the operation gathers from or scatters into."""
-    layouts = [encode_order(each.layout) for each in tensors_in((case.state, case.other)) if each.layout]
+    layouts = [encode_order(tensor.layout) for tensor in tensors_in((case.state, case.other)) if tensor.layout]
     return [
-        each for each in layouts if case.operation in ("gather", "distribute") and (each.is_strided or each.partials)
+        layout
+        for layout in layouts
+        if case.operation in ("gather", "distribute") and (layout.is_strided or layout.partials)
     ]
 
 
@@ -152,7 +154,7 @@ def _dtensor_defects(case: StateDictCase, release: Release) -> list[Defect]:
     for tensor in tensors_in(case.other) if case.operation == "distribute" else ():
         found += matching(LayoutCase(tensor.layout, tensor.dtype, scatter=True), release) if tensor.layout else ()
     # Neither operation asks for offsets or strides.
-    return [each for each in found if Failure.WRONG_DATA in each.failures or each.symptom is None]
+    return [defect for defect in found if Failure.WRONG_DATA in defect.failures or defect.symptom is None]
 
 
 class StateDictArea(StateArea[StateDictCase]):
@@ -211,7 +213,7 @@ class StateDictArea(StateArea[StateDictCase]):
         return [answer_of(case, rank) for rank in range(case.world_size)] if is_valid(case) else None
 
     def model(self, case: StateDictCase, release: Release) -> Answers:
-        state, other = (map_cases(tree, lambda each: modelled(each, release)) for tree in (case.state, case.other))
+        state, other = (map_cases(tree, lambda tensor: modelled(tensor, release)) for tree in (case.state, case.other))
         ranks, on = range(case.world_size), case.options
         chosen: dict[str, Any] = {"ranks_only": case.ranks_only, "type_check": "no_type_check" not in on}
         if case.operation == "gather":

@@ -42,7 +42,7 @@ class TrainingArea(Area[TrainingCase]):
 
     def classify(self, case: TrainingCase) -> set[str]:
         plan = case.plan
-        sizes = [{each.size for each in holding.elements.values()} for holding in holdings(case, plan)]
+        sizes = [{element.size for element in holding.elements.values()} for holding in holdings(case, plan)]
         ways = plan.batches > 1, plan.context > 1, plan.tensor > 1, plan.stages > 1
         holds = {
             plan.data: bool(plan.data),
@@ -51,8 +51,8 @@ class TrainingArea(Area[TrainingCase]):
             "context": plan.context > 1,
             "pipeline": plan.stages > 1,
             "product": sum(ways) > 1,
-            "uneven": any(len(each) > 1 for each in sizes),
-            "empty": any(0 in each for each in sizes),
+            "uneven": any(len(size) > 1 for size in sizes),
+            "empty": any(0 in size for size in sizes),
             "save": bool(case.save),
         }
         return {name for name, is_true in holds.items() if is_true}
@@ -92,7 +92,7 @@ class TrainingArea(Area[TrainingCase]):
         plans = [plan for plan in case.plans if case.save and plan.data == "fsdp2" and plan.tensor_style]
         layouts = {layout_of(tensor, plan) for plan in plans for tensor in tensors_of(case.net, plan)}
         moves = (move for layout in layouts for move in (ReadsCase(layout, layout), LayoutCase(layout, scatter=True)))
-        return tuple(dict.fromkeys(defect for each in (case, *moves) for defect in matching(each, release)))
+        return tuple(dict.fromkeys(defect for part in (case, *moves) for defect in matching(part, release)))
 
     def signature(self, check: Check) -> Hashable:
         """A simpler case may raise for another reason, so an error keeps its first words too."""
@@ -108,7 +108,7 @@ class TrainingArea(Area[TrainingCase]):
 
 
 def _hold_model_to_meaning(holding: Holding, check: Check) -> None:
-    held = np.concatenate([each.ravel() for each in holding.elements.values()])
+    held = np.concatenate([element.ravel() for element in holding.elements.values()])
     if (np.bincount(held, minlength=math.prod(holding.tensor.shape)) != holding.copies).any():
         check.fail(Side.MODEL, Failure.WRONG_DATA, f"the shards of {holding.tensor.name} do not tile it")
 
@@ -140,12 +140,12 @@ def _hold_shards(predicted: list[Holding], ranks: Record, reference: Record, che
         whole = reference.load(0, reference.start[0].values[tensor.name]).ravel()
         expected = [np.asarray(whole[elements[rank]]) if rank in elements else None for rank in ranks.ranks]
         stored = [part.values.get(tensor.name) for part in ranks.start]
-        actual = [each and ranks.load(rank, each) for rank, each in enumerate(stored)]
+        actual = [tensor and ranks.load(rank, tensor) for rank, tensor in enumerate(stored)]
         check.compare(Side.BEHAVIOUR, Failure.WRONG_DATA, f"the shard of {tensor.name}", expected, actual, _same)
         states = [part.states[tensor.name].tensors if tensor.name in part.states else {} for part in last]
         if tensor.has_gradient:
             sizes = [{math.prod(parts[0].shape) for parts in state.values()} - {0} for state in states]
-            wanted = [set() if each is None else {each.size} - {0} for each in expected]
+            wanted = [set() if shard is None else {shard.size} - {0} for shard in expected]
             check.compare(Side.BEHAVIOUR, Failure.WRONG_METADATA, f"the size of {tensor.name}'s state", wanted, sizes)
 
 
@@ -158,7 +158,7 @@ def _same(expected: Any, actual: Any) -> bool:
 
 def _hold_collectives(issued: list[Counter[Issued]], case: TrainingCase, plan: Plan, check: Check) -> None:
     expected = [sorted(step_collectives(case, plan, rank).items()) for rank in range(plan.world_size)]
-    actual = [sorted(each.items()) for each in issued]
+    actual = [sorted(counts.items()) for counts in issued]
     check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the collectives of a step, with their counts", expected, actual)
 
 

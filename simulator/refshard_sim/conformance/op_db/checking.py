@@ -54,12 +54,12 @@ def check_on_ranks(worlds: Worlds, call: AtenCall) -> CallTrial:
 
 def check_screened(worlds: Worlds, cases: Sequence[Case]) -> list[CallTrial]:
     """Check many calls in one process. Real ranks get those that it cannot run, and confirm each kind of failure."""
-    calls = [each for each in cases if isinstance(each, AtenCall)]
+    calls = [case for case in cases if isinstance(case, AtenCall)]
     # A kernel may crash on a shard, and then the ranks show which.
     outcome = _ask_helper(worlds, "screen", calls)
     _raise_own_faults(outcome, "the screening of calls")
     crashed = any(failure.kind == "crash" for failure in outcome.failures)
-    trials = [each for each in cases if isinstance(each, CallTrial)]
+    trials = [case for case in cases if isinstance(case, CallTrial)]
     confirmed: Counter[tuple[str, str]] = Counter()
     for call, trial in zip(calls, [None] * len(calls) if crashed else outcome.unwrap()[0]):
         if trial is None or (trial.status is CallStatus.FAILS and confirmed[call.op, trial.kind] < _CONFIRMATIONS):

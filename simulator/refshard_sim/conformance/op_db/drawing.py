@@ -20,17 +20,17 @@ _SHARE_2D = 0.8
 
 def classes_of(call: AtenCall) -> list[str]:
     """The kinds of hard input that a call has."""
-    layouts = [each.layout for each in call.operands]
+    layouts = [operand.layout for operand in call.operands]
     holds = (
-        any(length % piece_count(chain) for each in layouts for length, chain in zip(each.shape, each.splits)),
-        any(each.numel and not each.local_numels.all() for each in layouts),
-        any(each.partials for each in layouts),
+        any(length % piece_count(chain) for layout in layouts for length, chain in zip(layout.shape, layout.splits)),
+        any(layout.numel and not layout.local_numels.all() for layout in layouts),
+        any(layout.partials for layout in layouts),
         call.mesh.ndim > 1,
-        any(not each.has_default_order for each in layouts),
+        any(not layout.has_default_order for layout in layouts),
         "int" in call.operands[0].dtype,
         call.family.endswith("_"),
         "out" in call.arguments,
-        any(each.memory_order for each in call.operands),
+        any(operand.memory_order for operand in call.operands),
     )
     return [name for name, is_true in zip(CLASSES, holds) if is_true]
 
@@ -39,7 +39,7 @@ def placed(call: AtenCall, mesh: Mesh, placements: Sequence[PlacementsLike]) -> 
     """The call on `mesh`, with these placements for its operands."""
     remaining = iter(placements)
     return call.map_operands(
-        lambda each: dataclasses.replace(each, layout=Layout(each.layout.shape, mesh, next(remaining)))
+        lambda operand: dataclasses.replace(operand, layout=Layout(operand.layout.shape, mesh, next(remaining)))
     )
 
 
@@ -67,12 +67,12 @@ class Drawer:
         usable = [row for row in dict.fromkeys(rows) if _is_worth_trying(call, row)]
         taken = sorted(usable, key=lambda row: (self._rows_taken[row], self._chooser.random()))[:count]
         self._rows_taken.update(taken)
-        return [placed(call, call.mesh, [[each] for each in row]) for row in taken]
+        return [placed(call, call.mesh, [[placement] for placement in row]) for row in taken]
 
     def draw_sharded(self) -> AtenCall:
         """A call on a 1-D mesh whose operands are sharded, since a rule offers its shards only to such a call."""
         call = self._call()
-        return placed(call, Mesh(self._size()), [[self._placement(each, "S")] for each in call.operands])
+        return placed(call, Mesh(self._size()), [[self._placement(operand, "S")] for operand in call.operands])
 
     def draw(self) -> AtenCall:
         """A call with random placements."""
@@ -87,11 +87,11 @@ class Drawer:
 
         def place(operand: TensorArgument) -> str:
             if operand is leader or self._chooser.random() < shares_follow:
-                placements = [self._following(operand, leader, each) for each in lead]
+                placements = [self._following(operand, leader, placement) for placement in lead]
             else:
                 placements = [self._placement(operand, self._chooser.choice(["R", "R", "S", "sum"])) for _ in lead]
-            if any(each.is_partial("max") or each.is_partial("min") for each in placements):
-                placements = [Replicate() if each.is_partial("sum") else each for each in placements]
+            if any(placement.is_partial("max") or placement.is_partial("min") for placement in placements):
+                placements = [Replicate() if placement.is_partial("sum") else placement for placement in placements]
             # FSDP2 over tensor parallelism cuts one dim twice, by the last mesh dim first.
             turns = (1, 0) if is_ordered and placements[0].is_shard() and len(set(placements)) == 1 else None
             return format_placements(placements, turns or (None,) * mesh.ndim)
@@ -104,18 +104,18 @@ class Drawer:
         is_transposed = "strided" not in call.family and self._chooser.random() < _SHARE_TRANSPOSED
         if not is_transposed:
             return call
-        orders = [self._chooser.sample(range(each.layout.ndim), each.layout.ndim) for each in call.operands]
+        orders = [self._chooser.sample(range(operand.layout.ndim), operand.layout.ndim) for operand in call.operands]
         # A backward kernel trusts what its forward one has left, and may write out of bounds on other strides.
         remaining = iter(orders[:1] if "backward" in call.family else orders)
-        return call.map_operands(lambda each: _stored_as(each, next(remaining, [])))
+        return call.map_operands(lambda operand: _stored_as(operand, next(remaining, [])))
 
     def _size(self) -> int:
         # A case costs in proportion to its ranks.
-        return self._chooser.choices(self._world_sizes, [1 / each for each in self._world_sizes])[0]
+        return self._chooser.choices(self._world_sizes, [1 / size for size in self._world_sizes])[0]
 
     def _mesh(self) -> Mesh:
         size = self._size()
-        rows = [each for each in range(2, size) if size % each == 0]
+        rows = [divisor for divisor in range(2, size) if size % divisor == 0]
         if rows and self._chooser.random() < _SHARE_2D:
             first = self._chooser.choice(rows)
             return Mesh((first, size // first))
@@ -151,7 +151,7 @@ class Drawer:
         if call.family.startswith("_") or "backward" in call.family or self._chooser.random() > _SHARE_RESPELLED:
             return call
         named = call.arguments.items()
-        return AtenCall(call.op, {name: respell(each) if name in _DIM_ARGUMENTS else each for name, each in named})
+        return AtenCall(call.op, {name: respell(value) if name in _DIM_ARGUMENTS else value for name, value in named})
 
 
 def _stored_as(operand: TensorArgument, order: list[int]) -> TensorArgument:
@@ -160,16 +160,22 @@ def _stored_as(operand: TensorArgument, order: list[int]) -> TensorArgument:
 
 def _weight(call: AtenCall) -> int:
     """Samples with no dims or no elements are common in the database, and can hardly be sharded."""
-    sizes = [each.layout.numel for each in call.operands]
-    return 1 if max(sizes) < 2 or not min(sizes) else 10 if any(each.layout.ndim > 1 for each in call.operands) else 5
+    sizes = [operand.layout.numel for operand in call.operands]
+    return (
+        1
+        if max(sizes) < 2 or not min(sizes)
+        else 10
+        if any(operand.layout.ndim > 1 for operand in call.operands)
+        else 5
+    )
 
 
 def _is_worth_trying(call: AtenCall, row: tuple[Placement, ...]) -> bool:
     fits = [
-        _can_be_partial(operand, each.reduce_op)
-        if isinstance(each, Partial)
-        else getattr(each, "dim", -1) < operand.layout.ndim
-        for operand, each in zip(call.operands, row)
+        _can_be_partial(operand, placement.reduce_op)
+        if isinstance(placement, Partial)
+        else getattr(placement, "dim", -1) < operand.layout.ndim
+        for operand, placement in zip(call.operands, row)
     ]
     return len(row) == len(call.operands) and all(fits) and set(row) != {Replicate()}
 

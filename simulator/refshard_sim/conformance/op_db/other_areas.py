@@ -20,7 +20,7 @@ def shown_entries(
     entries: Sequence[Defect], record: Operation, kind: str, observations: Sequence[CallObservation]
 ) -> list[Defect]:
     """Those whose symptom the call's first result is."""
-    seen = [one for each in observations for one in _as_other_areas_see(each, record, kind)]
+    seen = [one for observation in observations for one in _as_other_areas_see(observation, record, kind)]
     return [entry for entry in entries if any(map(entry.explains, seen))]
 
 
@@ -47,4 +47,4 @@ def _replayed(seen: CallObservation, record: Operation) -> Replay:
         move = RedistributeCase(operand.given, operand.layout, operand.dtype)
         moved.append(replay_redistribute(move, shards, RELEASE).values if operand.moved_from else list(shards.values()))
     results = [on_plain_tensors(record, list(shards)) for shards in zip(*moved)]
-    return Replay([np.asarray(each[0]) for each in results if each] if all(results) else ())
+    return Replay([np.asarray(result[0]) for result in results if result] if all(results) else ())

@@ -28,13 +28,13 @@ _TOO_COSTLY = f"torch would trace its decomposition more than {_MOST_DECOMPOSITI
 def rounds_of(name: str, seed: int, world_sizes: Sequence[int], rounds: int) -> list[Case] | str:
     """Some rounds of cases, each over every aten op that the op calls. Or why it has none."""
     plan = _RoundPlanner(name, seed, world_sizes, _SAMPLES_PER_ROUND * rounds)
-    return plan.obstacle or list({repr(each): each for _ in range(rounds) for each in plan.one_round()}.values())
+    return plan.obstacle or list({repr(call): call for _ in range(rounds) for call in plan.one_round()}.values())
 
 
 def first_cases(name: str, seed: int, world_sizes: Sequence[int], count: int) -> list[Case] | str:
     """`count` cases of an op, or why it has none."""
     plan = _RoundPlanner(name, seed, world_sizes, max(count // 2, _LEAST_SAMPLES))
-    endless = (each for _ in itertools.count() for each in plan.one_round())
+    endless = (call for _ in itertools.count() for call in plan.one_round())
     return plan.obstacle or list(itertools.islice(endless, count))
 
 
@@ -80,9 +80,9 @@ def _turns(op: str) -> int:
 
 def _with_strides_that_it_takes(call: AtenCall) -> AtenCall:
     """Some kernels refuse or misread operands that are not contiguous, sharded or not."""
-    if not any(each.memory_order for each in call.operands) or takes_its_strides(call):
+    if not any(operand.memory_order for operand in call.operands) or takes_its_strides(call):
         return call
-    return call.map_operands(lambda each: dataclasses.replace(each, memory_order=None))
+    return call.map_operands(lambda operand: dataclasses.replace(operand, memory_order=None))
 
 
 def _affordable(draw: Callable[[], AtenCall]) -> Case:

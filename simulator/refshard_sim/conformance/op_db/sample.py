@@ -41,8 +41,8 @@ def select_ops(worlds: Worlds, globs: Sequence[str]) -> list[str]:
 def divergence_of(trial: CallTrial, worlds: Worlds, release: Release) -> Divergence:
     """An unexplained failure, shrunk on real ranks."""
 
-    def is_unexplained(each: CallTrial) -> bool:
-        return each.status is CallStatus.FAILS and not explaining_defects(each, release)
+    def is_unexplained(checked: CallTrial) -> bool:
+        return checked.status is CallStatus.FAILS and not explaining_defects(checked, release)
 
     smallest = shrink(trial, lambda call: check_on_ranks(worlds, call), is_unexplained)
     check = Check(worlds, smallest.call.mesh.size, release, ())
@@ -108,7 +108,7 @@ def shrink(
     """The smallest trial found that fails with the same kind of finding."""
     tried: set[object] = {_key(trial.call)}
     while len(tried) <= MOST_CHECKS:
-        call = next((each for each in _smaller(trial.call) if _key(each) not in tried), None)
+        call = next((smaller for smaller in _smaller(trial.call) if _key(smaller) not in tried), None)
         if call is None:
             break
         tried.add(_key(call))
@@ -119,23 +119,23 @@ def shrink(
 
 
 def _key(call: AtenCall) -> object:
-    return repr((call, [each.values for each in call.operands]))
+    return repr((call, [operand.values for operand in call.operands]))
 
 
 def _smaller(call: AtenCall) -> Iterator[AtenCall]:
     """Some are not valid on whole tensors. The oracle does not judge those, so they are passed over."""
-    mesh, rows = call.mesh, [each.layout.placements for each in call.operands]
-    yield call.map_operands(lambda each: dataclasses.replace(each, memory_order=None))
+    mesh, rows = call.mesh, [operand.layout.placements for operand in call.operands]
+    yield call.map_operands(lambda operand: dataclasses.replace(operand, memory_order=None))
     for mesh_dim, size in enumerate(mesh.shape):
         for fewer in range(2, size + (mesh.ndim > 1)):
             yield placed(call, Mesh(fewer), [[row[mesh_dim]] for row in rows])
     for at, row in enumerate(rows):
-        if any(each != Replicate() for each in row):
-            texts = [str(each.layout) for each in call.operands]
+        if any(placement != Replicate() for placement in row):
+            texts = [str(operand.layout) for operand in call.operands]
             yield placed(call, mesh, [*texts[:at], [Replicate()] * mesh.ndim, *texts[at + 1 :]])
-    for length in sorted({length for each in call.operands for length in each.layout.shape}, reverse=True):
-        for shorter in sorted({each for each in (2, 3, length // 2) if 0 < each < length}):
-            yield call.map_operands(lambda each, old=length, new=shorter: _cut(each, old, new))  # type: ignore[misc]
+    for length in sorted({length for operand in call.operands for length in operand.layout.shape}, reverse=True):
+        for shorter in sorted({fewer for fewer in (2, 3, length // 2) if 0 < fewer < length}):
+            yield call.map_operands(lambda operand, old=length, new=shorter: _cut(operand, old, new))  # type: ignore[misc]
     yield call.map_operands(_rounded)
 
 

@@ -28,7 +28,7 @@ def script_for(call: AtenCall) -> str:
     # Batch norm writes to its running statistics, and does not return them.
     written = "".join(f", {value!r}" for name, value in arguments.items() if name.startswith("running_"))
     body = [f"def call({', '.join(names)}):", f"    return torch.ops.{call.op}({listed}){written}", ""]
-    body += [*mesh_lines(call.mesh), f"wholes = [{', '.join(tensor_code(each.array) for each in call.operands)}]"]
+    body += [*mesh_lines(call.mesh), f"wholes = [{', '.join(tensor_code(operand.array) for operand in call.operands)}]"]
     for at, (name, operand) in enumerate(zip(names, call.operands)):
         body += _distributing(name, f"wholes[{at}]", operand)
         if order := operand.memory_order:

@@ -109,21 +109,23 @@ def judge(call: AtenCall, records: Sequence[bytes]) -> CallTrial:
 
 def judge_failure(call: AtenCall, records: Sequence[bytes | None], kind: str, report: str) -> CallTrial:
     """The verdict where some ranks raised, crashed or hung. Any rank that came through saw how operands were moved."""
-    record = next((pickle.loads(each) for each in records if each), None)
-    record = record or _record_posing_as(0, call, {id(each): each.shards() for each in call.operands}, run=False)
+    record = next((pickle.loads(record) for record in records if record), None)
+    record = record or _record_posing_as(
+        0, call, {id(operand): operand.shards() for operand in call.operands}, run=False
+    )
     calls = tuple(calls_as_run(record))
-    observations = tuple(Observation(each, failure=Failure(kind), report=report) for each in calls)
+    observations = tuple(Observation(case, failure=Failure(kind), report=report) for case in calls)
     known = known_defects(record, kind, report) if kind == Failure.ERROR else ()
     others = _ids(_in_other_areas(known))  # An error has been held to their patterns already.
     return CallTrial(call, CallStatus.FAILS, kind, report, calls, observations, others, others)
 
 
 def _in_other_areas(known: Sequence[Defect]) -> list[Defect]:
-    return [each for each in known if not isinstance(each.pinned, AtenCall)]
+    return [defect for defect in known if not isinstance(defect.pinned, AtenCall)]
 
 
 def _ids(entries: Sequence[Defect]) -> tuple[str, ...]:
-    return tuple(each.id for each in entries)
+    return tuple(entry.id for entry in entries)
 
 
 def _judged(call: AtenCall, parts: Parts) -> CallTrial:

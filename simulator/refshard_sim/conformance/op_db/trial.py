@@ -82,6 +82,8 @@ def enter(trial: CallTrial, check: Check) -> None:
         check.unchecked.add(f"the values: {trial.message}")
     if trial.status is CallStatus.FAILS:
         failure, known = _FAILURES.get(trial.kind, Failure.WRONG_DATA), explaining_defects(trial, check.release)
-        shown = [each for each in trial.observations if any(entry.explains(each) for entry in known)]
+        shown = [
+            observation for observation in trial.observations if any(entry.explains(observation) for entry in known)
+        ]
         seen = next(iter([*shown, *trial.observations]), None)
         check.mismatches.append(_Mismatch(Side.TORCH, failure, trial.message, seen=seen, explained_by=known))

@@ -29,7 +29,7 @@ def verdict_of(name: str, trials: Sequence[CallTrial] | str, release: Release) -
         statuses[trial.call.family].add(trial.status)
     refused = [trial for trial in trials if statuses[trial.call.family] == {CallStatus.UNSUPPORTED}]
     no_rule = {
-        each.call.family for each in refused if _NO_RULE.match(each.message) and "out" not in each.call.arguments
+        trial.call.family for trial in refused if _NO_RULE.match(trial.message) and "out" not in trial.call.arguments
     }
     counts = Counter(trial.status for trial in trials)
     explanations = [explaining_defects(trial, release) for trial in trials if trial.status is CallStatus.FAILS]
@@ -88,7 +88,7 @@ class WholeSweep:
         trials = cases if isinstance(cases, str) else check_screened(worlds, cases)
         verdict = verdict_of(name, trials, self.release)
         if verdict.unexplained:
-            self._write_reproducers([each for each in trials if isinstance(each, CallTrial)], worlds)
+            self._write_reproducers([trial for trial in trials if isinstance(trial, CallTrial)], worlds)
         self.save(verdict)
         return verdict
 

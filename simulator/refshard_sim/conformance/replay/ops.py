@@ -28,7 +28,7 @@ def _following(case: OpCase, at: int, mesh_dim: int, result: Layout) -> Placemen
     if case.op.removesuffix("_") not in (Op.MUL, Op.DIV):
         return placement
     # A product keeps one operand's Partial, and the wrong rule for a quotient keeps the divisor's.
-    holders = [index for index, each in enumerate(case.inputs) if each.placements[mesh_dim] == placement]
+    holders = [index for index, operand in enumerate(case.inputs) if operand.placements[mesh_dim] == placement]
     return placement if at in (holders[-1:] if case.op == Op.DIV else holders[:1]) else Replicate()
 
 
@@ -50,7 +50,7 @@ def _on_one_rank(case: OpCase, shards: list[Array]) -> Array | None:
         with np.errstate(all="ignore"):
             if case.op == Op.MEAN and not shards[0].size:
                 return np.asarray(shards[0].sum(case.dim, keepdims=case.keepdim) * np.nan)
-            return np.asarray(run_numpy(case, [each.astype(np.float32) if is_divided else each for each in shards]))
+            return np.asarray(run_numpy(case, [shard.astype(np.float32) if is_divided else shard for shard in shards]))
     except (ValueError, IndexError):
         return None
 
@@ -67,4 +67,4 @@ def replay_op(
             return replay
         moved.append(replay.values)
     results = [_on_one_rank(case, list(shards)) for shards in zip(*moved)]
-    return Replay() if any(each is None for each in results) else Replay(results)
+    return Replay() if any(result is None for result in results) else Replay(results)

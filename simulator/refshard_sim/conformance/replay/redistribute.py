@@ -133,7 +133,7 @@ class _Group:
         }
         padded, result = {rank: resized(held[rank], dim, len(owned[rank][0])) for rank in held}, {}
         for rank, indices in owned.items():
-            pieces = [narrow(part, dim, 0, len(each)) for part, each in zip(self._received(padded, rank), indices)]
+            pieces = [narrow(part, dim, 0, len(index)) for part, index in zip(self._received(padded, rank), indices)]
             result[rank] = np.concatenate(pieces, dim).take(np.argsort(np.concatenate(indices)), dim)
         return result
 
@@ -156,7 +156,7 @@ class _Group:
         stacked = {rank: np.stack(np.split(array, self.size, dim)) for rank, array in padded.items()}
         result = {}
         for turn, rank in enumerate(sorted(held)):
-            terms = [each[turn] for each in self._received(stacked, rank)]
+            terms = [pieces[turn] for pieces in self._received(stacked, rank)]
             result[rank] = self._unpadded_piece(rank, self._scattered(terms, op), dim, lengths[rank])
         return result
 
@@ -246,7 +246,7 @@ def replay_redistribute(
     route = torch_plan_of(case, release).route
     replay = _run_route(case, route, shards, release, backend) if route else Replay()
     if is_public and release.name in since("2.13"):
-        return dataclasses.replace(replay, values=[each.astype(case.dtype) for each in replay.values])
+        return dataclasses.replace(replay, values=[value.astype(case.dtype) for value in replay.values])
     return replay
 
 
@@ -258,7 +258,9 @@ def every_step_is_right(case: RedistributeCase, release: Release) -> bool:
     if not case.src.numel or case.src.partials or case.dst.partials or release.strided_is_shard:
         return False
     mesh, indices = Mesh(case.src.mesh.shape), np.arange(1, case.src.numel + 1).reshape(case.src.shape)
-    src, dst = (Layout.from_splits(each.shape, mesh, each.placements, each.splits) for each in (case.src, case.dst))
+    src, dst = (
+        Layout.from_splits(layout.shape, mesh, layout.placements, layout.splits) for layout in (case.src, case.dst)
+    )
     case = dataclasses.replace(case, src=src, dst=dst)
     plan, shards = torch_plan_of(case, release), {rank: shard_of(indices, src, rank) for rank in mesh.members}
     route = plan.route

@@ -68,7 +68,7 @@ def _scattered(tensor: TensorCase, shard: ShardMetadata) -> str:
 
 def _gathered_at_root(case: ShardedCase, release: Release) -> str:
     whole = whole_of(case.tensor)
-    if release.name in until("2.7") and any(each.is_empty and each.rank == case.root for each in case.tensor.shards):
+    if release.name in until("2.7") and any(shard.is_empty and shard.rank == case.root for shard in case.tensor.shards):
         return show_array(np.zeros_like(whole))
     return show_array(whole if case.names_dtype else whole.astype(np.float32).astype(whole.dtype))
 
@@ -80,7 +80,7 @@ def replay_sharded_tensor(case: ShardedCase, release: Release) -> Replay:
         return Replay([{"gathered": _gathered_at_root(case, release) if rank == case.root else None} for rank in ranks])
     held = [[shard for shard in tensor.shards if shard.rank == rank] for rank in ranks]
     return Replay(
-        [{"local shards": [(each.shard_offsets, _scattered(tensor, each)) for each in mine]} for mine in held]
+        [{"local shards": [(shard.shard_offsets, _scattered(tensor, shard)) for shard in mine]} for mine in held]
     )
 
 
@@ -99,7 +99,7 @@ def _gathered(tensor: TensorCase, world_size: int, release: Release) -> Replay:
         return Replay([whole] * world_size)
     chunk = -(-len(whole) // world_size) * whole[0].size
     first = {shard.rank: region(whole, shard).ravel() for shard in reversed(tensor.shards)}
-    if any(len(each) > chunk for each in first.values()):
+    if any(len(shard) > chunk for shard in first.values()):
         return Replay(buffers_differ=True)
     joined = np.concatenate([resized(first.get(rank, whole.ravel()[:0]), 0, chunk) for rank in range(world_size)])
     return Replay([joined[: whole.size].reshape(whole.shape)] * world_size)
@@ -107,11 +107,11 @@ def _gathered(tensor: TensorCase, world_size: int, release: Release) -> Replay:
 
 def _gather(case: StateDictCase, release: Release) -> Replay:
     replays = {tensor: _gathered(tensor, case.world_size, release) for tensor in tensors_in(case.state)}
-    if not all(each.values for each in replays.values()):
-        return Replay(buffers_differ=any(each.buffers_differ for each in replays.values()))
+    if not all(replay.values for replay in replays.values()):
+        return Replay(buffers_differ=any(replay.buffers_differ for replay in replays.values()))
 
     def result(rank: int) -> Any:
-        shown = {tensor: show_array(each.values[rank]) for tensor, each in replays.items()}
+        shown = {tensor: show_array(replay.values[rank]) for tensor, replay in replays.items()}
         return map_cases(case.state, shown.__getitem__, plain=True) if rank in (case.ranks_only or [rank]) else {}
 
     return Replay([{"result": result(rank)} for rank in range(case.world_size)])

@@ -34,11 +34,11 @@ def _same_text(expected: object, actual: object) -> bool:
 
 
 def _column(answers: Sequence[dict[str, Any]], name: str) -> list[Any]:
-    return [each.get(name) for each in answers]
+    return [answer.get(name) for answer in answers]
 
 
 def _names(answers: Sequence[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for each in answers for name in each))
+    return list(dict.fromkeys(name for answer in answers for name in answer))
 
 
 class StateArea(Area[Case]):
@@ -147,7 +147,9 @@ class StateArea(Area[Case]):
         else:
             ours = meaning if self.incomparable(case, release) else self.model(case, release)
             expected = [chosen | right for chosen, right in zip(ours, meaning)]
-            shown = [{name: each[name] for name in each if f'seen["{name}"]' in "".join(lines)} for each in expected]
+            shown = [
+                {name: answer[name] for name in answer if f'seen["{name}"]' in "".join(lines)} for answer in expected
+            ]
             body = [
                 *lines,
                 f"for name, value in {shown!r}[rank].items():",

@@ -88,7 +88,7 @@ def draw_state(draw: DrawFn, tensor: Callable[[], TensorCase], tensors_in_tuples
     """A small nested state dict, with odd keys, odd leaves and empty containers now and then."""
 
     def entry(depth: int, has_tensors: bool) -> Any:
-        kind = pick(draw, "TTTTV" + "VDDLU" * (depth < 2))
+        kind = pick(draw, "TTTTV" + ("VDDLU" if depth < 2 else ""))
         if kind == "T" and has_tensors:
             return tensor()
         if kind in "TV":
@@ -112,7 +112,7 @@ def state_classes(*trees: Any) -> set[str]:
             "sharded": tensor.is_sharded,
             "self-describing": tensor.describes_itself,
             "uneven": len(set(sizes)) > 1,
-            "empty": any(0 in each for each in (*sizes, tensor.shape)),
+            "empty": any(0 in shape for shape in (*sizes, tensor.shape)),
             "permuted": ranks != sorted(ranks),
             "several": len(set(ranks)) < len(ranks),
             "transposed": tensor.memory_order,

@@ -15,7 +15,7 @@ def sharded_tensor_lines(case: ShardedCase) -> list[str]:
         dtype = f"torch.{tensor.dtype}"
         return [
             f"out = torch.zeros({tensor.shape}, dtype={dtype}) if rank == {case.root} else None",
-            f"{value_code(tensor)}.gather({case.root}, out{f', dtype={dtype}' * case.names_dtype})",
+            f"{value_code(tensor)}.gather({case.root}, out{f', dtype={dtype}' if case.names_dtype else ''})",
             'seen["gathered"] = show(out)',
         ]
     if case.operation == "shard":
@@ -63,7 +63,7 @@ def save_plan_lines(case: SavePlanCase) -> list[str]:
         f"wanted = {value_code(case.wanted)}",
         f"savers, loaders = (dist.new_group(list(range(size))) for size in {case.savers, case.loaders})",
         "index = lambda at: (at.fqn, None if at.offset is None else tuple(at.offset), at.index)",
-        *(line for each in (save, load) for line in ["with failing_together():", *scripts.indented(each)]),
+        *(line for lines in (save, load) for line in ["with failing_together():", *scripts.indented(lines)]),
     ]
 
 

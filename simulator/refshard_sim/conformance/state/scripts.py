@@ -108,7 +108,7 @@ def state_script(world_size: int, body: Sequence[str]) -> str:
     """A program that runs `body` on every rank, with just the imports and helpers that it names."""
     text = "\n".join(body)
     imports, definitions = (
-        [code for name, code in each.items() if name in text] for each in (_NEEDED_BY, _DEFINITIONS)
+        [code for name, code in table.items() if name in text] for table in (_NEEDED_BY, _DEFINITIONS)
     )
     return scripts.script(world_size, body, imports, definitions)
 
@@ -117,12 +117,12 @@ def plain_code(array: Array, tensor: TensorCase) -> str:
     code, order = scripts.tensor_code(array), tensor.memory_order
     if order and array.shape == tensor.shape:
         code += f".permute({order}).contiguous().permute({tuple(np.argsort(order).tolist())})"
-    return code + '.to("meta")' * (tensor.device == "meta")
+    return code + ('.to("meta")' if tensor.device == "meta" else "")
 
 
 def shards_code(tensor: TensorCase) -> str:
-    listed = (f'{list(each.shard_offsets)}, {list(each.shard_sizes)}, "{each.placement}"' for each in tensor.shards)
-    return f"[{', '.join(f'specs.ShardMetadata({each})' for each in listed)}]"
+    listed = (f'{list(shard.shard_offsets)}, {list(shard.shard_sizes)}, "{shard.placement}"' for shard in tensor.shards)
+    return f"[{', '.join(f'specs.ShardMetadata({arguments})' for arguments in listed)}]"
 
 
 def spec_code(tensor: TensorCase) -> str:
@@ -134,7 +134,9 @@ def spec_code(tensor: TensorCase) -> str:
 def distributed_code(tensor: TensorCase, layout: Layout, mesh: str, rank: str = "") -> str:
     """`mesh` is code. So is `rank`, for where the shards are not listed by global rank."""
     whole = whole_of(tensor)
-    shards = ", ".join(f"{each}: {plain_code(local_of(tensor, whole, each), tensor)}" for each in layout.mesh.members)
+    shards = ", ".join(
+        f"{member}: {plain_code(local_of(tensor, whole, member), tensor)}" for member in layout.mesh.members
+    )
     return f"distributed({{{shards}}}, {mesh}, {scripts.placements_code(layout)}, {tensor.shape}{rank and ', '}{rank})"
 
 
@@ -145,7 +147,7 @@ def value_code(value: Any) -> str:
         return f"OrderedDict({code})" if isinstance(value, OrderedDict) else code
     if isinstance(value, list | tuple):
         entries = ", ".join(map(value_code, value))
-        return f"[{entries}]" if isinstance(value, list) else f"({entries}{',' * (len(value) == 1)})"
+        return f"[{entries}]" if isinstance(value, list) else f"({entries}{',' if len(value) == 1 else ''})"
     if not isinstance(value, TensorCase):
         return repr(value)
     if value.layout:

@@ -79,7 +79,9 @@ def recipe(tensor: TensorCase) -> SimpleNamespace:
     if tensor.is_plain:
         return _plain_recipe(whole, tensor)
     if layout:
-        placements = [(type(each).__name__, *dataclasses.astuple(each)) for each in encode_order(layout).placements]
+        placements = [
+            (type(placement).__name__, *dataclasses.astuple(placement)) for placement in encode_order(layout).placements
+        ]
         shards = {rank: _plain_recipe(local_of(tensor, whole, rank), tensor) for rank in layout.mesh.members}
         mesh = layout.mesh.ranks.tolist()
         return SimpleNamespace(kind="distributed", shape=tensor.shape, mesh=mesh, placements=placements, locals=shards)
@@ -105,7 +107,7 @@ class SelfDescribing:
 
     def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
         data = [TensorWriteData(chunk, self.properties, self.shape) for chunk in self.__create_chunk_list__()]
-        return [WriteItem(MetadataIndex(fqn, each.chunk.offsets), WriteItemType.SHARD, each) for each in data]
+        return [WriteItem(MetadataIndex(fqn, piece.chunk.offsets), WriteItemType.SHARD, piece) for piece in data]
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Array:
         return self.pieces[index.offset or ()]
@@ -146,7 +148,7 @@ def described(value: Any, rank: int, plain: Callable[[Array], str] = _show_place
         return (
             "sharded",
             value.shape,
-            [(each.metadata.shard_offsets, plain(each.tensor)) for each in value.local_shards(rank)],
+            [(shard.metadata.shard_offsets, plain(shard.tensor)) for shard in value.local_shards(rank)],
         )
     if isinstance(value, SelfDescribing):
         return "sharded", value.shape, [(offsets, plain(piece)) for offsets, piece in value.pieces.items()]

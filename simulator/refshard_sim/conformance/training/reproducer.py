@@ -90,11 +90,11 @@ class _Specializer(ast.NodeTransformer):
 
 def _names_in(node: ast.AST) -> Iterator[str]:
     """Each variable, and each attribute both as `.name` and as `owner.name`."""
-    for each in ast.walk(node):
-        if isinstance(each, ast.Name):
-            yield each.id
-        elif isinstance(each, ast.Attribute):
-            yield from (f".{each.attr}", ".".join(ast.unparse(each).split(".")[-2:]))
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Name):
+            yield inner.id
+        elif isinstance(inner, ast.Attribute):
+            yield from (f".{inner.attr}", ".".join(ast.unparse(inner).split(".")[-2:]))
 
 
 def _reachable(definitions: list[_Definition]) -> list[_Definition]:

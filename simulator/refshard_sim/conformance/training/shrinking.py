@@ -24,7 +24,7 @@ _OF_A_BLOCK = ("activation", "norm", "has_bias", "scale", "frozen", "has_unused"
 
 def simpler(case: TrainingCase) -> Iterator[TrainingCase]:
     """Each differs in one respect, and is still a right program. The largest steps come first."""
-    return (each for each in _changes(case) if each != case and _is_right(each))
+    return (changed for changed in _changes(case) if changed != case and _is_right(changed))
 
 
 def _without(value: _T, fields: str) -> _T:

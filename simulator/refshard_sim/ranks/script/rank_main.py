@@ -164,7 +164,7 @@ def _enter_view(setup: RankSetup) -> Exception | None:
 def _prepare(job: Job, device: Device, store_file: str) -> None:
     own = [f"{job.local_rank_flag}={os.environ['LOCAL_RANK']}"] if job.local_rank_flag else []
     sys.argv = [job.script, *own, *job.args]
-    sys.orig_argv = [sys.executable, "-u", *["-m"] * job.module, *sys.argv]
+    sys.orig_argv = [sys.executable, "-u", *(["-m"] if job.module else []), *sys.argv]
     reseed()
     meet_through_file(store_file)
     if device == "stand-in":
@@ -193,7 +193,7 @@ def run_as_main(job: Job) -> None:
 
 def _flush_files() -> None:
     """Python would flush the files that a script leaves open as it frees them."""
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+    for found in gc.get_objects():
+        if type(found) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(ValueError, OSError):
-                each.flush()
+                found.flush()

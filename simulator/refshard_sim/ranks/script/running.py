@@ -133,7 +133,7 @@ class RunningJob:
         return messages
 
     def reply(self, rank: int) -> None:
-        """Let a rank return from `Link.wait_for_reply`."""
+        """Let a rank return from `LauncherLink.wait_for_reply`."""
         with contextlib.suppress(ConnectionError):
             self._process(rank).connection.send_bytes(b"go")
 

@@ -27,7 +27,7 @@ def with_wrong_op(finding: TrainingFinding, job: Job, record: Record, launcher: 
     view = launcher.workspace.new_view("candidate-ops")
     found = watch_job(replace(job, view=view), launcher.timeout, keep_going=False, output=io.StringIO()).findings
     launcher.workspace.discard(view)
-    wrong = next((each for each in found if each.known or each.kind in _OF_ONE_OP), None)
+    wrong = next((finding for finding in found if finding.known or finding.kind in _OF_ONE_OP), None)
     if wrong is None:
         return finding
     lines = [f"One op is wrong by itself, at {wrong.site}: {wrong.message}"]

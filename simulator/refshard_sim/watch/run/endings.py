@@ -54,7 +54,9 @@ def _known(operation: Operation | None, report: str) -> tuple[Defect, ...]:
     if operation is None:
         return ()
     if operation.category in ("save", "load"):
-        return checkpoint_defects(operation.category, (each.form for each in operation.inputs), Failure.ERROR, report)
+        return checkpoint_defects(
+            operation.category, (operand.form for operand in operation.inputs), Failure.ERROR, report
+        )
     return known_defects(operation, "error", report)
 
 
@@ -63,6 +65,6 @@ def _sentence(text: str) -> str:
 
 
 def _note_empty_shard(operation: Operation | None, rank: int) -> str:
-    if operation and any(0 in each.shape and 0 not in each.form.shape for each in operation.inputs):
+    if operation and any(0 in operand.shape and 0 not in operand.form.shape for operand in operation.inputs):
         return f" Rank {rank}'s shard is empty, though the tensor is not."
     return ""

@@ -24,7 +24,8 @@ from refshard.dtypes import Array
 from refshard.training.checks.logs.entries import CHANNEL, Events, Forward, Number, Read, Shown
 from refshard.training.records.schema import START, Place
 from refshard_sim.bridge.exits import EXITS, readable, reporting
-from refshard_sim.bridge.training import intercept, is_in_backward, on_module_call
+from refshard_sim.bridge.patching import intercept
+from refshard_sim.bridge.training import is_in_backward, on_module_call
 from refshard_sim.capture.training.channels.outlets import Outlets
 from refshard_sim.capture.training.data import LOSSES, named_arguments
 from refshard_sim.capture.training.journal import Journal

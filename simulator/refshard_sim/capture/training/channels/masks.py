@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from refshard.training.records.masks import MASKS, MODES, RECOMPUTATIONS, Mask, Mode, Recomputation
 from refshard_sim.bridge.draws import DROPOUTS, intercept_attention, intercept_dropout, intercept_op
-from refshard_sim.bridge.training import intercept, is_in_backward, on_module_call
+from refshard_sim.bridge.patching import intercept
+from refshard_sim.bridge.training import is_in_backward, on_module_call
 from refshard_sim.capture.training import randomness
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.modules import caller

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.standin.patching import Wrap, apply
 
 _TRACKERS = {
@@ -115,6 +116,5 @@ def _wrap_once(module: object, path: str, wrapper: Callable[..., Any]) -> None:
     owner = functools.reduce(lambda found, part: inspect.getattr_static(found, part, None), above, module)
     original: Any = getattr(owner, name, None)
     if callable(original) and not hasattr(original, "is_watched"):
-        replacement = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-        vars(replacement)["is_watched"] = True
-        setattr(owner, name, replacement)
+        intercept(owner, name, wrapper)
+        vars(getattr(owner, name))["is_watched"] = True

@@ -22,8 +22,8 @@ from refshard.errors import UnavailableError
 from refshard.text import format_bytes
 from refshard.training.records.saves import RENAMES, SAVES, FileRename, Save, SavedTensor
 from refshard.training.records.schema import START, Place, rank_folder
+from refshard_sim.bridge.patching import intercept
 from refshard_sim.bridge.saving import on_async_save, on_distributed_save
-from refshard_sim.bridge.training import intercept
 from refshard_sim.capture.training.channels.saved_contents import Content, contents_of_checkpoint, contents_of_object
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.randomness import generator_states

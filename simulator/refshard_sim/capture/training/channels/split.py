@@ -30,7 +30,8 @@ from torch.utils.data import (
 
 from refshard.training.records.split import EPOCHS, TRAFFIC, CollectivesSeen, Epoch
 from refshard_sim.bridge.loaders import count_collectives, follow_loaders
-from refshard_sim.bridge.training import intercept, on_module_call
+from refshard_sim.bridge.patching import intercept
+from refshard_sim.bridge.training import on_module_call
 from refshard_sim.capture.training.journal import Journal
 from refshard_sim.capture.training.samples import contents_of, fingerprint, is_only_tensors, row_hashes
 

@@ -55,7 +55,7 @@ def rrelu(x: Any) -> Any:
     """With one slope, so that it draws nothing. DTensor has no rule for it."""
     if not isinstance(x, DTensor):
         return F.rrelu(x, 0.25, 0.25, training=True)
-    x = x.redistribute(placements=[Replicate() if each.is_partial() else each for each in x.placements])
+    x = x.redistribute(placements=[Replicate() if placement.is_partial() else placement for placement in x.placements])
     return DTensor.from_local(rrelu(x.to_local()), x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
