@@ -111,6 +111,8 @@ class Release:
     """Whether a save of one plan is checked for gaps."""
     cpu_copy_allocates_sharded: bool = True
     """Whether `_create_cpu_state_dict` makes new ShardedTensor shards, and never pins empty or meta tensors."""
+    fsdp2_widens_in_autograd: bool = False
+    """Whether FSDP2's gradients have the reduce dtype from the start, and not only once they are accumulated."""
 
     gradients: GradientBehaviour = GradientBehaviour()
 
@@ -173,6 +175,7 @@ _RECORDS = (
     Release(
         "2.16",
         zero_fills_shards=True,
+        fsdp2_widens_in_autograd=True,
         ops=OpBehaviour(
             refuses_empty_expansion=True,
             trusts_extrema=False,

@@ -9,6 +9,7 @@ from refshard.dtypes import DTYPES
 from refshard.layout.splits import chunk_length
 from refshard.parallel.shards import compute_itemsize, flat_offsets, layout_of
 from refshard.parallel.tensors import ROOT, ModelTensor, tensors_of, units_of
+from refshard.releases import DEFAULT_RELEASE, Release, get_release
 
 Issued = tuple[str, tuple[int, ...], int]
 """A collective's kind, its group's ranks, and the bytes that one rank puts in."""
@@ -39,7 +40,9 @@ def why_not_predicted(case: TrainingCase, plan: Plan) -> str | None:
     return next((name for name, is_present in features.items() if is_present), None)
 
 
-def step_collectives(case: TrainingCase, plan: Plan, rank: int) -> Counter[Issued]:
+def step_collectives(
+    case: TrainingCase, plan: Plan, rank: int, torch: str | Release = DEFAULT_RELEASE
+) -> Counter[Issued]:
     """Those of a step that is not the first, less any within one rank."""
     issued: list[_OnDim] = []
     for at in range(plan.accumulation):
@@ -51,7 +54,10 @@ def step_collectives(case: TrainingCase, plan: Plan, rank: int) -> Counter[Issue
                 else:
                     issued += _fsdp1(name, unit, case, plan, at)
         if plan.tensor_style:
-            issued += _tensor_parallel(case, plan, is_last or plan.skips != "sync")
+            issued += _tensor_parallel(case, plan)
+        if plan.splits_sequence and plan.data and (is_last or plan.skips != "sync"):
+            is_accumulated = at > 0 and plan.skips == "sync"
+            issued += _sequence_sums(case, plan, is_accumulated or get_release(torch).fsdp2_widens_in_autograd)
     groups = {name: tuple(plan.mesh.submesh(name, rank=rank).members) for name in ("replica", "shard", "tensor")}
     return Counter((kind, groups[dim], size) for kind, dim, size in issued if len(groups[dim]) > 1)
 
@@ -101,7 +107,7 @@ def _nested_reductions(case: TrainingCase, plan: Plan) -> int:
     return len(case.net.blocks) if plan.flattens else 1
 
 
-def _tensor_parallel(case: TrainingCase, plan: Plan, reduces: bool) -> Iterator[_OnDim]:
+def _tensor_parallel(case: TrainingCase, plan: Plan) -> Iterator[_OnDim]:
     net, itemsize = case.net, compute_itemsize(case, plan)
     tokens = case.rows // plan.batches // plan.accumulation * case.length
     stream = tokens * net.width * itemsize
@@ -115,7 +121,11 @@ def _tensor_parallel(case: TrainingCase, plan: Plan, reduces: bool) -> Iterator[
         yield from [("all_reduce", "tensor", tokens * max(itemsize, 4))] * 3
     else:
         yield "all_gather", "tensor", tokens * chunk_length(net.vocabulary, plan.tensor) * itemsize
-    if plan.splits_sequence and plan.data and reduces:  # FSDP2 sums what each stretch of the sequence gave a norm.
-        for tensor in tensors_of(net, plan):
-            if tensor.has_gradient and tensor.module.endswith((".norm", ".scale")):
-                yield "all_reduce", "tensor", math.prod(tensor.shape) * itemsize
+
+
+def _sequence_sums(case: TrainingCase, plan: Plan, has_reduce_dtype: bool) -> Iterator[_OnDim]:
+    """FSDP2 sums what each stretch of the sequence gave a norm, in the dtype that the gradient has by then."""
+    itemsize = _reduce_itemsize(case, plan) if has_reduce_dtype else compute_itemsize(case, plan)
+    for tensor in tensors_of(case.net, plan):
+        if tensor.has_gradient and tensor.module.endswith((".norm", ".scale")):
+            yield "all_reduce", "tensor", math.prod(tensor.shape) * itemsize

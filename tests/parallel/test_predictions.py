@@ -1,6 +1,9 @@
 """What the model says of a plan, with no torch."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,6 +59,14 @@ def test_hsdp_without_sync_gathers_in_each_pass_and_reduces_once():
         ("all_reduce", (1, 3), 64): 1,
         ("all_reduce", (1, 3), 32): 1,
     }
+
+
+@pytest.mark.parametrize(("torch", "skips", "size"), [("2.13", "", 16), ("2.13", "sync", 32), ("2.16", "", 32)])
+def test_a_sequence_parallel_norm_is_summed_in_the_dtype_that_its_gradient_has(torch, skips, size):
+    split = Plan("fsdp2", shards=2, tensor=2, tensor_style="local", splits_sequence=True)
+    plan = replace(split, reduces_wide=True, accumulation=2, skips=skips)
+    case = TrainingCase(Net((Block(norm="rms"),)), plan, rows=4, length=4, precision="float32")
+    assert [issued[2] for issued in step_collectives(case, plan, 0, torch) if issued[0] == "all_reduce"] == [size]
 
 
 def test_what_is_not_modelled_or_is_refused_is_named():

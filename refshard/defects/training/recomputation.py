@@ -46,4 +46,22 @@ ENTRIES = (
         lambda case, plan: plan.data == "fsdp1" and plan.recompute == "selective" and plan.units != "root",
         error=error_with(_NOT_KEPT, "fsdp/_runtime_utils"),
     ),
+    entry(
+        "compiled-block-inside-selective-recomputation",
+        "Waits for collectives count as ops of the region, and a compiled block has one more when it is rerun.",
+        case_of(
+            Plan(
+                "fsdp2",
+                tensor=2,
+                tensor_style="local",
+                units="blocks",
+                compiles="blocks",
+                recompute="selective",
+                recomputes_outside=True,
+            ),
+            rows=2,
+        ),
+        lambda case, plan: plan.tensor_style and plan.compiles and plan.recompute == "selective",
+        error=rf"wait_tensor\.default (invocation index \d+ )?{_NOT_KEPT}",
+    ),
 )

@@ -169,4 +169,16 @@ ENTRIES = (
         error=error_with("IndexError: list index out of range", "in _codegen_save_from_forward"),
         releases=("2.16",),
     ),
+    entry(
+        "compiled-block-hashes-a-dynamic-size",
+        "Compiling again for a later block makes a size or a stride dynamic, which DTensor then tries to hash.",
+        case_of(
+            _split(3, splits_sequence=True, embedding_dim=1, compiles="blocks"),
+            net=Net((Block(3, "attention", "layer"), Block(6, "attention", "layer")), vocabulary=12, width=7),
+            rows=2,
+            length=6,
+        ),
+        lambda case, plan: plan.tensor_style and plan.compiles,
+        error=error_with("unhashable type: non-nested SymInt", "DTensor"),
+    ),
 )

@@ -8,12 +8,13 @@ import torch.distributed.fsdp
 import torch.distributed.pipelining
 import torch.distributed.tensor.parallel
 import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import checkpoint
 
 from refshard.defects.training.entry import RELEASES
 from refshard_sim.bridge.patching import replace, wrap
-from refshard_sim.bridge.private import RELEASE
+from refshard_sim.bridge.private import RELEASE, private
 
 
 def watch_for_silent_defects(tell: Callable[[str], None]) -> None:
@@ -37,6 +38,7 @@ class _DefectWatcher:
         wrap("tensor.parallel.style:SequenceParallel._replicate_module_fn", self._replicate)
         wrap("fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.lazy_init", _noting_in(self._groups))
         wrap("fsdp._flat_param:FlatParamHandle.init_flat_param_attributes", _noting_in(self._handles))
+        wrap("fsdp._state_dict_utils:_post_load_state_dict_hook", self._after_load)
         replace(F, "rrelu", F.rrelu, self._rrelu)
         register_optimizer_step_pre_hook(self._before_step)
 
@@ -63,6 +65,15 @@ class _DefectWatcher:
         original(stage)
         if is_waiting and _first_gradient(stage) is None:
             self._meet("pipeline-evaluation-drops-gradients")
+        module, has_run = stage.submod, stage._inference_mode is private("pipelining._utils:InferenceMode.DYNAMIC")
+        if has_run and stage.has_backward and isinstance(module, DistributedDataParallel) and module.static_graph:
+            self._meet("static-graph-after-shape-inference")
+
+    def _after_load(self, original: Callable[..., None], module: Any, *args: Any) -> None:
+        original(module, *args)
+        with torch._C.DisableTorchFunction():
+            if (handle := module._handle) and _goes_on_from_a_copy(handle):
+                self._meet("fsdp1-unsharded-offload-drops-the-load")
 
     def _split_backward(
         self, original: Callable[..., Any], outputs: Any, gradients: Any, inputs: Any, weights: Any
@@ -118,6 +129,14 @@ class _DefectWatcher:
 
 def _first_gradient(stage: Any) -> Any:
     return next((parameter.grad for parameter in stage.submod.parameters() if parameter.grad is not None), None)
+
+
+def _goes_on_from_a_copy(handle: Any) -> bool:
+    """Whether the parameters that a load has written lie outside the offloaded weights that FSDP1 will use."""
+    if handle.uses_sharded_strategy or not (handle._offload_params and handle._use_orig_params):
+        return False
+    flat = handle.flat_param
+    return bool(flat._params[0].untyped_storage().data_ptr() != flat._local_shard.untyped_storage().data_ptr())
 
 
 def _needs_gradient(value: Any) -> bool:

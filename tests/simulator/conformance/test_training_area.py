@@ -28,7 +28,7 @@ NOTICED = (
     "pipeline-rescales-accumulated-gradients", "pipeline-evaluation-rescales-gradients", "sequence-parallel-unfreezes",
     "pipeline-evaluation-drops-gradients", "zero-bubble-after-frozen-stage", "zero-bubble-with-resharding",
     "fsdp1-stale-after-evaluation", "fsdp2-stale-after-evaluation", "flat-parameter-shares-its-step",
-    "rrelu-under-recomputation",
+    "rrelu-under-recomputation", "static-graph-after-shape-inference", "fsdp1-unsharded-offload-drops-the-load",
 )  # fmt: skip
 
 

@@ -157,7 +157,7 @@ def _same(expected: Any, actual: Any) -> bool:
 
 
 def _hold_collectives(issued: list[Counter[Issued]], case: TrainingCase, plan: Plan, check: Check) -> None:
-    expected = [sorted(step_collectives(case, plan, rank).items()) for rank in range(plan.world_size)]
+    expected = [sorted(step_collectives(case, plan, rank, check.release).items()) for rank in range(plan.world_size)]
     actual = [sorted(counts.items()) for counts in issued]
     check.compare(Side.BEHAVIOUR, Failure.WRONG_PLAN, "the collectives of a step, with their counts", expected, actual)
 
