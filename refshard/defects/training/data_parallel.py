@@ -1,10 +1,11 @@
 """DDP, and the two FSDPs."""
 
+import re
 from typing import Any
 
 from refshard.cases.training import Block, Net, Plan, TrainingCase
 from refshard.defects.entry import GITHUB
-from refshard.defects.symptom import Failure, hangs_in
+from refshard.defects.symptom import Failure, Observation, Symptom, hangs_in
 from refshard.defects.training.entry import case_of, entry, error_with, found, has_repeated_block, is_first_gradient
 
 _STALE = found(
@@ -29,6 +30,10 @@ def _recomputes_twice(case: TrainingCase, plan: Plan) -> bool:
 def _recomputes_in_the_root(case: TrainingCase, plan: Plan) -> bool:
     is_reduced_too_soon = len(case.net.blocks) > 1 or plan.offloads
     return plan.data == "fsdp1" and plan.units == "root" and plan.recompute == "reentrant" and is_reduced_too_soon
+
+
+def _is_crash_in_rerun_norm(seen: Observation) -> bool:
+    return bool(re.search(error_with("SIGSEGV", r"in (rms|layer)_norm", r"checkpoint\.py.*in backward"), seen.report))
 
 
 _LOSES_A_CALL = found("the module's gradient is not the sum over its calls", _is_of_repeated_block)
@@ -148,5 +153,30 @@ ENTRIES = (
             "the earlier blocks get zeros, or only a part of their gradients",
             lambda finding, case, plan: is_first_gradient(finding) and (case.clips or "blocks" in finding["name"]),
         ),
+    ),
+    entry(
+        "fsdp1-recomputes-on-freed-weights",
+        "FSDP1 frees a unit's weights after one reentrant checkpoint, and the next reruns a norm that reads them.",
+        case_of(Plan("fsdp1", shards=2, flattens=True, recompute="reentrant"), Block(8, norm="rms", calls=2)),
+        lambda case, plan: (
+            plan.data == "fsdp1" and (_recomputes_twice(case, plan) or _recomputes_in_the_root(case, plan))
+        ),
+        symptom=Symptom("a segmentation fault in the recomputation of a norm", _is_crash_in_rerun_norm),
+        failures=(Failure.CRASH,),
+    ),
+    entry(
+        "fsdp2-reshards-columns-to-fewer",
+        "reshard_after_forward=N leaves flat pieces, and gathering those for a Shard(1) weight asks for their dim 1.",
+        case_of(Plan("fsdp2", shards=4, units="layers", reshard=2, shard_dim=1), Block(hidden=8)),
+        lambda case, plan: not isinstance(plan.reshard, bool) and plan.shard_dim,
+        error=error_with("IndexError: list index out of range", "in foreach_all_gather_copy_out"),
+        releases=("2.13",),
+    ),
+    entry(
+        "compiled-evaluation-before-the-step",
+        "Compiling copies a weight that FSDP1 has gathered together with its gradient, which is still a shard.",
+        case_of(Plan("fsdp1", shards=2, compiles="whole", evaluates="before"), Block(hidden=8)),
+        lambda case, plan: plan.data == "fsdp1" and plan.compiles and plan.evaluates == "before",
+        error=error_with("InternalTorchDynamoError", "attempting to assign a gradient of size"),
     ),
 )
