@@ -59,7 +59,7 @@ ENTRIES = (
         case_of(_FLAT, save="full", next_plan=Plan("fsdp1", shards=2, flattens=True, recompute="plain")),
         lambda case, plan: case.save and plan.flattens and plan.recompute and not plan.recomputes_outside,
         error=error_with(
-            r"(KeyError:|parameter) '\S*_checkpoint_wrapped_module", "_(split|rekey_sharded)_optim_state_dict"
+            r"(KeyError:|parameter) '\S*_checkpoint_wrapped_module", "_(split|rekey_sharded|unflatten)_optim_state_dict"
         ),
     ),
     entry(
