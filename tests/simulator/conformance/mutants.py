@@ -232,7 +232,10 @@ def case_that_reports(mutant):
         return None
     first = check.unexcused[0]
     is_accident = mutant.fault.is_in_torch and first.failure == "error" and "a planted error" not in first.message
-    return number if first.side in mutant.side.split() and not is_accident else None
+    if first.side in mutant.side.split() and not is_accident:
+        return number
+    print(f"Case {number} diverged for another reason, on the side {first.side}: {first.message}")
+    return None
 
 
 def main(areas):
