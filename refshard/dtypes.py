@@ -70,6 +70,8 @@ def as_dtype(dtype: object) -> DType:
 
 def dtype_name(dtype: object) -> str:
     """Torch's name for anything that `as_dtype` takes."""
+    if isinstance(dtype, str) and dtype in _NUMPY_DTYPES:
+        return dtype
     text = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else str(dtype)
     name = text.strip().lower().rpartition(".")[2]
     found = _ALIASES.get(name, name)

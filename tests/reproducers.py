@@ -2,6 +2,7 @@
 
 Each must fail, and in its entry's way: with a wrong value, the entry's error, a crash or a hang. To spare each script
 the import of torch, this process forks it, and it forks its ranks. `--spawn` starts them as a user would.
+A script that needs GPUs gets the stand-in.
 """
 
 import argparse
@@ -18,8 +19,9 @@ import tempfile
 from pathlib import Path
 
 from refshard.defects import Failure, get_defect, ledger
-from refshard_sim.conformance.areas import get_area
+from refshard_sim.conformance.areas import TRAINING, get_area
 from refshard_sim.conformance.runner import installed_release
+from refshard_sim.standin import variables_for_children
 
 SECONDS = 300
 FORKED_HANG_SECONDS = 20
@@ -33,10 +35,22 @@ def script_of(defect):
         yield path
 
 
+def needs_gpus(defect):
+    return defect.area == TRAINING and defect.pinned.device == "cuda"
+
+
 def run_reproducer(defect):
     """The exit status and output of `python repro.py`."""
+    gpus = variables_for_children(defect.pinned.plan.world_size) if needs_gpus(defect) else {}
     with script_of(defect) as path:
-        run = subprocess.run([sys.executable, path], cwd=path.parent, capture_output=True, text=True, timeout=SECONDS)
+        run = subprocess.run(
+            [sys.executable, path],
+            cwd=path.parent,
+            env=os.environ | gpus,
+            capture_output=True,
+            text=True,
+            timeout=SECONDS,
+        )
     return run.returncode, run.stdout + run.stderr
 
 
@@ -92,10 +106,11 @@ def main(argv=None):
     options = parser.parse_args(argv)
     entries, bad = list(map(get_defect, options.ids)) or ledger(installed_release()), 0
     for defect in entries:
-        status, output = (run_reproducer if options.spawn else run_forked)(defect)
+        status, output = (run_reproducer if options.spawn or needs_gpus(defect) else run_forked)(defect)
         shown = failure_shown(defect, status, output)
         bad += shown is None
-        print(f"{defect.id}: {shown or f'NOT REPRODUCED, with status {status}'}", flush=True)
+        where = ", on the stand-in" if needs_gpus(defect) else ""
+        print(f"{defect.id}{where}: {shown or f'NOT REPRODUCED, with status {status}'}", flush=True)
         if shown is None:
             print(output[-1000:])
     print(f"{len(entries) - bad} of {len(entries)} reproducers fail as their entries say.")

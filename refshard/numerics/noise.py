@@ -24,6 +24,8 @@ def working(array: Array) -> Array:
 
 def inner(first: Array, second: Array) -> float:
     """The real inner product, taken in double precision where single precision would overflow or vanish."""
+    if first.size <= _BLOCK and _SAFE_SQUARES[0] < abs(total := float(np.vdot(first, second).real)) < _SAFE_SQUARES[1]:
+        return total
     first, second, total = first.reshape(-1), second.reshape(-1), 0.0
     with np.errstate(all="ignore"):
         for at in range(0, first.size, _BLOCK):

@@ -129,3 +129,8 @@ def test_names_stay_text_in_the_terminal_and_the_page(cli, tmp_path):
     assert result.status == 1 and "\x1b" not in result.stdout + page and "<script" not in page
     assert '<div class="row wrong first"><span class="name">weight</span><span>gradient' in page
     assert cli("compare", one, two, "--json").json["findings"][0]["cause"] == "not-finite"
+
+
+def test_reading_records_and_checkpoints_loads_narrow_floats_only_for_one_that_has_them():
+    code = "import sys, refshard.storage, refshard.training; sys.exit('ml_dtypes' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -10,7 +10,7 @@ _PACKED: dict[str, DType] = {
     "float4_e2m1fn_x2": np.dtype([("pair", "u1")]),
 }
 
-ELEMENT_TYPES: dict[str, DType] = {**DTYPES, **_PACKED}
+ELEMENT_TYPES = DTYPES | _PACKED
 """Keyed by torch's name."""
 
 STORAGE_CLASSES = {

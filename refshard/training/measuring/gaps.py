@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refshard.dtypes import Array, as_dtype
+from refshard.dtypes import Array, dtype_name
 from refshard.numerics.noise import MARGIN, distance, magnitude
 from refshard.numerics.rounding import smallest_step, unit_roundoff
 from refshard.training.following import nearest_reduction
@@ -237,7 +237,7 @@ class Tensor:
             kind,
             step,
             key,
-            max((as_dtype(name).name for name in dtypes), key=unit_roundoff),
+            max(map(dtype_name, dtypes), key=unit_roundoff),
             magnitude(sides.expected),
             bool(np.isfinite(sides.expected).all()),
             noise=max(noises, default=0.0),

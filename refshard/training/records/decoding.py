@@ -1,13 +1,15 @@
 """From parsed JSON to the schema's classes, with every type checked."""
 
 import dataclasses
+import json
 import types
 import typing
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from refshard.text import quoted
+from refshard.training.records.schema import Sharding
 
 T = TypeVar("T")
 
@@ -38,7 +40,15 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         return lambda value: {key: entry(item) for key, item in _checked(value, dict).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {field.name: _decoder(typing.cast(Any, field.type)) for field in dataclasses.fields(kind)}
-        return lambda value: kind(
-            **{key: fields[key](item) for key, item in _checked(value, dict).items() if key in fields}
-        )
+
+        def build(value: Any) -> Any:
+            return kind(**{key: fields[key](item) for key, item in _checked(value, dict).items() if key in fields})
+
+        return _shared(build) if kind is Sharding else build
     return lambda value: _checked(value, kind)
+
+
+def _shared(build: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Builds equal documents once. A record repeats a few shardings for every tensor of every step."""
+    by_text = lru_cache(maxsize=4096)(lambda text: build(json.loads(text)))
+    return lambda value: by_text(json.dumps(value))

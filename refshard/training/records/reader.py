@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from refshard.dtypes import DTYPES, Array, as_dtype
+from refshard.dtypes import Array, as_dtype
 from refshard.errors import InputError
 from refshard.storage.findings import CheckpointFinding
 from refshard.storage.formats.safetensors_header import read_headers
@@ -190,7 +190,7 @@ class Record:
         except (SafetensorError, OSError, TypeError, AttributeError, ValueError) as error:
             path = tensor_file(rank_folder(Path(), rank), stored.step, stored.file)
             raise self.damaged(f"{path} cannot be read: {error}") from error
-        return np.asarray(array[..., 0] + 1j * array[..., 1] if dtype.kind == "c" else array, DTYPES[dtype.name])
+        return np.asarray(array[..., 0] + 1j * array[..., 1] if dtype.kind == "c" else array, dtype)
 
     def damaged(self, why: str) -> InputError:
         return InputError(f"The record {quoted(str(self.folder))} is damaged: {why}.")
