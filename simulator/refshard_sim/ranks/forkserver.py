@@ -91,8 +91,9 @@ class _Server:
         output, stack = (os.open(f"{files}.{kind}", os.O_WRONLY | os.O_APPEND) for kind in ("output", "stack"))
         os.dup2(output, 1)
         os.dup2(output, 2)
+        # Reading another thread's frames while it runs can crash. The kernel hands a signal to the main thread.
         faulthandler.enable(stack, all_threads=False)
-        faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
+        faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
         function(*arguments)
 
     def stop(self, pids: list[int], forget: bool = True) -> list[int | None]:

@@ -55,7 +55,7 @@ _START_SERVER = (
     "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])"
 )
 _STACK_SECONDS = 5.0
-# The main thread comes last, and ends with the server's first line unless it is too deep to print whole.
+# The main thread's stack ends with the server's first line unless it is too deep to print whole.
 _END_OF_DUMP = re.compile(rb'("<string>", line 1 in <module>|  \.\.\.)\n\Z')
 # Our own frames, which a user's stack is better without: those that call their code, and those that it passes through.
 _CALLERS = tuple(

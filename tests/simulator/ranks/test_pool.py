@@ -10,6 +10,7 @@ import pytest
 
 from refshard.errors import InputError, RefshardError, UnavailableError
 from refshard_sim.ranks import Pool, shared_pool
+from refshard_sim.ranks.processes import dump_stacks
 from refshard_sim.ranks.progress import Progress, all_stranded, in_step
 
 
@@ -114,6 +115,15 @@ def test_a_hang_gives_each_stack(pool):
     outcome = pool.run(hang, timeout=2)
     assert kinds(outcome) == dict.fromkeys(range(4), "hang")
     assert "time.sleep(600)" in outcome.failures[0].traceback and "all_reduce" in outcome.failures[1].traceback
+
+
+def test_a_dump_reads_no_thread_but_the_main_one(pool):
+    """Reading one that runs, as a rank's does when it has just answered a probe, crashes the rank now and then."""
+    with pool._lock:  # Idle ranks would be paused.
+        assert min(pool.run(threading.active_count).unwrap()) > 1
+        dump_stacks(pool._processes)
+        dumps = [process.stack_file.read_text() for process in pool._processes]
+    assert [(dump.count("most recent call first"), " in serve\n" in dump) for dump in dumps] == [(1, True)] * 4
 
 
 @pytest.mark.parametrize("mess", ["stray collective", "destroyed group", "killed while idle"])
