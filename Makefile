@@ -63,7 +63,7 @@ training: $(READY)
 	$(BIN)/python -m tests.simulator.watch.training_matrix
 
 compare: $(READY)
-	$(BIN)/python -m tests.training.sweep
+	seq $(JOBS) | xargs -P $(JOBS) -I {} $(BIN)/python -m tests.training.sweep --share {} $(JOBS)
 	$(BIN)/python -m tests.training.resume_sweep
 
 outside: $(READY)

@@ -87,12 +87,13 @@ def main():
     parser.add_argument("words", nargs="*", help="only the checks whose names have one of these")
     parser.add_argument("--seeds", type=int, nargs="*", default=range(5))
     parser.add_argument("--precisions", nargs="*", default=PRECISIONS, choices=PRECISIONS)
-    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth from the Ith")
+    parser.add_argument("--share", type=int, nargs=2, default=(1, 1), metavar=("I", "N"), help="every Nth from the Ith")
     options = parser.parse_args()
     checks = [
         (f"fault {program}", functools.partial(check_fault, program, precision))
         for precision in options.precisions
-        for program in FAULTS * (precision != "mixed")
+        if precision != "mixed"
+        for program in FAULTS
     ]
     checks += [
         (f"right {name}", functools.partial(check_right, name, compare, precision, seed))
@@ -105,7 +106,7 @@ def main():
         for args in [(), ("--fixed",)] if "--fixed" in script.read_text() else [()]:
             checks.append((f"ordinary {script.stem}", functools.partial(check_ordinary, script, *args)))
     checks = [check for name, check in checks if not options.words or any(word in name for word in options.words)]
-    checks, failures = checks[options.share[0] :: options.share[1]], 0
+    checks, failures = checks[options.share[0] - 1 :: options.share[1]], 0
     for check in checks:
         comparison, is_good = check()
         failures += not is_good

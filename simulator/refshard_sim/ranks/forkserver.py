@@ -14,6 +14,7 @@ import resource
 import shutil
 import signal
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -24,7 +25,7 @@ from multiprocess.reduction import recv_handle
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)
 """Makes a rank write its stack. Scripts take SIGUSR1 and SIGUSR2 as notice of preemption."""
 _PRELOAD = (
-    *("torch", "torch._dynamo", "torch.distributed.tensor", "ml_dtypes"),
+    *("torch", "torch._dynamo", "torch.distributed.tensor"),
     *("refshard_sim.ranks.worker", "refshard_sim.standin.installation"),
 )
 _TICK_SECONDS = 0.25
@@ -55,6 +56,9 @@ class _Server:
             # An optional module that cannot load here fails again in the rank that needs it, and is reported there.
             with contextlib.suppress(*([Exception] if optional else [])):
                 importlib.import_module(name)
+        # What these modules made is not a rank's to clean up, and torch's op libraries are slow to take down.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         gc.freeze()
         gc.enable()
 

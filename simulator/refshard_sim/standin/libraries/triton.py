@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
+from refshard.dtypes import DTYPES
 from refshard_sim.bridge.nominal_dtypes import DEMAND, NARROW
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.libraries.importing import Hooks
@@ -110,7 +110,7 @@ def _is_bfloat16(kind: Any) -> bool:
 def _cast(original: Any, builder: Any, source: Any, kind: Any) -> Any:
     if not _is_bfloat16(kind):
         return original(builder, source, kind)
-    return _interpreter().TensorHandle(source.data.astype(ml_dtypes.bfloat16), kind.scalar)
+    return _interpreter().TensorHandle(source.data.astype(DTYPES["bfloat16"]), kind.scalar)
 
 
 def _bfloat16_constant(builder: Any, value: float) -> Any:
@@ -134,7 +134,7 @@ def _allow_indexing(original: Any, tensor: Any, *args: Any) -> None:
 _REPAIRS: Table = {
     # It keeps bfloat16 as uint16, and would add and multiply the bits as integers.
     "_get_np_dtype": Wrap(
-        lambda original, kind: np.dtype(ml_dtypes.bfloat16) if _is_bfloat16(kind) else original(kind)
+        lambda original, kind: DTYPES["bfloat16"] if _is_bfloat16(kind) else original(kind)
     ),
     "InterpreterBuilder.cast_impl": Wrap(_cast),
     "InterpreterBuilder.get_bf16": _bfloat16_constant,

@@ -10,7 +10,6 @@ from typing import TextIO
 
 from refshard.defects import Defect, get_defect
 from refshard.defects.lookup import behind_error
-from refshard.dtypes import as_dtype
 from refshard.errors import StoppedError, UnavailableError
 from refshard.releases import nearest_release
 from refshard.text import counted
@@ -116,10 +115,7 @@ class RunStarter:
         with ThreadPoolExecutor(len(specs)) as threads:
             later = [threads.submit(self._launch_in, view, spec) for view, spec in zip(views[1:], specs[1:])]
             try:
-                runs = [self._launch_in(views[0], specs[0])]
-                if self.has_seen(Fact.WIDENED):
-                    as_dtype("bfloat16")  # The script's own precision needs this slow import, and a core is free now.
-                runs += [future.result() for future in later]
+                runs = [self._launch_in(views[0], specs[0]), *(future.result() for future in later)]
             except BaseException:
                 for view in views[1:]:
                     view.stop("The run beside it has ended.")

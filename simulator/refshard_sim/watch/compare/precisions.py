@@ -3,9 +3,11 @@
 import contextlib
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TextIO
 
+from refshard.dtypes import as_dtype
 from refshard.errors import UnavailableError
 from refshard.training.comparison import Caution, Comparison
 from refshard.training.wording import format_share
@@ -43,7 +45,18 @@ def _warm_up_in_turn(*jobs: Job) -> None:
                     servers[-1].preload([])
 
 
+def _load_narrow_floats(*jobs: Job) -> None:
+    """Numpy takes a second to learn them. The judge and each fork server do so side by side, and no rank has to."""
+    servers = {server for job in jobs for server in warm_up(job.nproc, job.env)}
+    with ThreadPoolExecutor(len(servers)) as threads:
+        loaded = threads.map(lambda server: server.preload(["ml_dtypes"]), servers)
+        as_dtype("bfloat16")
+        list(loaded)
+
+
 def _once(launcher: RunStarter, request: Request, output: TextIO | None = None) -> PrecisionResult:
+    if not launcher.is_wide:
+        _load_narrow_floats(request.reference, request.candidate)
     return (resume_once if request.resume else compare_once)(launcher, request, output)
 
 
