@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from refshard.documents import is_version, read_at_most
 from refshard.errors import InputError
 from refshard.grid.covering import simplest
 from refshard.grid.settings import Acceptance, Axis, AxisChoice, Grid, Pattern, Resuming
-from refshard.text import counted, format_bytes, quoted, suggestion
+from refshard.text import counted, quoted, suggestion
 
 VERSION = 1
 MAX_BYTES = 2**20
@@ -34,11 +35,7 @@ _KINDS = {
 
 def read_grid(path: str | os.PathLike[str]) -> Grid:
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"it is above the limit of {format_bytes(MAX_BYTES)}")
-        return _grid(tomllib.loads(content.decode("utf-8-sig")), Path(path).parent)
+        return _grid(tomllib.loads(read_at_most(path, MAX_BYTES).decode("utf-8-sig")), Path(path).parent)
     except OSError as error:
         why = f"{error.strerror}. Give a TOML file with a `script` and its `[axes]`"
     except UnicodeDecodeError:
@@ -63,7 +60,7 @@ def read_words(value: object, where: str) -> tuple[str, ...]:
 
 def _grid(document: dict[str, Any], folder: Path) -> Grid:
     version = document.get("version", VERSION)
-    if str(version) != str(VERSION):
+    if not is_version(version, VERSION):
         raise ValueError(f"it is of version {quoted(version)}, and this refshard reads {VERSION}")
     _check_keys(document, _KEYS, "the file")
     line = _line(document)

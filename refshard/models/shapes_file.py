@@ -4,11 +4,12 @@ import itertools
 import json
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
+from refshard.documents import is_version, read_at_most, refuse_repeats, without_repeats
 from refshard.dtypes import dtype_name, same_size_dtype
 from refshard.errors import InputError
 from refshard.layout.braces import MAX_KEYS, Choices, compact, count_keys, expand, respelling, split_braces
@@ -41,26 +42,13 @@ class Described(NamedTuple):
 def load_json(path: Path) -> dict[str, Any]:
     """The object in a file."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError("it is larger than the limit of 256 MiB")
-        document = json.loads(path.read_bytes(), object_pairs_hook=_unique)
+        document = json.loads(read_at_most(path, MAX_FILE_BYTES), object_pairs_hook=without_repeats)
     except (OSError, ValueError, RecursionError) as error:
         at = f", at {quoted(error.doc[error.pos :][:20])}" if isinstance(error, json.JSONDecodeError) else ""
         raise InputError(f"cannot read {quoted(str(path))} as a JSON file of shapes: {error}{at}") from None
     if not isinstance(document, dict):
         raise InputError(f'{quoted(str(path))} must hold an object from keys to shapes, like {{"weight": [13, 6]}}.')
     return document
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    merged = dict(pairs)
-    if len(merged) < len(pairs):
-        _refuse_repeats([key for key, _ in pairs])
-    return merged
-
-
-def _refuse_repeats(keys: list[str]) -> NoReturn:
-    raise InputError(f"key {quoted(Counter(keys).most_common(1)[0][0])} is given twice. Keep one.")
 
 
 def is_transformers_config(document: Mapping[str, Any]) -> bool:
@@ -107,7 +95,7 @@ def _read_bare(document: Mapping[Any, Any], dtype: object, name: str, doubts: Do
 def _read_versioned(document: Mapping[Any, Any], dtype: object, name: str, doubts: Doubts) -> Described:
     fields = read_fields(document, _FILE_FIELDS, name, doubts)
     version = fields.get("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION and not re.fullmatch(rf"\s*[vV]?{FORMAT_VERSION}(\.0)*\s*", str(version)):
+    if not is_version(version, FORMAT_VERSION):
         raise InputError(f"{name} has version {quoted(version)}. This refshard reads version {FORMAT_VERSION}.")
     if not isinstance(fields.get("tensors"), Mapping):
         raise InputError(f'{name} needs its shapes in an object under "tensors", like {{"weight": [13, 6]}}.')
@@ -160,7 +148,7 @@ def _expand_keys(written: dict[str, TensorShape]) -> dict[str, TensorShape]:
         keys = expand(parts)
         tensors.update(zip(keys, itertools.repeat(tensor)))
         if len(tensors) < before + len(keys):
-            _refuse_repeats([*itertools.islice(tensors, before), *keys])
+            refuse_repeats([*itertools.islice(tensors, before), *keys])
     return tensors
 
 

@@ -4,71 +4,30 @@ import itertools
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from refshard.atomic_write import write_text_atomically
+from refshard.documents import JsonObject, is_version, read_at_most, without_repeats
 from refshard.errors import InputError, warn
 from refshard.redistribute.steps import Collective
 from refshard.redistribute.timings import DimTiming, Rate, Timings
 from refshard.redistribute.topology import Topology
-from refshard.text import printable, quoted, suggestion
+from refshard.text import printable, quoted
 
 FORMAT = "refshard-topology"
 VERSION = 1
 _MOST_BYTES = 2**20
-_LEAST_BANDWIDTH, _MOST = 1e-12, 10**12
+_LEAST_BANDWIDTH = 1e-12
 _LOCAL = ("call_us", "step_us", "collective_us", "padding_us", "copy_gib_s")
 _RATE = ("latency_us", "bandwidth_gib_s")
 _COLLECTIVES = tuple(str(collective) for collective in Collective if collective is not Collective.NONE)
 
 
-class _Object:
-    """A JSON object with just these fields. Its errors give a field's whole path, such as `mesh_dims[1].size`."""
-
-    def __init__(self, value: object, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> None:
-        if not isinstance(value, dict):
-            raise InputError(f"{path} is {quoted(value)}, but must be an object, in braces.")
-        self.fields: dict[str, Any] = value
-        self._prefix, known = path and f"{path}.", (*required, *optional)
-        for name in (name for name in value if name not in known):
-            raise InputError(f"{quoted(self.path(name))} is not a field. {suggestion(name, known)}")
-        for name in (name for name in required if name not in value):
-            raise InputError(f"{self.path(name)} is missing. Add it, or write the file with `refshard calibrate`.")
-
-    def path(self, name: str) -> str:
-        return self._prefix + name
-
-    def refuse(self, name: str, rule: str) -> NoReturn:
-        raise InputError(f"{self.path(name)} is {quoted(self.fields[name])}, but must be {rule}.")
-
-    def number(self, name: str, least: float, default: float = 0.0) -> float:
-        if name not in self.fields:
-            return default
-        value = self.fields[name]
-        if type(value) not in (int, float) or not least <= value <= _MOST:
-            self.refuse(name, f"a number from {least:g} to {_MOST:g}, without quotes")
-        return float(value)
-
-    def count(self, name: str) -> int:
-        value = self.number(name, 1)
-        if not value.is_integer():
-            self.refuse(name, "a whole number")
-        return int(value)
-
-    def rate(self) -> Rate:
-        return Rate(self.number("latency_us", 0), self.number("bandwidth_gib_s", _LEAST_BANDWIDTH))
-
-
 def load_topology(path: str | os.PathLike[str]) -> Topology:
     """The topology in a file, with its timings."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise InputError("it is above the limit of 1 MiB. Name the file that `refshard calibrate` wrote.")
-        return _topology(json.loads(data, object_pairs_hook=_without_repeats))
+        return _topology(json.loads(read_at_most(path, _MOST_BYTES), object_pairs_hook=without_repeats))
     except OSError as error:
         problem = f"{error.strerror}. Write one with `refshard calibrate`."
     except InputError as error:
@@ -78,24 +37,18 @@ def load_topology(path: str | os.PathLike[str]) -> Topology:
     raise InputError(f"topology file {printable(os.fspath(path))}: {problem}")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name in (name for name, count in Counter(name for name, _ in pairs).items() if count > 1):
-        raise InputError(f"the field {quoted(name)} stands twice in one object. Keep one of them.")
-    return dict(pairs)
-
-
 def _topology(document: object) -> Topology:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f'format must be "{FORMAT}", in an object. Name the file that `refshard calibrate` wrote.')
     # The version comes first, since a later one may have other fields.
-    if str(version := document.get("version", VERSION)).strip() not in (str(VERSION), f"{VERSION}.0"):
+    if (version := document.get("version", VERSION)) is True or not is_version(version, VERSION):
         raise InputError(f"version is {quoted(version)}, but this refshard reads version {VERSION}. Calibrate again.")
-    top = _Object(document, "", ("format", "version", "device_type", "mesh_dims"), ("devices_per_host", "local"))
+    top = JsonObject(document, "", ("format", "version", "device_type", "mesh_dims"), ("devices_per_host", "local"))
     if str(top.fields["device_type"]).strip().lower() not in ("cpu", "cuda"):
         top.refuse("device_type", '"cpu" or "cuda"')
     if not isinstance(dims := top.fields["mesh_dims"], list) or not dims:
         top.refuse("mesh_dims", "a list of one object or more, outermost dim first")
-    local = _Object(top.fields.get("local", {}), "local", (), _LOCAL)
+    local = JsonObject(top.fields.get("local", {}), "local", (), _LOCAL)
     timings = Timings(
         tuple(_dim(dim, index) for index, dim in enumerate(dims)),
         local.number("call_us", 0),
@@ -119,12 +72,14 @@ def _warn_of_reversed_dims(dims: Sequence[DimTiming]) -> None:
 
 
 def _dim(value: object, index: int) -> DimTiming:
-    dim = _Object(value, f"mesh_dims[{index}]", ("size", *_RATE), ("name", "collectives"))
-    if not isinstance(name := dim.fields.get("name", str(index)), str):
-        dim.refuse("name", "text, in quotes")
-    listed = _Object(dim.fields.get("collectives", {}), dim.path("collectives"), (), _COLLECTIVES)
-    rates = [(Collective(key), _Object(rate, listed.path(key), _RATE).rate()) for key, rate in listed.fields.items()]
-    return DimTiming(name, dim.count("size"), dim.rate(), tuple(rates))
+    dim = JsonObject(value, f"mesh_dims[{index}]", ("size", *_RATE), ("name", "collectives"))
+    listed = JsonObject(dim.fields.get("collectives", {}), dim.path("collectives"), (), _COLLECTIVES)
+    rates = [(Collective(key), _rate(JsonObject(rate, listed.path(key), _RATE))) for key, rate in listed.fields.items()]
+    return DimTiming(dim.text("name", str(index)), dim.count("size"), _rate(dim), tuple(rates))
+
+
+def _rate(link: JsonObject) -> Rate:
+    return Rate(link.number("latency_us", 0), link.number("bandwidth_gib_s", _LEAST_BANDWIDTH))
 
 
 def topology_json(topology: Topology) -> dict[str, Any]:

@@ -77,7 +77,7 @@ def test_only_the_links_are_required(tmp_path):
         ('"cuda"', '"tpu"', "device_type is 'tpu'"),
         ('"devices_per_host": 8', '"devices_per_host": 0', "devices_per_host is 0"),
         ('"size": 4', '"size": 4.5', "mesh_dims[0].size is 4.5"),
-        ('"size": 4', '"size": 4, "size": 2', "'size' stands twice"),
+        ('"size": 4', '"size": 4, "size": 2', "'size' is given twice"),
         ('"size": 8, ', "", "mesh_dims[1].size is missing"),
         ('"name": "gpu"', '"name": 3', "mesh_dims[1].name is 3"),
         ('"latency_us": 10', '"latency": 10', "'mesh_dims[0].latency' is not a field. Did you mean 'latency_us'?"),

@@ -222,7 +222,10 @@ def test_what_no_rank_holds_or_the_reference_lacks_is_no_pass(tmp_path):
     [
         ({"tensors": {"gain": {"strides": 3}}}, "Did you mean 'stride'"),
         ({"tensors": {"gian": {}}}, "matches no tensor"),
-        ({"tensors": {"gain": {"stride": 0}}}, "1 or more"),
+        ({"tensors": {"gain": {"stride": 0}}}, r"tensors\['gain'\]\.stride is 0, but must be a number from 1"),
+        ({"tensors": {"gain": {"sections": [4, -4]}}}, "sections is .* whole numbers from 0 up"),
+        ({"tensors": []}, "tensors is .* an object"),
+        ({"rename": [{"name": "gain"}]}, r"rename\[0\]\.to is missing"),
         ({"tensors": {"gain": {"stride": 10**12}}}, "does not fit"),
         ({"tensors": {"gain": {"sections": [4, 4]}}}, "does not fit"),
         ({"tensors": {"gain": {"dim": 1}}}, "does not fit"),

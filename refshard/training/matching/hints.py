@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, TypeAlias
 
+from refshard.documents import JsonObject, is_version, read_at_most
 from refshard.errors import InputError
-from refshard.text import format_bytes, quoted, suggestion
-from refshard.training.records.decoding import decode
+from refshard.text import quoted, suggestion
 
 VERSION = 1
 MAX_BYTES = 2**22
@@ -72,24 +71,34 @@ def read_hints(source: HintsLike) -> Hints:
         return source or Hints()
     title = "The hints" if isinstance(source, Mapping) else f"The hints in {quoted(os.fspath(source))}"
     try:
-        if not isinstance(source, Mapping) and Path(source).stat().st_size > MAX_BYTES:
-            raise ValueError(f"the file is above the limit of {format_bytes(MAX_BYTES)}")
-        document = json.loads(json.dumps(source) if isinstance(source, Mapping) else Path(source).read_bytes())
-        hints = decode(Hints, document)
-        _check_fields(document)
+        return _hints(
+            json.loads(json.dumps(source) if isinstance(source, Mapping) else read_at_most(source, MAX_BYTES))
+        )
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{title} cannot be read: {error}".removesuffix(".") + ".") from error
-    return hints
 
 
-def _check_fields(document: dict[str, Any]) -> None:
-    if document.get("version", VERSION) not in (VERSION, str(VERSION)):
-        raise ValueError(f"they are of version {quoted(document['version'])}, and this refshard reads {VERSION}")
-    entries = [(document, ("version", "tensors", "rename"))]
-    entries += [(hint, ("dim", "stride", "sections")) for hint in document.get("tensors", {}).values()]
-    entries += [(rule, ("name", "to", "ranks")) for rule in document.get("rename", ())]
-    for entry, fields in entries:
-        if unknown := sorted(entry.keys() - set(fields)):
-            raise ValueError(f"there is no field {quoted(unknown[0])}. {suggestion(unknown[0], fields)}")
-        if entry.get("stride") == 0:
-            raise ValueError("a stride is 1 or more")
+def _hints(document: object) -> Hints:
+    # The version comes first, since a later one may have other fields.
+    if isinstance(document, dict) and not is_version(version := document.get("version", VERSION), VERSION):
+        raise InputError(f"they are of version {quoted(version)}, and this refshard reads {VERSION}")
+    top = JsonObject(document, "", (), ("version", "tensors", "rename"))
+    if not isinstance(tensors := top.fields.get("tensors", {}), dict):
+        top.refuse("tensors", "an object, from patterns of names to hints")
+    if not isinstance(rules := top.fields.get("rename", []), list):
+        top.refuse("rename", "a list")
+    return Hints(
+        {pattern: _hint(hint, pattern) for pattern, hint in tensors.items()},
+        tuple(_rename(rule, index) for index, rule in enumerate(rules)),
+    )
+
+
+def _hint(value: object, pattern: str) -> Hint:
+    hint = JsonObject(value, f"tensors[{quoted(pattern)}]", (), ("dim", "stride", "sections"))
+    dim = None if hint.fields.get("dim") is None else hint.count("dim", least=0)
+    return Hint(dim, hint.count("stride"), hint.counts("sections"))
+
+
+def _rename(value: object, index: int) -> Rename:
+    rule = JsonObject(value, f"rename[{index}]", ("name", "to"), ("ranks",))
+    return Rename(rule.text("name"), rule.text("to"), rule.counts("ranks"))

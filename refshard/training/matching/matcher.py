@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from refshard.dtypes import as_dtype
 from refshard.numerics.noise import working
-from refshard.text import format_shape
-from refshard.training.groups import format_ranks, partitions
+from refshard.text import format_ranks, format_shape
+from refshard.training.groups import partitions
 from refshard.training.matching.held import Held, alike, held_tensors, names_in_use
 from refshard.training.matching.hints import Hints, pattern_for
 from refshard.training.matching.locating import locate
