@@ -3,9 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterable
+from itertools import groupby
 from urllib.parse import quote, unquote
 
 _LONGEST_QUOTE = 80
+_MOST_LISTED = 8
 _HIDDEN = "***"
 # pathlib makes one slash of a URL's two.
 _SCHEME = r"(?i:(?<![a-z0-9+])(?!file:)(?:[a-z][a-z0-9+]{1,30}://|(?:https?|s?ftp|s3a?|gc?s):/(?!/)))"
@@ -93,3 +95,17 @@ def format_bytes(count: float) -> str:
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """`1 rank`, `4 ranks`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def format_indices(numbers: Iterable[int], separator: str = ", ") -> str:
+    """`0, 1`, `0-3` or `0-3, 8-11`, in the order given. A long list is cut short."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    shown = [part for run in runs for part in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
+    return separator.join(shown if len(shown) <= _MOST_LISTED else [*shown[:2], "...", shown[-1]])
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, `ranks 0, 2`, `ranks 0-7` or `128 ranks (0, 8, ..., 1016)`."""
+    listed = sorted(set(map(int, ranks)))
+    runs = format_indices(listed)
+    return f"{len(listed):,} ranks ({runs})" if "..." in runs else f"{'rank' if len(listed) == 1 else 'ranks'} {runs}"

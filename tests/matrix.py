@@ -15,9 +15,9 @@ from refshard.defects import ledger
 from refshard.defects.training.entry import RELEASES as TRAINING_RELEASES
 from refshard.releases import RELEASES
 from refshard_sim.conformance import conform
+from refshard_sim.conformance.area import run_case
 from refshard_sim.conformance.areas import AREA_NAMES, TRAINING, get_area
 from refshard_sim.conformance.runner import installed_release
-from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import Worlds
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -11,10 +11,10 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from refshard_sim.conformance.area import run_case
 from refshard_sim.conformance.areas import TRAINING, get_area
 from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.runner import installed_release
-from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import Worlds
 from tests.simulator.conformance.faults import default_cases
 

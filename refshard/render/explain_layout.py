@@ -9,8 +9,8 @@ import numpy as np
 from refshard.layout.layout import Layout
 from refshard.layout.shard_order import decode_order, encode_order, strided_differs_from_order
 from refshard.layout.splits import Split, chunk_length, piece_length, piece_lengths
-from refshard.render.wording import Passage, count_along, format_holding, format_index, format_mesh_dims, format_ranks
-from refshard.text import counted, format_shape
+from refshard.render.wording import Passage, count_along, format_holding, format_index, format_mesh_dims
+from refshard.text import counted, format_ranks, format_shape
 
 _MOST_LISTED = 8
 _MOST_CASES = 4

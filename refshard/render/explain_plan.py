@@ -9,8 +9,8 @@ from refshard.redistribute.plan import RedistributePlan
 from refshard.redistribute.steps import Collective, Step
 from refshard.redistribute.traffic import buffer_shapes, step_traffic
 from refshard.render.explain_cost import explain_cost
-from refshard.render.wording import Passage, format_mesh_dims, format_ranks, sentences
-from refshard.text import counted, format_bytes, format_shape
+from refshard.render.wording import Passage, format_mesh_dims, sentences
+from refshard.text import counted, format_bytes, format_ranks, format_shape
 
 _PLANNERS = {
     "greedy": "Torch's greedy planner changes one mesh dim at a time. It undoes shards from the last mesh dim to the "

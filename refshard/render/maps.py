@@ -12,7 +12,7 @@ from refshard.render.bands import Band, BandKind, global_bands, single_indices
 from refshard.render.grids import CellMaker, shows_elements, tensor_grids
 from refshard.render.scene import Cell, CellGrid, Edge, Room
 from refshard.render.trace import holders
-from refshard.render.wording import format_ranks
+from refshard.text import format_ranks
 
 _MOST_NAMED = 4
 

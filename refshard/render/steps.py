@@ -15,14 +15,13 @@ from refshard.render.step_buffers import StepBuffers, group_of
 from refshard.render.wording import (
     describe_redistribute,
     format_mesh_dims,
-    format_ranks,
     format_sizes,
     how_many_shown,
     ranks_on,
     sentences,
     some_of,
 )
-from refshard.text import format_bytes
+from refshard.text import format_bytes, format_ranks
 
 _FEW_RANKS = 4
 _SAME_FOR_THE_GROUP = (Collective.ALL_GATHER, Collective.ALL_REDUCE)

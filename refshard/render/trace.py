@@ -13,8 +13,8 @@ from refshard.layout.layout import Layout
 from refshard.layout.notation import parse_integers
 from refshard.layout.splits import locate, to_global
 from refshard.render.bands import coordinate_of
-from refshard.render.wording import format_index, format_mesh_dims, format_ranks
-from refshard.text import counted, format_shape, printable
+from refshard.render.wording import format_index, format_mesh_dims
+from refshard.text import counted, format_ranks, format_shape, printable
 
 if TYPE_CHECKING:
     from refshard.reads.chunks import ChunkStorageMetadata
@@ -36,7 +36,7 @@ class Location:
     def __str__(self) -> str:
         ops = " and ".join(sorted(set(self.layout.partials.values())))
         held_as = f", as terms of a pending {ops}" if ops else ""
-        return f"{self.when}: {format_ranks(self.ranks, most=16)} at local {format_index(self.local)}{held_as}"
+        return f"{self.when}: {format_ranks(self.ranks)} at local {format_index(self.local)}{held_as}"
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def global_index(layout: Layout, rank: int, local: IndexLike) -> tuple[int, ...]
     """The global element that a rank keeps at a local index."""
     coordinate = layout.mesh.coordinate(rank)
     if coordinate is None:
-        members = format_ranks(np.flatnonzero(layout.mesh.on_mesh), most=16)
+        members = format_ranks(np.flatnonzero(layout.mesh.on_mesh))
         raise InputError(f"rank {rank} is off mesh {layout.mesh}, and holds nothing. Use one of {members}.")
     shape = layout.local_shape(rank)
     index = _checked_index(local, shape, "local index", f"rank {rank}'s shard of shape {format_shape(shape)}")

@@ -86,15 +86,6 @@ def format_sizes(shape: Sequence[int]) -> str:
     return format_shape(shape) if len(shape) > 1 else f"size {shape[0]}" if shape else "0-d"
 
 
-def format_ranks(ranks: Sequence[int] | IntArray, most: int = _MOST_LISTED) -> str:
-    """`rank 3`, `ranks 0, 2`, or `128 ranks (0, 8, ..., 1016)`."""
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if len(ranks) <= most:
-        return f"ranks {', '.join(map(str, ranks))}"
-    return f"{len(ranks):,} ranks ({ranks[0]}, {ranks[1]}, ..., {ranks[-1]})"
-
-
 def format_mesh_dims(mesh: Mesh, dims: Sequence[int]) -> str:
     """`tp`, `dp and tp`, or `mesh dim 1` where the mesh has no names."""
     names = " and ".join(map(mesh.dim_name, dims))

@@ -1,14 +1,12 @@
-"""A run's process groups, and the wording for sets of ranks."""
+"""A run's process groups."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from refshard.text import format_indices, format_ranks
 from refshard.training.records.reader import Record
-
-_MOST_LISTED = 6
 
 
 @dataclass(frozen=True)
@@ -51,19 +49,9 @@ def partitions(record: Record) -> list[Partition]:
     return sorted((partition for partition in every if partition.size > 1), key=lambda partition: partition.size)
 
 
-def format_indices(indices: Iterable[int]) -> str:
-    """`0,1`, `0-3` or `0-3,8-11`."""
-    runs = [[index for _, index in run] for _, run in itertools.groupby(enumerate(indices), lambda at: at[1] - at[0])]
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs]
-    return ",".join(shown[:_MOST_LISTED]) + (",..." if len(shown) > _MOST_LISTED else "")
-
-
-def format_ranks(ranks: Iterable[int]) -> str:
-    listed = sorted(set(ranks))
-    return f"{'rank' if len(listed) == 1 else 'ranks'} {format_indices(listed)}"
-
-
 def format_groups(groups: Sequence[Sequence[int]]) -> str:
     """`ranks 0,1 and 2,3`."""
-    shown = [format_indices(group) for group in groups]
+    if len(groups) == 1:
+        return format_ranks(groups[0])
+    shown = [format_indices(group, ",") for group in groups]
     return "ranks " + (" and ".join(shown) if len(shown) < 5 else f"{shown[0]}, {shown[1]} and so on")

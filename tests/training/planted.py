@@ -102,7 +102,7 @@ FAULTS = [
     data("", "learning-rate-by-rank-count", "embed.weight", "settings", says="lr is 0.02", **UPDATE),
     data("", "statistics-by-rank", "running_mean", "averaged", kind="buffer"),
     data("", "one-rank-skips-an-update", "head.bias", "not-updated", step=2, **UPDATE),
-    data("by-hand", "sum-for-mean", "head.weight", "factor", says="ranks 0,1, and also the count of microbatches"),
+    data("by-hand", "sum-for-mean", "head.weight", "factor", says="ranks 0, 1, and also the count of microbatches"),
     data("by-hand", "broadcast-for-all-reduce", "head.weight", "one-rank", says="rank 0 computed alone"),
     data("by-hand", "reduced-only-once", "head.weight", "averaged", step=2),
     data("by-hand", "bucket-read-transposed", "head.weight", "permutation"),

@@ -227,8 +227,8 @@ def _observed(entry: Defect) -> list[str]:
     release = nearest_release(version)
     if release.name not in entry.releases:
         return []
+    from refshard_sim.conformance.area import run_case
     from refshard_sim.conformance.areas import get_area
-    from refshard_sim.conformance.sweep import run_case
     from refshard_sim.conformance.worlds import Worlds
 
     with Worlds() as worlds:

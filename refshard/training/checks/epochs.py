@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from refshard.dtypes import Array
-from refshard.text import counted
+from refshard.text import counted, format_ranks
 from refshard.training.comparison import Caution, TrainingFinding
-from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record
 from refshard.training.records.split import EPOCHS, Epoch
 

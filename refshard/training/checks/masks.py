@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from refshard.numerics.noise import distance
+from refshard.text import format_ranks
 from refshard.training.checks.replicas import data_parallel_sets, grouped, inputs_of
 from refshard.training.comparison import Caution, CheckOutcome, TrainingFinding
-from refshard.training.groups import format_ranks
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.pieces import copies, ranks_of
 from refshard.training.records.masks import MASKS, RECOMPUTATIONS, Mask, Recomputation, evaluating, has_dropout

@@ -8,9 +8,9 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import MARGIN, assumed_noise
+from refshard.text import format_ranks
 from refshard.training.comparison import CheckOutcome, TrainingFinding
 from refshard.training.feeding import count_rounds
-from refshard.training.groups import format_ranks
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import Input, InputKind, Occasion

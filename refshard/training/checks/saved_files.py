@@ -12,9 +12,8 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import working
-from refshard.text import format_shape
+from refshard.text import format_ranks, format_shape
 from refshard.training.checks.trained import Saved, SavedDifference, Trained, taken_for
-from refshard.training.groups import format_ranks
 from refshard.training.matching.locating import locate
 from refshard.training.matching.wholes import Whole
 from refshard.training.pieces import declared_region, declared_shape, fits_declaration

@@ -11,9 +11,9 @@ import numpy as np
 from refshard.dtypes import Array, as_dtype, is_floating
 from refshard.numerics.noise import distance, fit, magnitude, working
 from refshard.numerics.rounding import beyond, smallest_step, unit_roundoff
+from refshard.text import format_ranks
 from refshard.training.alignment import Alignment
 from refshard.training.comparison import relative
-from refshard.training.groups import format_ranks
 from refshard.training.matching.wholes import Whole
 from refshard.training.pieces import Piece, assemble, copies, ranks_of
 from refshard.training.records.schema import START

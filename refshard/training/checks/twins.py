@@ -11,10 +11,10 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance
+from refshard.text import format_ranks
 from refshard.training.checks.epochs import CHANCE, RankEpoch, count_samples, epochs_of
 from refshard.training.checks.replicas import given, grouped, inputs_of, same_model_sets
 from refshard.training.comparison import TrainingFinding
-from refshard.training.groups import format_ranks
 from refshard.training.matching.held import digest
 from refshard.training.matching.matcher import Matching
 from refshard.training.records.reader import Record

@@ -4,11 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from refshard.text import counted
+from refshard.text import counted, format_ranks
 from refshard.training.alignment import has_overflowed
 from refshard.training.comparison import Obstacle, Parting, TrainingFinding
 from refshard.training.feeding import is_at_an_epochs_end
-from refshard.training.groups import format_ranks
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.samples import data_of

@@ -4,7 +4,7 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance, fit, magnitude
-from refshard.training.groups import format_ranks
+from refshard.text import format_ranks
 from refshard.training.matching.wholes import Part
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.patterns import Explanation, Suspect

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from refshard.text import counted
+from refshard.text import counted, format_ranks
 from refshard.training.comparison import Parting, TrainingFinding
 from refshard.training.deciding.doubts import BLUNT
 from refshard.training.deciding.verdict import Verdict
 from refshard.training.diagnosing.tensors import in_backward_order, tensor_findings
-from refshard.training.groups import format_ranks
 from refshard.training.matching.names import lineage
 from refshard.training.measuring.activations import PointKey
 from refshard.training.measuring.gaps import STATE, Gap

@@ -9,9 +9,9 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance, fit, magnitude
+from refshard.text import format_ranks
 from refshard.training.comparison import TrainingFinding, relative
 from refshard.training.diagnosing.accumulation import explain_accumulation, sampled
-from refshard.training.groups import format_ranks
 from refshard.training.matching.names import lineage, parent
 from refshard.training.measuring.exact import other_settings
 from refshard.training.measuring.gaps import STATE, Gap, Sides, Tensor

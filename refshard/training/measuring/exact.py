@@ -10,7 +10,7 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import magnitude
-from refshard.training.groups import format_ranks
+from refshard.text import format_ranks
 from refshard.training.matching.wholes import Parts, Whole
 
 _NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")

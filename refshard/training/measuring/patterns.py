@@ -10,7 +10,8 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.noise import distance, fit
-from refshard.training.groups import Partition, format_groups, format_ranks
+from refshard.text import format_ranks
+from refshard.training.groups import Partition, format_groups
 from refshard.training.measuring.gaps import Sides
 from refshard.training.pieces import Piece, copies, ranks_of
 

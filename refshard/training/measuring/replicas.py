@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 
-from refshard.training.groups import format_ranks
+from refshard.text import format_ranks
 from refshard.training.measuring.exact import ExactMismatch
 from refshard.training.measuring.gaps import STATE, Gap
 from refshard.training.runs import Runs

@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from refshard.numerics.noise import magnitude
+from refshard.text import format_ranks
 from refshard.training.comparison import Parting
-from refshard.training.groups import format_groups, format_ranks
+from refshard.training.groups import format_groups
 from refshard.training.matching.names import ModuleNames, is_inside, lineage
 from refshard.training.measuring.activations import (
     Agreement,

@@ -9,9 +9,8 @@ import numpy as np
 
 from refshard.numerics.noise import distance, magnitude
 from refshard.numerics.rounding import unit_roundoff
-from refshard.text import counted
+from refshard.text import counted, format_ranks
 from refshard.training.comparison import TrainingFinding
-from refshard.training.groups import format_ranks
 from refshard.training.matching.matcher import Matching
 from refshard.training.matching.wholes import Parts, Whole
 from refshard.training.pieces import Piece, assemble, ranks_of

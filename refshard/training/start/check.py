@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from refshard.text import format_ranks
 from refshard.training.comparison import Caution, TrainingFinding
-from refshard.training.groups import format_ranks
 from refshard.training.matching.matcher import Matching
 from refshard.training.matching.wholes import Whole
 from refshard.training.records.schema import START

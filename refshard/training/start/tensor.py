@@ -12,8 +12,8 @@ import numpy as np
 from refshard.dtypes import Array, as_dtype
 from refshard.numerics.noise import assumed_noise, distance, fit, magnitude, working
 from refshard.numerics.rounding import unit_roundoff
+from refshard.text import format_indices, format_ranks
 from refshard.training.comparison import relative
-from refshard.training.groups import format_indices, format_ranks
 from refshard.training.matching.wholes import Basis, Parts, Whole
 from refshard.training.pieces import Piece, copies, ranks_of
 from refshard.training.records.reader import Record

@@ -1,4 +1,4 @@
-"""A call of torch as data, which a rank can make and a reproducer can print. This module needs no torch."""
+"""An `OpCase` as torch spells it, which a rank can call and a reproducer can print. This module needs no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,14 +19,6 @@ class OperandIndex:
 
     def __repr__(self) -> str:
         return f"x{self.index}"
-
-
-@dataclass(frozen=True)
-class DTypeName:
-    name: str
-
-    def __repr__(self) -> str:
-        return f"torch.{self.name}"
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from refshard.cases.aten import Constant
 from refshard.dtypes import Array
 from refshard.layout import Layout
 from refshard_sim.bridge.collective_log import CollectiveLog
 from refshard_sim.bridge.convert import layout_of, to_numpy, to_torch, torch_dtype
 from refshard_sim.bridge.dtensors import from_shards
 from refshard_sim.bridge.meshes import as_if_on
-from refshard_sim.bridge.op_calls import DTypeName, OperandIndex, TorchCall
+from refshard_sim.bridge.op_calls import OperandIndex, TorchCall
 
 Sharded = tuple[Mapping[int, Array], Layout]
 Held = tuple[Array, Layout | None]
@@ -39,7 +40,7 @@ def _exact_tensor(number: Any) -> Any:
 def _filled(argument: Any, tensors: Sequence[Any]) -> Any:
     if isinstance(argument, list):
         return [_filled(item, tensors) for item in argument]
-    if isinstance(argument, DTypeName):
+    if isinstance(argument, Constant):
         return torch_dtype(argument.name)
     return tensors[argument.index] if isinstance(argument, OperandIndex) else argument
 

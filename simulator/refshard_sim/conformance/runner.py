@@ -10,7 +10,7 @@ from refshard.releases import Release, nearest_release
 from refshard.text import counted
 from refshard_sim.conformance.areas import OP_DB, TRAINING, case_counts, get_area
 from refshard_sim.conformance.areas.stand_in import StandInArea
-from refshard_sim.conformance.op_db.sample import Sample
+from refshard_sim.conformance.op_db.sample import sampled_cases
 from refshard_sim.conformance.report import AreaReport, ConformReport
 from refshard_sim.conformance.state.area import StateArea
 from refshard_sim.conformance.sweep import Sweep
@@ -62,10 +62,11 @@ def conform(
                 report.areas[area.name] = area.run(ranks, release, advance)
                 continue
             used = ranks.on_cpus if isinstance(area, StateArea) or area.name == OP_DB else ranks
+            sweep = Sweep(area, counts[area.name], used, release, advance)
             if area.name == OP_DB:
-                tallies = Sample(ops, cases, used, release, advance).run(world_sizes, seed)
+                tallies = sweep.run_listed(sampled_cases(used, ops, world_sizes, seed, cases, sweep.report.unchecked))
             else:
-                tallies = Sweep(area, counts[area.name], used, release, advance).run(used.sizes(world_sizes), seed)
+                tallies = sweep.run(used.sizes(world_sizes), seed)
             report.areas[area.name] = tallies
             tallies.ran_on = {size: used.world(size) for size in tallies.worlds}
         report.ended_early = ranks.lost

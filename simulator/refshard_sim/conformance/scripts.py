@@ -40,6 +40,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(main, (folder,), {world_size})
 '''
+IMPORTED = {"torch", "dist", "DeviceMesh", "DTensor", "Partial", "Replicate", "Shard", "distribute_tensor"}
+"""The names that every script has."""
 
 
 def script(

@@ -1,28 +1,24 @@
-"""One area's run: Hypothesis proposes cases, and shrinks those that diverge."""
+"""One area's run: checking its cases, and shrinking those that diverge."""
 
 import contextlib
 import random
 import time
-import traceback
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
-from refshard.defects import Failure
 from refshard.errors import UnavailableError
 from refshard.releases import Release
-from refshard_sim.conformance.area import Area
-from refshard_sim.conformance.check import Check, Side
-from refshard_sim.conformance.report import AreaReport, Divergence
+from refshard_sim.conformance.area import Area, run_case
+from refshard_sim.conformance.report import AreaReport
+from refshard_sim.conformance.shrinking import Shrinker, Stop
 from refshard_sim.conformance.worlds import CaseNotRunError, Worlds
 
 CLASS_SHARE = 0.05
 MAX_DIVERGENCES_SHRUNK = 3
-SHRINK_CHECKS = 150
-SHRINK_SECONDS = 60.0
 _PATIENCE = 2000
 """Proposals in a row that may be passed over, before taking a class, or a new case, not to exist in these worlds."""
 _BATCH = 9
@@ -38,25 +34,8 @@ _SETTINGS = settings(
 )
 
 
-class _Stop(BaseException):
-    """Leaves Hypothesis at once; it would catch and replay an `Exception`."""
-
-
-def run_case(area: Area[Any], case: Any, worlds: Worlds, release: Release) -> Check:
-    """Check one case. An exception in the model is a divergence like any other."""
-    check = Check(worlds, area.world_size(case), release, (), case)
-    try:
-        check.defects = area.defects(case, release)
-        area.check(case, check)
-    except UnavailableError:
-        raise
-    except Exception:
-        check.fail(Side.MODEL, Failure.ERROR, traceback.format_exc())
-    return check
-
-
 class Sweep:
-    """Runs exactly `count` distinct cases, with each class of hard input getting its share."""
+    """Runs exactly `count` cases."""
 
     def __init__(
         self, area: Area[Any], count: int, worlds: Worlds, release: Release, advance: Callable[[], None]
@@ -67,87 +46,76 @@ class Sweep:
         self._seen: set[str] = set()
         self._shrunk: set[object] = set()
         self._passed_over = 0
-        self._shrinker: _Shrinker | None = None
+        self._shrinker: Shrinker | None = None
 
     def run(self, world_sizes: Sequence[int], seed: int) -> AreaReport:
-        started, seeds = time.monotonic(), random.Random(f"{seed} {self.area.name}")
+        """On distinct cases from Hypothesis, with each class of hard input getting its share."""
+        seeds = random.Random(f"{seed} {self.area.name}")
         cases = st.one_of([self.area.cases(size, self.worlds.device) for size in world_sizes])
+        started = time.monotonic()
         while self.report.cases < self.count and not self.report.skipped:
-            with contextlib.suppress(_Stop, NoSuchExample):
+            with self._reporting(started), contextlib.suppress(Stop, NoSuchExample):
                 find(cases, self._is_interesting, settings=_SETTINGS, random=seeds)
-            if self._shrinker:
-                case, check = self._shrinker.smallest
-                self.report.divergences.append(Divergence(repr(case), check.unexcused, self._script(case)))
-                self._shrinker = None
-        self.report.seconds = round(time.monotonic() - started, 2)
         return self.report
 
-    def _script(self, case: Any) -> str:
-        try:
-            return self.area.script(case, self.release)
-        except Exception as error:
-            return f"# No reproducer: the model failed on this case, with {error!r}.\n"
+    def run_listed(self, cases: Iterable[Any]) -> AreaReport:
+        """On the first of these cases."""
+        started, listed = time.monotonic(), iter(cases)
+        while self.report.cases < self.count and not self.report.skipped:
+            with self._reporting(started):
+                try:
+                    self._check(next(listed))
+                except UnavailableError as error:
+                    self.report.skipped = str(error)
+        return self.report
+
+    @contextlib.contextmanager
+    def _reporting(self, started: float) -> Iterator[None]:
+        """Report the divergence that the block has met, if any."""
+        yield
+        if self._shrinker:
+            self.report.divergences.append(self._shrinker.divergence())
+            self._shrinker = None
+        self.report.seconds = round(time.monotonic() - started, 2)
 
     def _is_interesting(self, case: Any) -> bool:
         try:
             return self._shrinker.still_fails(case) if self._shrinker else self._try(case)
         except CaseNotRunError as error:
-            if not self._shrinker:
-                self.report.record_not_run(str(error), self.count)
+            self.report.record_not_run(str(error), self.count)
             if self.report.skipped:
-                raise _Stop from None
+                raise Stop from None
             return False
         except UnavailableError as error:
             self.report.skipped = str(error)
-            raise _Stop from None
+            raise Stop from None
 
     def _try(self, case: Any) -> bool:
+        """Check a case unless it is passed over. Returns whether Hypothesis is to shrink it."""
         if self.report.cases >= self.count:
-            raise _Stop
-        classes, key = self.area.classify(case), repr(case)
-        wanted = key not in self._seen and self._fits_quotas(classes)
-        if not wanted and self._passed_over < _PATIENCE:
+            raise Stop
+        key = self.area.key(case)
+        if key not in self._seen and self._fits_quotas(self.area.classify(case)):
+            self._passed_over = 0
+        elif self._passed_over < _PATIENCE:
             self._passed_over += 1
             return False
-        self._passed_over *= not wanted
         self._seen.add(key)
+        self._check(case)
+        if self._shrinker and self.area.simpler(case) is not None:
+            raise Stop
+        return self._shrinker is not None
+
+    def _check(self, case: Any) -> None:
         check = run_case(self.area, case, self.worlds, self.release)
-        self.report.record(check, classes)
+        self.report.record(check, self.area.classify(case))
         self.advance()
         signature = self.area.signature(check) if check.unexcused else None
-        if signature is None or signature in self._shrunk or len(self._shrunk) >= MAX_DIVERGENCES_SHRUNK:
-            return False
-        self._shrunk.add(signature)
-        self._shrinker = _Shrinker(
-            self.area, case, check, lambda case: run_case(self.area, case, self.worlds, self.release)
-        )
-        if self.area.simpler(case) is None:
-            return True
-        while any(map(self._is_interesting, self.area.simpler(self._shrinker.smallest[0]) or ())):
-            pass
-        raise _Stop
+        if signature is not None and signature not in self._shrunk and len(self._shrunk) < MAX_DIVERGENCES_SHRUNK:
+            self._shrunk.add(signature)
+            self._shrinker = Shrinker(self.area, case, check)
+            self._shrinker.try_simpler()
 
     def _fits_quotas(self, classes: Set[str]) -> bool:
         short = {name: self._quota - seen for name, seen in self.report.classes.items() if seen < self._quota}
         return sum(short.values()) < self.count - self.report.cases or bool(short.keys() & classes)
-
-
-class _Shrinker:
-    """Tries smaller cases, within a budget, and keeps the last that still failed."""
-
-    def __init__(self, area: Area[Any], case: Any, check: Check, run: Callable[[Any], Check]) -> None:
-        self.smallest, self._signature, self._run = (case, check), area.signature, run
-        self._checks = {repr(case): check}
-        self._deadline = time.monotonic() + SHRINK_SECONDS
-
-    def still_fails(self, case: Any) -> bool:
-        key = repr(case)
-        if key not in self._checks:
-            if len(self._checks) > SHRINK_CHECKS or time.monotonic() > self._deadline:
-                raise _Stop
-            self._checks[key] = self._run(case)
-        check = self._checks[key]
-        if not check.unexcused or self._signature(check) != self._signature(self.smallest[1]):
-            return False
-        self.smallest = case, check
-        return True

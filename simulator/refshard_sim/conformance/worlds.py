@@ -95,7 +95,7 @@ class Worlds:
         if scratch is not None and not scratch.is_dir():
             raise InputError(f"the scratch folder {quoted(str(scratch))} is not a folder. Make it first.")
         self._scratch = scratch and scratch.resolve()
-        self._pools: dict[int, Pool | JobPool] = {}
+        self._pools: dict[int, Pool] = {}
         self._closing = contextlib.ExitStack()
 
     @property
@@ -171,7 +171,7 @@ class Worlds:
     def _new_on_cpus(self) -> "Worlds":
         return Worlds("cpu", self._scratch)
 
-    def _new_pool(self, world_size: int) -> Pool | JobPool:
+    def _new_pool(self, world_size: int) -> Pool:
         return Pool(world_size, self.device, self.backend(world_size))
 
     def __enter__(self) -> Self:

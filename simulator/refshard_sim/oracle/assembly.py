@@ -12,9 +12,8 @@ from refshard.errors import RefshardError
 from refshard.layout.shard_order import encode_order
 from refshard.numerics.operand import Operand
 from refshard.numerics.rounding import unequal
-from refshard.text import format_shape
+from refshard.text import format_ranks, format_shape
 from refshard_sim.bridge.snapshots import Form, Snapshot, layout_for
-from refshard_sim.ranks.outcome import name_ranks
 
 
 class Discrepancy(RefshardError):
@@ -76,7 +75,7 @@ class Sharded:
         if len(views) == 1:  # They differ only in what does not bear on the meaning.
             return
         message = "ranks disagree on what the tensor is: " + "; ".join(
-            f"{view} on {name_ranks(ranks)}" for view, ranks in views.items()
+            f"{view} on {format_ranks(ranks)}" for view, ranks in views.items()
         )
         if len({snapshot.form.shape for snapshot in self._snapshots.values()}) > 1:
             message += ". Likely cause: from_local takes shards to be even, unless it is given shape= and stride="
@@ -87,7 +86,7 @@ class Sharded:
         misfits = [rank for rank, part in self._parts.items() if held[rank] != part.shape]
         if misfits:
             rank = misfits[0]
-            others = f" ({name_ranks(misfits[1:])} too)" if misfits[1:] else ""
+            others = f" ({format_ranks(misfits[1:])} too)" if misfits[1:] else ""
             raise Discrepancy(
                 "wrong-shape",
                 f"rank {rank} holds a shard of shape {format_shape(held[rank])} where {self.form} gives it "
@@ -136,7 +135,7 @@ class Sharded:
         raise Discrepancy(
             "replicas-differ",
             f"replicas differ at global index {index}: "
-            + "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in views.items())
+            + "; ".join(f"{value} on {format_ranks(ranks)}" for value, ranks in views.items())
             + f" ({differing.sum():,} of the shard's {differing.size:,} elements differ).",
             minority(views),
         )

@@ -4,8 +4,8 @@ import numpy as np
 
 from refshard.dtypes import Array
 from refshard.numerics.rounding import unit_roundoff, widen
+from refshard.text import format_ranks
 from refshard_sim.oracle.assembly import Discrepancy, Sharded, first_index, show
-from refshard_sim.ranks.outcome import name_ranks
 
 
 def wrong_value(tensor: Sharded, expected: Array, wrong: Array) -> Discrepancy:
@@ -15,7 +15,7 @@ def wrong_value(tensor: Sharded, expected: Array, wrong: Array) -> Discrepancy:
     verb = "hold terms that reduce to" if len(tensor.terms) > 1 else "hold" if len(holders) > 1 else "holds"
     return Discrepancy(
         "wrong-value",
-        f"{name_ranks(holders)} {verb} {show(tensor.value[index])} at global index {list(index)}, where "
+        f"{format_ranks(holders)} {verb} {show(tensor.value[index])} at global index {list(index)}, where "
         f"{show(expected[index])} is right ({wrong.sum():,} of {wrong.size:,} elements differ)."
         f"{likely_cause(tensor, expected)}",
         [rank for rank in tensor.shards if wrong[tensor.region(rank)].any()],

@@ -10,6 +10,7 @@ import torch
 
 from refshard.defects import get_defect
 from refshard.errors import UnavailableError, as_own_fault, own_faults
+from refshard.text import format_ranks
 from refshard_sim.capture.races.records import Exchange, Hazard
 from refshard_sim.capture.records import Alert, CheckpointUse, Collective, End, Operation, Record
 from refshard_sim.capture.sink import read_records
@@ -19,7 +20,6 @@ from refshard_sim.oracle.judge import Judge
 from refshard_sim.oracle.order import Order
 from refshard_sim.oracle.pairing import Pairing
 from refshard_sim.oracle.report import Finding, Report
-from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.ranks.sites import Site
 
 
@@ -88,7 +88,7 @@ class Checker:
         self.report.finished = len(finished) == self.report.nproc and not lost
         if lost and not ordered:
             raise UnavailableError(
-                f"There is no verdict: {name_ranks(lost)} ended before sending all records, so the last ops were not "
+                f"There is no verdict: {format_ranks(lost)} ended before sending all records, so the last ops were not "
                 "checked. That happens when a process calls exec, or exits from native code."
             )
 

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from refshard.text import format_ranks
 from refshard_sim.bridge.collective_calls import CollectiveCall
 from refshard_sim.capture.records import Collective
 from refshard_sim.oracle.assembly import group_ranks, minority
 from refshard_sim.oracle.report import Finding, Report
-from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.ranks.sites import Site
 
 _CATEGORY = "collective"
@@ -38,7 +38,7 @@ class _Pending:
         return group_ranks({rank: _describe(arrival) for rank, arrival in self.arrivals.items()})
 
     def __str__(self) -> str:
-        return "; ".join(f"{name_ranks(ranks)}: {call}" for call, ranks in self.describe().items())
+        return "; ".join(f"{format_ranks(ranks)}: {call}" for call, ranks in self.describe().items())
 
     def earliest(self) -> Collective:
         """The call that comes first in the script: the one that the other ranks skipped. A barrier seldom is."""
@@ -139,7 +139,7 @@ class OpenCollectives:
                 message += _SET_ORDER if len({arrival.subscripts for arrival in pending.arrivals.values()}) > 1 else ""
                 yield self._finding(_MISMATCH, pending, message, odd or list(pending.arrivals))
             elif gone:
-                message = f"{name_ranks(gone)} finished the script without a matching call. {pending}."
+                message = f"{format_ranks(gone)} finished the script without a matching call. {pending}."
                 yield self._finding("missing-collective", pending, message, gone)
 
     def stalemate(self, kind: str, opening: str, detail: str) -> Finding | None:
@@ -147,7 +147,7 @@ class OpenCollectives:
         if not self._open:
             return None
         waits = [
-            f"{name_ranks(ranks)} in {call}, for {name_ranks(pending.absent)}"
+            f"{format_ranks(ranks)} in {call}, for {format_ranks(pending.absent)}"
             for pending in self._open.values()
             for call, ranks in pending.describe().items()
         ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from refshard.dtypes import is_integral
 from refshard.numerics.rounding import beyond, unit_roundoff, widen
-from refshard.text import format_shape
+from refshard.text import format_ranks, format_shape
 from refshard_sim.bridge.snapshots import Snapshot, layout_for
 from refshard_sim.capture.records import RANDOM, UNREAD, UNSETTLED, Alert, Operation
 from refshard_sim.oracle.assembly import Discrepancy, Sharded, group_ranks, replicated_form, show
@@ -17,7 +17,6 @@ from refshard_sim.oracle.known import known_defects
 from refshard_sim.oracle.pairing import Parts
 from refshard_sim.oracle.reference import EXACT_COMPARISON, TorchReference, Unchecked
 from refshard_sim.oracle.report import Finding, Report
-from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.ranks.sites import fingerprint
 
 _ITEM = "aten._local_scalar_dense.default"
@@ -208,7 +207,7 @@ def _check_item(tensor: Sharded, parts: Parts) -> None:
         wrong = [rank for rank, number in read.items() if beyond(number, widen(value), allowance).any()]
     if wrong:
         seen = group_ranks({rank: str(read[rank]) for rank in wrong})
-        message = "; ".join(f"{text} on {name_ranks(ranks)}" for text, ranks in seen.items())
+        message = "; ".join(f"{text} on {format_ranks(ranks)}" for text, ranks in seen.items())
         message = f"item() of {tensor.form} gives {message}, where the value is {show(value)}."
         if tensor.layout.partials:
             raise Discrepancy("partial-read", f"{message} Each rank reads its own term. {_USE_FULL_TENSOR}", wrong)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from refshard.errors import RefshardError
+from refshard.text import format_ranks
 
 FailureKind = Literal["error", "crash", "hang", "stranded"]
 
@@ -68,11 +69,6 @@ def describe_failures(failures: Iterable[RankFailure]) -> str:
         frames = re.sub(rf"(?m)^[\w.<>]+: {re.escape(failure.message)}\n\Z", "", failure.traceback)
         ranks_by_text.setdefault((failure.summary, frames), []).append(failure.rank)
     return "\n\n".join(
-        f"{name_ranks(ranks)} {summary}\n{traceback}".rstrip() for (summary, traceback), ranks in ranks_by_text.items()
+        f"{format_ranks(ranks)} {summary}\n{traceback}".rstrip()
+        for (summary, traceback), ranks in ranks_by_text.items()
     )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2`, or `ranks 0, 1, 3`."""
-    ordered = sorted(ranks)
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(map(str, ordered))}"

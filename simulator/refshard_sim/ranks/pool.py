@@ -1,22 +1,18 @@
 """A pool of warm ranks."""
 
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Self
-
-from multiprocess.connection import wait
 
 from refshard.errors import InputError, UnavailableError
 from refshard.text import quoted, suggestion
-from refshard_sim.ranks.call import PoolCall
+from refshard_sim.ranks.call import PoolCall, Ranks
+from refshard_sim.ranks.local import LocalRanks
 from refshard_sim.ranks.outcome import Outcome, describe_failures
-from refshard_sim.ranks.processes import ForkServer, RankProcess, check_world_size, fork_server, signal_all
+from refshard_sim.ranks.processes import check_world_size, fork_server
 from refshard_sim.ranks.progress import in_step
-from refshard_sim.ranks.shipping import pack_call, unpack_value
 
 _DEVICES = ("cpu", "cuda", "stand-in")
 _START_SECONDS = 300.0
@@ -44,11 +40,8 @@ class Pool:
         self.backend = backend
         self.timeout = checked_timeout(timeout)
         self._lock = threading.RLock()
-        self._server: ForkServer | None = None
-        self._processes: list[RankProcess] = []
-        self._store_file: Path | None = None
+        self._ranks: Ranks | None = None
         self._last_used = 0.0
-        self._is_paused = False
 
     def __enter__(self) -> Self:
         return self
@@ -59,24 +52,17 @@ class Pool:
     def run(self, fn: Callable[..., object], *args: object, timeout: float | None = None) -> Outcome:
         """Call `fn(*args)` on every rank. The time limit, in seconds, does not count starting the ranks."""
         limit = self.timeout if timeout is None else checked_timeout(timeout)
-        packed = pack_call(fn, args)
         with self._lock:
             try:
-                self._wake()
-                self._start_if_needed()
-                call = self._call(packed, limit)
-                output = [process.take_output() for process in self._processes]
-                if not self._fit_for_more(call):
+                ranks = self._ranks if self._ranks and self._ranks.wake() else self._start()
+                call = PoolCall(ranks, fn, args, limit)
+                if not _are_fit_for_more(ranks, call):
                     self.close()
             except BaseException:
                 self.close()
                 raise
             self._last_used = time.monotonic()
-        values = [None] * self.world_size
-        for rank, reply in call.replies.items():
-            if reply.value is not None:
-                values[rank] = unpack_value(reply.value)
-        return Outcome(values, [call.failures[rank] for rank in sorted(call.failures)], output)
+        return call.outcome()
 
     def restart(self) -> None:
         """Drop the ranks and all their state. The next call forks fresh ones."""
@@ -85,74 +71,50 @@ class Pool:
     def close(self) -> None:
         """End the ranks."""
         with self._lock:
-            server, processes = self._server, self._processes
-            self._server, self._processes = None, []
-            if server is not None:
-                server.discard(processes)
-                if self._store_file and server.running:
-                    self._store_file.unlink(missing_ok=True)
+            ranks, self._ranks = self._ranks, None
+            if ranks:
+                ranks.close()
 
-    def _is_intact(self) -> bool:
-        return self._server is not None and self._server.running and not _any_has_died(self._processes)
-
-    def _pause_when_idle(self, processes: list[RankProcess]) -> None:
-        """Each Gloo group polls a hundred times a second on each rank, so a few idle pools could fill a core."""
-        while self._processes is processes:
-            time.sleep(_IDLE_SECONDS)
-            with self._lock:
-                is_idle = not self._is_paused and time.monotonic() - self._last_used > _IDLE_SECONDS
-                if is_idle and self._processes is processes and self._is_intact():
-                    self._is_paused = True
-                    signal_all(processes, signal.SIGSTOP)
-
-    def _wake(self) -> None:
-        if self._is_paused and self._is_intact():
-            signal_all(self._processes, signal.SIGCONT)
-        self._is_paused = False
-
-    def _start_if_needed(self) -> None:
-        if self._is_intact():
-            return
+    def _start(self) -> Ranks:
         self.close()
-        self._server = fork_server()
-        self._processes = self._server.start_ranks(self.world_size, "refshard_sim.ranks.worker:serve")
-        self._store_file = self._server.scratch_path()
-        call = self._call(pack_call(_join_group, (str(self._store_file), self.device, self.backend)), _START_SECONDS)
-        if call.failures:
-            failures = list(call.failures.values())
+        ranks, join, place = self._fork()
+        self._ranks = ranks
+        if failures := PoolCall(ranks, join, (place, self.device, self.backend), _START_SECONDS).failures.values():
             refusal = next((failure.message for failure in failures if failure.error_type == "UnavailableError"), None)
             raise UnavailableError(refusal or f"The ranks could not start.\n{describe_failures(failures)}")
-        for process in self._processes:
-            process.take_output()
-        if self.backend == "gloo" or self.device == "stand-in":  # NCCL's watchdog would take a pause for a hang.
-            threading.Thread(target=self._pause_when_idle, args=(self._processes,), daemon=True).start()
+        # NCCL's watchdog would take a pause for a hang.
+        if isinstance(ranks, LocalRanks) and (self.backend == "gloo" or self.device == "stand-in"):
+            threading.Thread(target=self._pause_when_idle, args=(ranks,), daemon=True).start()
+        return ranks
 
-    def _call(self, packed: bytes, timeout: float) -> PoolCall:
-        assert self._server is not None
-        call = PoolCall(self._server, self._processes, packed, timeout)
-        for reply in call.replies.values():
-            self._server.expect_imports(reply.imported)
-        return call
+    def _fork(self) -> tuple[Ranks, Callable[[str, str, str], None], str]:
+        """Fresh processes, the function by which they join a group, and where they meet."""
+        ranks = LocalRanks(fork_server(), self.world_size, "refshard_sim.ranks.worker:serve")
+        return ranks, _join_group, str(ranks.store_file)
 
-    def _fit_for_more(self, call: PoolCall) -> bool:
-        replies = call.replies.values()
-        if any(failure.kind != "error" for failure in call.failures.values()):
-            return False
-        if not all(reply.reusable for reply in replies) or len({reply.progress.groups_begun for reply in replies}) > 1:
-            return False
-        even = in_step(reply.progress for reply in replies)
-        used = {group for reply in replies for group, count in reply.progress.issued.items() if count}
-        if not used or (even and not call.failures):
-            return True
-        if call.failures and not even:
-            return False
-        # Sends and receives make counts uneven harmlessly, and an error may have come from inside a collective.
-        return not self._call(pack_call(_roll_call, (sorted(used),)), _ROLL_CALL_SECONDS).failures
+    def _pause_when_idle(self, ranks: LocalRanks) -> None:
+        """Each Gloo group polls a hundred times a second on each rank, so a few idle pools could fill a core."""
+        while self._ranks is ranks:
+            time.sleep(_IDLE_SECONDS)
+            with self._lock:
+                if self._ranks is ranks and time.monotonic() - self._last_used > _IDLE_SECONDS:
+                    ranks.pause()
 
 
-def _any_has_died(processes: list[RankProcess]) -> bool:
-    """Whether an idle rank has been killed from outside: it has nothing to say, so only its end can be read."""
-    return bool(wait([process.connection for process in processes], 0))
+def _are_fit_for_more(ranks: Ranks, call: PoolCall) -> bool:
+    replies = call.replies.values()
+    if any(failure.kind != "error" for failure in call.failures.values()):
+        return False
+    if not all(reply.reusable for reply in replies) or len({reply.progress.groups_begun for reply in replies}) > 1:
+        return False
+    even = in_step(reply.progress for reply in replies)
+    used = {group for reply in replies for group, count in reply.progress.issued.items() if count}
+    if not used or (even and not call.failures):
+        return True
+    if call.failures and not even:
+        return False
+    # Sends and receives make counts uneven harmlessly, and an error may have come from inside a collective.
+    return not PoolCall(ranks, _roll_call, (sorted(used),), _ROLL_CALL_SECONDS).failures
 
 
 def checked_timeout(timeout: float) -> float:

@@ -7,30 +7,25 @@ import contextlib
 import datetime
 import os
 import signal
-import time
 import traceback
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import dill
 
 from refshard.errors import UnavailableError
-from refshard_sim.ranks.outcome import FailureKind, Outcome, RankFailure, describe_failures, name_ranks
+from refshard.text import format_ranks
+from refshard_sim.ranks.call import News, Ranks, Remains
+from refshard_sim.ranks.pool import Pool
 from refshard_sim.ranks.processes import describe_exit, fork_server
-from refshard_sim.ranks.progress import Progress, all_stranded, in_step
-from refshard_sim.ranks.reply import Reply
-from refshard_sim.ranks.shipping import unpack_value
-from refshard_sim.ranks.torchrun_agent import Answer, ChildExit, RankAgent, join_through_store
+from refshard_sim.ranks.torchrun_agent import RankAgent, join_through_store
 
 CANNOT_RUN = 2
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SILENCE = datetime.timedelta(seconds=300)
 """How long a process may say nothing before it counts as lost. A closed connection shows at once."""
-_START_SECONDS = 240.0
 _POLL_SECONDS = 0.1
-# After a failure, how long the other ranks may stand still when their counts don't prove them stranded.
-_PATIENCE_SECONDS = 5.0
 
 _led: list["TorchrunJob"] = []
 
@@ -102,7 +97,7 @@ class TorchrunJob:
         answers = self._round((method, arguments))[2]
         refusals = {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, UnavailableError)}
         if refusals:
-            raise UnavailableError(f"{name_ranks(refusals)} of the job: {refusals[min(refusals)]}")
+            raise UnavailableError(f"{format_ranks(refusals)} of the job: {refusals[min(refusals)]}")
         return answers
 
     def _round(self, request: tuple[str, tuple[object, ...]] | None) -> tuple[str, tuple[Any, ...], list[Any]]:
@@ -129,105 +124,48 @@ class TorchrunJob:
             raise UnavailableError(self.lost) from error
 
 
-class JobPool:
-    """Like a `Pool`, with a child of each of `members` for its ranks. Those that fall out of step are replaced."""
+class JobPool(Pool):
+    """A pool with a child of each of the job's `members` for its ranks."""
 
     def __init__(self, job: TorchrunJob, members: Sequence[int], device: str, backend: str) -> None:
-        self._job, self._world, self._device, self._backend = job, tuple(members), device, backend
-        self._name: str | None = None
+        super().__init__(len(members), device, backend)
+        self._job, self._members = job, tuple(members)
 
-    def run(self, fn: Callable[..., object], *args: object, timeout: float) -> Outcome:
-        """Call `fn(*args)` on every rank. The time limit, in seconds, does not count starting the ranks."""
-        call = _JobCall(self._job, self._name or self._start(), self._world, (fn, args), timeout)
-        if not call.left_ranks_fit:
-            self.close()
-        return call.outcome()
+    def _fork(self) -> tuple[Ranks, Callable[[str, str, str], None], str]:
+        ranks = _JobRanks(self._job, self._members)
+        return ranks, join_through_store, ranks.name
 
-    def _start(self) -> str:
-        name = self._name = f"refshard/{uuid.uuid4()}"
-        self._job.ask("start", name, self._world)
-        join = join_through_store, (name, self._device, self._backend)
-        if failures := _JobCall(self._job, name, self._world, join, _START_SECONDS).failures:
-            self.close()
-            raise UnavailableError(f"The ranks could not start.\n{describe_failures(failures.values())}")
-        return name
+
+class _JobRanks:
+    """`Ranks` that the job's agents keep, one each."""
+
+    def __init__(self, job: TorchrunJob, members: tuple[int, ...]) -> None:
+        self.size, self.name = len(members), f"refshard/{uuid.uuid4()}"
+        self._job, self._members = job, members
+        job.ask("start", self.name, members)
+
+    def wake(self) -> bool:
+        return True  # A child that was lost meanwhile shows in the next call, and ends the job.
+
+    def send(self, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+        self._job.ask("send", self.name, dill.dumps((function, arguments), recurse=True))
+
+    def listen(self, waiting: Collection[int], seconds: float, probe: bool) -> dict[int, News]:
+        news: dict[int, News] = self._ask(waiting, "listen", min(seconds, _POLL_SECONDS), probe)
+        for rank, item in news.items():
+            # Torch sends itself neither signal.
+            if isinstance(item, Remains) and item.exit_code in (None, -signal.SIGKILL, -signal.SIGTERM):
+                self._job.lost = f"rank {self._members[rank]} of the job was lost ({describe_exit(item.exit_code)})"
+                raise UnavailableError(self._job.lost)
+        return news
+
+    def abandon(self, waiting: Collection[int]) -> dict[int, Remains]:
+        return self._ask(waiting, "abandon")
+
+    def _ask(self, waiting: Collection[int], method: str, *arguments: object) -> dict[int, Any]:
+        answers = self._job.ask(method, *arguments)
+        return {rank: answer for rank in waiting if (answer := answers[self._members[rank]]) is not None}
 
     def close(self) -> None:
-        """End the ranks. Those of a lost job end with their agents."""
-        name, self._name = self._name, None
-        with contextlib.suppress(UnavailableError):
-            self._job.ask("stop", name)
-
-
-class _JobCall:
-    """Sends a call, and polls the agents until each rank has a reply or a failure."""
-
-    def __init__(self, job: TorchrunJob, pool: str, world: tuple[int, ...], call: object, timeout: float) -> None:
-        self.failures: dict[int, RankFailure] = {}
-        self._job, self._world = job, world
-        self._replies: dict[int, Reply] = {}
-        self._output = [""] * len(world)
-        self._waiting: dict[int, Progress | None] = dict.fromkeys(range(len(world)))
-        self._last_change = time.monotonic()
-        deadline = self._last_change + timeout
-        self._hear(job.ask("send", pool, dill.dumps(call, recurse=True), _POLL_SECONDS))
-        while self._waiting:
-            if time.monotonic() > deadline:
-                self._abandon("hang", f"still running after {timeout:g} s")
-            elif not self._hear(job.ask("poll", _POLL_SECONDS, bool(self.failures))) and self._others_are_stranded():
-                causes = [rank for rank, failure in self.failures.items() if failure.kind != "stranded"]
-                self._abandon("stranded", f"left waiting when {name_ranks(causes or self.failures)} failed")
-
-    def _hear(self, answers: list[Any]) -> bool:
-        """Take in each waiting rank's news. Returns whether there was any."""
-        earlier = dict(self._waiting)
-        for rank in earlier:
-            news = answers[self._world[rank]]
-            if isinstance(news, Answer | ChildExit):
-                del self._waiting[rank]
-                self._end(rank, news)
-            else:
-                self._waiting[rank] = news
-        if self._waiting != earlier:
-            self._last_change = time.monotonic()
-        return self._waiting != earlier
-
-    def _end(self, rank: int, news: Answer | ChildExit) -> None:
-        self._output[rank] = news.output
-        if isinstance(news, Answer):
-            self._replies[rank] = news.reply
-            if news.reply.failure:
-                self.failures[rank] = news.reply.failure
-        elif news.exit_code in (None, -signal.SIGKILL, -signal.SIGTERM):  # Torch sends itself neither signal.
-            self._job.lost = f"rank {self._world[rank]} of the job was lost ({describe_exit(news.exit_code)})"
-            raise UnavailableError(self._job.lost)
-        else:
-            self.failures[rank] = RankFailure(rank, "crash", "", describe_exit(news.exit_code), news.stack)
-
-    def _others_are_stranded(self) -> bool:
-        probed = {rank: progress for rank, progress in self._waiting.items() if progress}
-        if len(probed) < len(self._waiting):
-            return False
-        proven = all_stranded(probed, (reply.progress for reply in self._replies.values()))
-        return proven or time.monotonic() - self._last_change > _PATIENCE_SECONDS
-
-    def _abandon(self, kind: FailureKind, message: str) -> None:
-        answers = self._job.ask("abandon")
-        for rank in self._waiting:
-            _, stack, self._output[rank] = answers[self._world[rank]]
-            self.failures[rank] = RankFailure(rank, kind, "", message, stack)
-        self._waiting.clear()
-
-    @property
-    def left_ranks_fit(self) -> bool:
-        """Whether the ranks can take another call: all ended in step, and no error can have come from a collective."""
-        replies = self._replies.values()
-        if len(replies) < len(self._world) or not all(reply.reusable for reply in replies):
-            return False
-        used_a_group = any(count for reply in replies for count in reply.progress.issued.values())
-        return in_step(reply.progress for reply in replies) and not (self.failures and used_a_group)
-
-    def outcome(self) -> Outcome:
-        packed = [self._replies[rank].value if rank in self._replies else None for rank in range(len(self._world))]
-        values = [None if value is None else unpack_value(value) for value in packed]
-        return Outcome(values, [self.failures[rank] for rank in sorted(self.failures)], self._output)
+        with contextlib.suppress(UnavailableError):  # The children of a lost job end with their agents.
+            self._job.ask("stop", self.name)

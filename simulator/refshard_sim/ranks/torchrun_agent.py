@@ -3,35 +3,15 @@
 A case can strand, abort or hang the ranks that run it, and torchrun would end the whole job for any of those.
 """
 
-import contextlib
 import os
-import pickle
-from typing import NamedTuple
 
 import dill
 from multiprocess.connection import Connection
 
-from refshard_sim.ranks.processes import RankProcess, dump_stacks, fork_server
+from refshard_sim.ranks.call import News, Remains
+from refshard_sim.ranks.local import LocalRanks
+from refshard_sim.ranks.processes import fork_server
 from refshard_sim.ranks.progress import Progress
-from refshard_sim.ranks.reply import Reply
-from refshard_sim.ranks.shipping import pack_call
-
-_PROBE_SECONDS = 1.0
-
-
-class ChildExit(NamedTuple):
-    """What is left of a child."""
-
-    exit_code: int | None
-    stack: str
-    output: str
-
-
-class Answer(NamedTuple):
-    """A child's reply to a call, and what it printed."""
-
-    reply: Reply
-    output: str
 
 
 class RankAgent:
@@ -39,8 +19,8 @@ class RankAgent:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._children: dict[str, RankProcess] = {}
-        self._busy: RankProcess | None = None
+        self._children: dict[str, LocalRanks] = {}
+        self._busy: LocalRanks | None = None
 
     def gpu(self) -> str:
         """The id of the GPU that this rank's children take."""
@@ -58,49 +38,30 @@ class RankAgent:
         if self._rank in world:
             environment = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "LOCAL_RANK")}
             environment |= {"RANK": str(world.index(self._rank)), "WORLD_SIZE": str(len(world))}
-            (self._children[pool],) = fork_server().start_ranks(1, f"{__name__}:serve_in", environment)
+            self._children[pool] = LocalRanks(fork_server(), 1, f"{__name__}:serve_in", environment)
 
-    def send(self, pool: str, call: bytes, seconds: float) -> Answer | ChildExit | Progress | None:
-        """Hand the child a call, and `poll`. It is packed here, since import paths and folders differ by node."""
+    def send(self, pool: str, call: bytes) -> None:
+        """Hand the child a call. It is packed here, since import paths and folders differ by node."""
         self._busy = self._children.get(pool)
         if self._busy:
-            with contextlib.suppress(ConnectionError):  # A dead child shows when its reply is read.
-                self._busy.connection.send_bytes(pack_call(_run, (call,)))
-        return self.poll(seconds, probe=False)
+            self._busy.send(_run, (call,))
 
-    def poll(self, seconds: float, probe: bool) -> Answer | ChildExit | Progress | None:
+    def listen(self, seconds: float, probe: bool) -> News | None:
         """How the call ended, once, if it does so in time. Otherwise, with `probe`, how far it has got."""
-        child = self._busy
-        if child is None:
-            return None
-        try:
-            if child.connection.poll(seconds):
-                reply, self._busy = pickle.loads(child.connection.recv_bytes()), None
-                fork_server().expect_imports(reply.imported)
-                return Answer(reply, child.take_output())
-            if probe:
-                child.side.send_bytes(b"?")
-                progress: Progress | None = (
-                    pickle.loads(child.side.recv_bytes()) if child.side.poll(_PROBE_SECONDS) else None
-                )
-                return progress
-        except (EOFError, OSError):
+        news = self._busy.listen([0], seconds, probe).get(0) if self._busy else None
+        if not isinstance(news, Progress | None):
             self._busy = None
-            return ChildExit(fork_server().kill([child])[0], child.dumped_stack(), child.take_output())
-        return None
+        return news
 
-    def abandon(self) -> ChildExit | None:
+    def abandon(self) -> Remains | None:
         """Where the child stands, if it is still in its call."""
         child, self._busy = self._busy, None
-        if child is None:
-            return None
-        dump_stacks([child])
-        return ChildExit(None, child.dumped_stack(), child.take_output())
+        return child.abandon([0])[0] if child else None
 
     def stop(self, pool: str) -> None:
         """End this rank's child in a pool."""
         if pool in self._children:
-            fork_server().discard([self._children.pop(pool)])
+            self._children.pop(pool).close()
 
 
 def _run(call: bytes) -> object:

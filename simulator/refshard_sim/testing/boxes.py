@@ -7,11 +7,10 @@ from refshard.dtypes import DTYPES, Array
 from refshard.errors import InputError, UnsupportedError
 from refshard.layout.boxes import tiling_faults
 from refshard.numerics.tolerance import Tolerance
-from refshard.text import format_shape, quoted
+from refshard.text import format_ranks, format_shape, quoted
 from refshard_sim.bridge.convert import to_numpy
 from refshard_sim.bridge.exchange import Box, RankShards
 from refshard_sim.oracle.assembly import Discrepancy, first_index, group_ranks, is_padded, minority, show
-from refshard_sim.ranks.outcome import name_ranks
 
 
 def as_expected(expected: object, shape: tuple[int, ...], dtype: str) -> Array:
@@ -39,7 +38,7 @@ def check_holdings(holdings: dict[int, RankShards], expected: object, tolerance:
     first = next(iter(holdings.values()))
     views = group_ranks({rank: _describe(holding) for rank, holding in holdings.items()})
     if len(views) > 1:
-        told = "; ".join(f"{view} on {name_ranks(ranks)}" for view, ranks in views.items())
+        told = "; ".join(f"{view} on {format_ranks(ranks)}" for view, ranks in views.items())
         raise Discrepancy("metadata-differs", f"ranks disagree on the metadata: {told}.", minority(views))
     _check_tiling(first)
     held = {

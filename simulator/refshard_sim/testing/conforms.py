@@ -10,12 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from refshard.errors import InputError, UnsupportedError
 from refshard.numerics.tolerance import Tolerance
-from refshard.text import quoted
+from refshard.text import format_ranks, quoted
 from refshard_sim.bridge.exchange import is_sharded_tensor, share, share_over, share_sharded_tensor
 from refshard_sim.bridge.snapshots import take_snapshot
 from refshard_sim.oracle.assembly import Discrepancy, Sharded, group_ranks, replicated_form
 from refshard_sim.oracle.causes import likely_cause, wrong_value
-from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.testing.boxes import as_expected, check_holdings
 
 __tracebackhide__ = True
@@ -123,7 +122,9 @@ def _problems_of_state(state: object, expected: object, tolerance: Tolerance) ->
         views = group_ranks({rank: outline.get(path, "missing") for rank, outline in outlines.items()})
         value = values.get(path)
         if len(views) > 1:
-            found = ["ranks disagree: " + "; ".join(f"{view} on {name_ranks(ranks)}" for view, ranks in views.items())]
+            found = [
+                "ranks disagree: " + "; ".join(f"{view} on {format_ranks(ranks)}" for view, ranks in views.items())
+            ]
         elif isinstance(value, torch.Tensor):
             found = _problems_of_tensor(value, wanted.get(path), tolerance)
         elif path in wanted and not _are_equal(value, wanted[path]):

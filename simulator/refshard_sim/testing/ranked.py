@@ -15,9 +15,9 @@ from typing import Any, TypeVar, cast
 import pytest
 
 from refshard.errors import InputError
-from refshard.text import quoted
+from refshard.text import format_ranks, quoted
 from refshard_sim.ranks import Outcome, Pool, RankError, RankFailure
-from refshard_sim.ranks.outcome import describe_failures, name_ranks
+from refshard_sim.ranks.outcome import describe_failures
 from refshard_sim.ranks.pool import checked_timeout
 from refshard_sim.ranks.processes import check_world_size, fork_server
 from refshard_sim.ranks.shipping import pack_call
@@ -171,7 +171,7 @@ def _print_output(output: list[str]) -> None:
         if text:
             speakers.setdefault(text.rstrip("\n"), []).append(rank)
     for text, group in speakers.items():
-        print("\n".join(f"[{name_ranks(group)}] {line}" for line in text.split("\n")))
+        print("\n".join(f"[{format_ranks(group)}] {line}" for line in text.split("\n")))
 
 
 def _verdict(failure: RankFailure) -> BaseException:

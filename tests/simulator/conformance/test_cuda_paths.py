@@ -14,9 +14,9 @@ from refshard.cases.ops import OpCase
 from refshard.layout import Layout, Mesh
 from refshard.redistribute import Collective, Topology, plan_redistribute
 from refshard.redistribute.traffic import buffer_shapes
+from refshard_sim.conformance.area import run_case
 from refshard_sim.conformance.areas import default_areas, get_area, layout, offload, ops
 from refshard_sim.conformance.runner import conform, installed_release
-from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import World, Worlds, open_worlds
 from refshard_sim.ranks import Outcome, Pool, RankFailure
 from refshard_sim.ranks.processes import fork_server

@@ -13,9 +13,9 @@ from refshard.cases.layouts import RedistributeCase
 from refshard.cases.ops import OpCase, OpGradientCase
 from refshard.defects import Failure, LayoutCase, ReadsCase, get_defect, ledger
 from refshard.defects.training.entry import RELEASES
+from refshard_sim.conformance.area import run_case
 from refshard_sim.conformance.areas import get_area
 from refshard_sim.conformance.runner import installed_release
-from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.values import source_shards
 from tests.reproducers import run_reproducer
 

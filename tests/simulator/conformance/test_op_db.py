@@ -17,9 +17,8 @@ from refshard.errors import InputError
 from refshard.layout.meaning import value_of
 from refshard_sim.conformance import conform
 from refshard_sim.conformance.op_db.checking import ask, check_on_ranks, check_screened
-from refshard_sim.conformance.op_db.sample import divergence_of
 from refshard_sim.conformance.op_db.trial import CallStatus
-from refshard_sim.conformance.op_db.whole_sweep import WholeSweep
+from refshard_sim.conformance.op_db.whole_sweep import WholeSweep, divergence_of
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.ranks import shared_pool
 from tests.simulator.conformance.faults import FaultyWorlds, around, check_with
@@ -87,7 +86,7 @@ def ops_picked_at_random(count):
 
 @pytest.mark.parametrize(("turn", "name"), list(enumerate(ops_picked_at_random(10))))
 def test_a_fault_in_the_rule_of_an_op_or_of_its_backward_is_found(turn, name, monkeypatch):
-    monkeypatch.setattr("refshard_sim.conformance.op_db.sample.MOST_CHECKS", 0)
+    monkeypatch.setattr("refshard_sim.conformance.shrinking.SHRINK_CHECKS", 0)
     forward, backward = shared_pool(1).run(forward_and_backward_ops, name, timeout=600).unwrap()[0]
     faulty = backward if turn % 2 and backward else forward
     worlds = FaultyWorlds(wrong_rule(*faulty))
@@ -148,7 +147,7 @@ def test_an_op_with_no_rule_is_unsupported_and_an_error_on_some_ranks_is_a_failu
 
 
 def test_a_sweep_resumes_and_rechecks_only_what_diverged(tmp_path, monkeypatch):
-    monkeypatch.setattr("refshard_sim.conformance.op_db.sample.MOST_CHECKS", 0)
+    monkeypatch.setattr("refshard_sim.conformance.shrinking.SHRINK_CHECKS", 0)
     sweep, faulty = WholeSweep(tmp_path, installed_release()), FaultyWorlds(wrong_rule("aten.signbit.default"))
     assert sweep.check("signbit", faulty).verdict == "diverged"
     assert list(sweep.folder.glob("repro_signbit_*.py"))

@@ -5,9 +5,9 @@ from refshard import Layout, Mesh, strategies
 from refshard.defects import Failure, LayoutCase, RedistributeCase, get_defect
 from refshard.releases import get_release
 from refshard_sim.conformance import conform
+from refshard_sim.conformance.area import run_case
 from refshard_sim.conformance.areas import get_area
 from refshard_sim.conformance.check import Check, Side
-from refshard_sim.conformance.sweep import run_case
 
 RELEASE = get_release()
 

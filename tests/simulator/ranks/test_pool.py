@@ -121,8 +121,8 @@ def test_a_dump_reads_no_thread_but_the_main_one(pool):
     """Reading one that runs, as a rank's does when it has just answered a probe, crashes the rank now and then."""
     with pool._lock:  # Idle ranks would be paused.
         assert min(pool.run(threading.active_count).unwrap()) > 1
-        dump_stacks(pool._processes)
-        dumps = [process.stack_file.read_text() for process in pool._processes]
+        dump_stacks(pool._ranks.processes)
+        dumps = [process.stack_file.read_text() for process in pool._ranks.processes]
     assert [(dump.count("most recent call first"), " in serve\n" in dump) for dump in dumps] == [(1, True)] * 4
 
 
@@ -140,7 +140,7 @@ def test_a_mess_does_not_reach_the_next_call(pool, mess):
     pids = pool.run(leave).unwrap()
     if mess == "killed while idle":
         os.kill(pids[1], signal.SIGKILL)
-        pool._processes[1].connection.poll(60)
+        pool._ranks.processes[1].connection.poll(60)
     assert pool.run(total).unwrap() == [4] * 4
 
 

@@ -4,38 +4,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from refshard_sim.bridge.private import private
-from refshard_sim.bridge.state.tensors import build, build_plain, describe, group_of
-
-
-class SelfDescribing(torch.Tensor):
-    pieces: dict[tuple[int, ...], Any]
-
-    def __create_chunk_list__(self) -> list[Any]:
-        return [dcp.ChunkStorageMetadata(torch.Size(at), piece.shape) for at, piece in self.pieces.items()]
-
-    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        properties = dcp.metadata.TensorProperties(self.dtype)
-        data = [TensorWriteData(chunk, properties, self.shape) for chunk in self.__create_chunk_list__()]
-        return [
-            WriteItem(dcp.metadata.MetadataIndex(fqn, piece.chunk.offsets), WriteItemType.SHARD, tensor_data=piece)
-            for piece in data
-        ]
-
-    def __get_tensor_shard__(self, index: Any) -> Any:
-        return self.pieces[tuple(index.offset)]
-
-
-def build_self_describing(recipe: SimpleNamespace) -> Any:
-    tensor = torch.empty(recipe.shape, dtype=getattr(torch, recipe.dtype)).as_subclass(SelfDescribing)
-    held = zip(recipe.boxes, recipe.pieces)
-    tensor.pieces = {box[0]: build_plain(piece) for box, piece in held if box[2] == dist.get_rank()}
-    return tensor
+from refshard_sim.bridge.state.tensors import build, describe, group_of
 
 
 class RecordingSaver(dcp.DefaultSavePlanner):
@@ -100,7 +73,7 @@ def save_and_load(call: SimpleNamespace, folder: str) -> dict[str, Any]:
     for name, cache in vars(dcp.SavePlanner).items():
         if name.startswith("_cached") and isinstance(cache, dict):
             cache.clear()
-    states, wanted = build(call.saves, build_self_describing), build(call.wanted, build_self_describing)
+    states, wanted = build(call.saves), build(call.wanted)
 
     def save(group: Any) -> dict[str, Any]:
         for turn, state in enumerate(states):

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from refshard.layout import Mesh
@@ -37,10 +39,10 @@ def build_plain(recipe: SimpleNamespace) -> Any:
     return torch.empty_permuted(data.shape, recipe.order, dtype=data.dtype, device=recipe.device).copy_(data)
 
 
-def build_placement(kind: str, *arguments: Any) -> Any:
-    if kind == "StridedShard":
+def build_placement(name: str, *arguments: Any) -> Any:
+    if name == "StridedShard":
         return private("tensor.placement_types:_StridedShard")(arguments[0], split_factor=arguments[1])
-    return {"Replicate": Replicate, "Shard": Shard, "Partial": Partial}[kind](*arguments)
+    return {"Replicate": Replicate, "Shard": Shard, "Partial": Partial}[name](*arguments)
 
 
 def build_distributed(recipe: SimpleNamespace, mesh: Any, owner: int) -> Any:
@@ -77,16 +79,46 @@ def build_sharded(recipe: SimpleNamespace, group: Any = None) -> Any:
     return tensor
 
 
-def build(value: Any, build_other: Callable[[SimpleNamespace], Any] = build_plain) -> Any:
+class SelfDescribing(torch.Tensor):
+    pieces: dict[tuple[int, ...], Any]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return [dcp.ChunkStorageMetadata(torch.Size(at), piece.shape) for at, piece in self.pieces.items()]
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        properties = dcp.metadata.TensorProperties(self.dtype)
+        data = [TensorWriteData(chunk, properties, self.shape) for chunk in self.__create_chunk_list__()]
+        return [
+            WriteItem(dcp.metadata.MetadataIndex(fqn, piece.chunk.offsets), WriteItemType.SHARD, tensor_data=piece)
+            for piece in data
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> Any:
+        return self.pieces[tuple(index.offset)]
+
+
+def build_self_describing(recipe: SimpleNamespace) -> Any:
+    tensor = torch.empty(recipe.shape, dtype=getattr(torch, recipe.dtype)).as_subclass(SelfDescribing)
+    held = zip(recipe.boxes, recipe.pieces)
+    tensor.pieces = {box[0]: build_plain(piece) for box, piece in held if box[2] == dist.get_rank()}
+    return tensor
+
+
+def build(value: Any) -> Any:
     if isinstance(value, dict):
-        return type(value)((key, build(entry, build_other)) for key, entry in value.items())
+        return type(value)((key, build(entry)) for key, entry in value.items())
     if isinstance(value, list | tuple):
-        return type(value)(build(entry, build_other) for entry in value)
+        return type(value)(build(entry) for entry in value)
     if not isinstance(value, SimpleNamespace):
         return value
-    if value.kind == "distributed":
+    kind = value.kind
+    if kind == "distributed":
         return build_distributed(value, mesh_of(value.mesh), dist.get_rank())
-    return {"plain": build_plain, "sharded": build_sharded}.get(value.kind, build_other)(value)
+    if kind == "sharded":
+        return build_sharded(value)
+    if kind == "self-describing":
+        return build_self_describing(value)
+    return build_plain(value)
 
 
 def describe_plain(tensor: Any) -> str:

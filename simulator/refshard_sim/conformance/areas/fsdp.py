@@ -21,7 +21,6 @@ from refshard.strategies import one_in, pick
 from refshard_sim.conformance.areas import redistribute
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea
-from refshard_sim.conformance.state.reproducers import fsdp_lines
 from refshard_sim.conformance.state.tensors import (
     described,
     described_boxes,
@@ -208,9 +207,6 @@ class FsdpArea(StateArea[FsdpCase]):
     def model(self, case: FsdpCase, release: Release) -> Answers:
         run = {"flatten": _flattened, "chunk_tensor": _chunked, "chunk_dtensor": _distributed}[case.hook]
         return run(case, modelled(case.tensor, release), _EXTENSIONS[case.extension])
-
-    def script_lines(self, case: FsdpCase) -> list[str]:
-        return fsdp_lines(case)
 
     def call(self, case: FsdpCase) -> tuple[str, SimpleNamespace]:
         call = SimpleNamespace(mesh=case.mesh.ranks.tolist(), tensor=recipe(case.tensor), extension=case.extension)

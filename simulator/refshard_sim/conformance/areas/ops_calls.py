@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from refshard.arrays import DistArray
+from refshard.cases.aten import Constant
 from refshard.cases.op_names import Op
 from refshard.cases.ops import OpCase, scalar_before
 from refshard.dtypes import Array
 from refshard.ops.rules.pointwise import ARITIES, UFUNCS
-from refshard_sim.bridge.op_calls import DTypeName, OperandIndex, TorchCall
+from refshard_sim.bridge.op_calls import OperandIndex, TorchCall
 
 _X, _Y = OperandIndex(0), OperandIndex(1)
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
@@ -91,7 +92,7 @@ def torch_calls(case: OpCase) -> list[TorchCall]:
         Op.RESHAPE: lambda: TorchCall(op, (_X, case.argument)),
         Op.CAT: lambda: TorchCall(op, (list(tensors), case.dims[0])),
         Op.SLICE: lambda: TorchCall("Tensor.__getitem__", (_X, _key(case))),
-        Op.TO: lambda: TorchCall("Tensor.to", (_X, DTypeName(case.argument))),
+        Op.TO: lambda: TorchCall("Tensor.to", (_X, Constant(case.argument))),
         Op.SOFTMAX: lambda: TorchCall(op, (_X, case.dims[0])),
         Op.EMBEDDING: lambda: TorchCall("nn.functional.embedding", (_Y, _X)),
         Op.FILL_: lambda: TorchCall("Tensor.fill_", (_X, case.argument)),

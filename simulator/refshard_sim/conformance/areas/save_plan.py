@@ -22,7 +22,6 @@ from refshard.strategies import one_in, pick
 from refshard_sim.conformance.replay.state import replay_checkpoint_load
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea
-from refshard_sim.conformance.state.reproducers import save_plan_lines
 from refshard_sim.conformance.state.tensors import described, expected, map_cases, modelled, recipe, whole_of
 
 _KINDS = ("distributed", "distributed", "distributed", "plain", "chunks", "boxes", "self-describing")
@@ -242,9 +241,6 @@ class SavePlanArea(StateArea[SavePlanCase]):
         for rank, plan in enumerate(plans):
             answers[rank] |= {"loaded": described(wanted[rank], rank), "reads": _reads(plan)}
         return answers
-
-    def script_lines(self, case: SavePlanCase) -> list[str]:
-        return save_plan_lines(case)
 
     def call(self, case: SavePlanCase) -> tuple[str, SimpleNamespace]:
         return "plans:save_and_load", SimpleNamespace(

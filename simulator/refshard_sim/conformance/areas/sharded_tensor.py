@@ -24,7 +24,6 @@ from refshard.strategies import one_in, pick
 from refshard_sim.conformance.replay.state import replay_sharded_tensor
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea, attempt
-from refshard_sim.conformance.state.reproducers import sharded_tensor_lines
 from refshard_sim.conformance.state.tensors import (
     described,
     described_boxes,
@@ -186,18 +185,16 @@ class ShardedTensorArea(StateArea[ShardedCase]):
             for rank in ranks
         ]
 
-    def script_lines(self, case: ShardedCase) -> list[str]:
-        return sharded_tensor_lines(case)
-
     def call(self, case: ShardedCase) -> tuple[str, SimpleNamespace]:
         tensor = case.tensor
         call = SimpleNamespace(
             tensor=recipe(tensor), root=case.root, names_dtype=case.names_dtype, placements=case.placements
         )
+        call.group = case.group and list(case.group)
         if case.operation != "gather":
             del call.tensor.pieces
         if case.operation == "shard":
-            call.whole, call.group = recipe(replace(tensor, owners=())), case.group and list(case.group)
+            call.whole = recipe(replace(tensor, owners=()))
         return f"sharded:{case.operation}", call
 
 

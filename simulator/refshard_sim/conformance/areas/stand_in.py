@@ -13,10 +13,9 @@ from importlib.resources import files
 from hypothesis import strategies as st
 
 from refshard.releases import Release
-from refshard_sim.conformance.area import Area
+from refshard_sim.conformance.area import Area, run_case
 from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.report import AreaReport, Divergence
-from refshard_sim.conformance.sweep import run_case
 from refshard_sim.conformance.worlds import CaseNotRunError, StandInWorlds, Worlds
 
 _MODULE = "cuda_claims"

@@ -21,7 +21,6 @@ from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.replay.state import gathering, replay_state_dict
 from refshard_sim.conformance.state import drawing
 from refshard_sim.conformance.state.area import Answers, StateArea, attempt
-from refshard_sim.conformance.state.reproducers import state_dict_lines
 from refshard_sim.conformance.state.state_meaning import answer_of, is_valid
 from refshard_sim.conformance.state.tensors import described, map_cases, modelled, recipe
 
@@ -229,9 +228,6 @@ class StateDictArea(StateArea[StateDictCase]):
             return [_flattened(state, rank) for rank in ranks]
         values = _run(case, state, other, release)
         return [described(values, rank) for rank in ranks]
-
-    def script_lines(self, case: StateDictCase) -> list[str]:
-        return state_dict_lines(case)
 
     def call(self, case: StateDictCase) -> tuple[str, SimpleNamespace]:
         state, other = map_cases((case.state, case.other), recipe)

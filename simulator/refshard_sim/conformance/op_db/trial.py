@@ -67,7 +67,9 @@ def _explains(entry: Defect, trial: CallTrial) -> bool:
 
 
 @dataclass(frozen=True)
-class _Mismatch(Mismatch):
+class CallMismatch(Mismatch):
+    finding: tuple[str, str] = ("", "")
+    """The aten op, and the kind of finding."""
     explained_by: tuple[Defect, ...] = ()
 
     def is_symptom_of(self, defect: Defect) -> bool:
@@ -86,4 +88,5 @@ def enter(trial: CallTrial, check: Check) -> None:
             observation for observation in trial.observations if any(entry.explains(observation) for entry in known)
         ]
         seen = next(iter([*shown, *trial.observations]), None)
-        check.mismatches.append(_Mismatch(Side.TORCH, failure, trial.message, seen=seen, explained_by=known))
+        finding = trial.call.family, trial.kind
+        check.mismatches.append(CallMismatch(Side.TORCH, failure, trial.message, (), seen, finding, known))

@@ -1,7 +1,6 @@
 """Every op of the database, with each op's verdict saved as soon as it is known."""
 
 import json
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,11 +8,16 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from refshard.atomic_write import write_text_atomically
 from refshard.defects.aten.verdicts import FORMAT_VERSION, OpVerdict
 from refshard.releases import Release
+from refshard_sim.conformance.areas.op_db import AREA
+from refshard_sim.conformance.check import Check
 from refshard_sim.conformance.op_db.checking import ask, check_screened
-from refshard_sim.conformance.op_db.sample import WORLD_SIZES, divergence_of
-from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, explaining_defects
+from refshard_sim.conformance.op_db.sample import WORLD_SIZES
+from refshard_sim.conformance.op_db.trial import CallStatus, CallTrial, enter, explaining_defects
+from refshard_sim.conformance.report import Divergence
+from refshard_sim.conformance.shrinking import Shrinker
 from refshard_sim.conformance.worlds import Worlds
 
 # How torch refuses an op whatever its placements: it has no rule, or its shape depends on its values.
@@ -48,6 +52,15 @@ def verdict_of(name: str, trials: Sequence[CallTrial] | str, release: Release) -
     )
 
 
+def divergence_of(trial: CallTrial, worlds: Worlds, release: Release) -> Divergence:
+    """An unexplained failure, shrunk on real ranks."""
+    check = Check(worlds, trial.call.mesh.size, release, ())
+    enter(trial, check)
+    shrinker = Shrinker(AREA, trial.call, check)
+    shrinker.try_simpler()
+    return shrinker.divergence()
+
+
 @dataclass(frozen=True)
 class WholeSweep:
     """Keeps its results in a folder of their own under `results`, so sweeps with other settings do not mix."""
@@ -73,9 +86,7 @@ class WholeSweep:
         """The file appears whole or not at all, so a sweep may be stopped at any time."""
         self.folder.mkdir(parents=True, exist_ok=True)
         document = {"version": FORMAT_VERSION, "torch": version("torch"), "op": verdict.to_json()}
-        partial = self.folder / f"{verdict.name}.{os.getpid()}.partial"
-        partial.write_text(json.dumps(document), encoding="utf-8")
-        partial.replace(self.folder / f"{verdict.name}.json")
+        write_text_atomically(self.folder / f"{verdict.name}.json", json.dumps(document))
 
     def check(self, name: str, worlds: Worlds) -> OpVerdict:
         """An op's verdict. One that was saved stands, unless it diverged: the ledger may have grown since."""

@@ -13,8 +13,7 @@ from refshard.releases import Release
 from refshard_sim.conformance.area import Area, Case
 from refshard_sim.conformance.check import Check, Side
 from refshard_sim.conformance.replay.state import fits
-from refshard_sim.conformance.scripts import indented
-from refshard_sim.conformance.state.scripts import state_script
+from refshard_sim.conformance.state.reproducer import reproducer
 
 Answers: TypeAlias = list[dict[str, Any]]
 """For each rank, what it sees, by name."""
@@ -63,10 +62,6 @@ class StateArea(Area[Case]):
     @abc.abstractmethod
     def call(self, case: Case) -> tuple[str, SimpleNamespace]:
         """Torch's side, as a `module:function` of `bridge.state`, and its argument."""
-
-    @abc.abstractmethod
-    def script_lines(self, case: Case) -> list[str]:
-        """A reproducer's lines that make the call, and put answers in the dict `seen`."""
 
     def replay(self, case: Case, release: Release) -> Replay:
         """Each rank's answers as torch's known defects make them, for the ledger's symptoms."""
@@ -140,19 +135,7 @@ class StateArea(Area[Case]):
         return wrong
 
     def script(self, case: Case, release: Release) -> str:
-        lines, meaning = self.script_lines(case), self.meaning(case)
-        if meaning is None:
-            body = ["try:", *indented(lines), "except Exception as error:"]
-            body += ["    print(repr(error))", "else:", '    expect("outcome", "an error", seen)']
-        else:
-            ours = meaning if self.incomparable(case, release) else self.model(case, release)
-            expected = [chosen | right for chosen, right in zip(ours, meaning)]
-            shown = [
-                {name: answer[name] for name in answer if f'seen["{name}"]' in "".join(lines)} for answer in expected
-            ]
-            body = [
-                *lines,
-                f"for name, value in {shown!r}[rank].items():",
-                "    expect(name, value, seen.get(name, value))",
-            ]
-        return state_script(self.world_size(case), ["seen = {}", *body])
+        answers = self.meaning(case)
+        if answers is not None and not self.incomparable(case, release):
+            answers = [chosen | right for chosen, right in zip(self.model(case, release), answers)]
+        return reproducer(self.world_size(case), *self.call(case), self.needs_folder, answers)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from refshard_sim.ranks.outcome import name_ranks
+from refshard.text import format_ranks
 from refshard_sim.ranks.pool import checked_timeout
 from refshard_sim.ranks.processes import format_stack
 from refshard_sim.ranks.script.ending import Ending, EndingKind
@@ -53,7 +53,7 @@ class JobResult:
 def _describe(ending: Ending, ranks: list[int]) -> str:
     place = f"{ending.site}: " if ending.site.frames else ""
     verb = _VERBS.get(ending.kind, f"{ending.kind}:")
-    return f"{place}{name_ranks(ranks)} {verb} {ending.message}\n{ending.traceback}".rstrip()
+    return f"{place}{format_ranks(ranks)} {verb} {ending.message}\n{ending.traceback}".rstrip()
 
 
 def run_job(
@@ -96,7 +96,7 @@ def _follow(
             return _cut_short(ranks, "interrupted", ranks.interrupted.name)
         if ranks.endings and time.monotonic() - last_ending > _SETTLE_SECONDS:
             if failed := [rank for rank, ending in ranks.endings.items() if not ending.ok]:
-                return _cut_short(ranks, "stranded", f"left running when {name_ranks(failed)} failed")
+                return _cut_short(ranks, "stranded", f"left running when {format_ranks(failed)} failed")
             ranks.release(ranks.endings.keys() - released)
             released.update(ranks.endings)
         if time.monotonic() - last_heard > timeout:

@@ -133,9 +133,7 @@ def _allow_indexing(original: Any, tensor: Any, *args: Any) -> None:
 
 _REPAIRS: Table = {
     # It keeps bfloat16 as uint16, and would add and multiply the bits as integers.
-    "_get_np_dtype": Wrap(
-        lambda original, kind: DTYPES["bfloat16"] if _is_bfloat16(kind) else original(kind)
-    ),
+    "_get_np_dtype": Wrap(lambda original, kind: DTYPES["bfloat16"] if _is_bfloat16(kind) else original(kind)),
     "InterpreterBuilder.cast_impl": Wrap(_cast),
     "InterpreterBuilder.get_bf16": _bfloat16_constant,
     "_implicit_cvt": Wrap(_argument),

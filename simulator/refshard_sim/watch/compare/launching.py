@@ -12,10 +12,9 @@ from refshard.defects import Defect, get_defect
 from refshard.defects.lookup import behind_error
 from refshard.errors import StoppedError, UnavailableError
 from refshard.releases import nearest_release
-from refshard.text import counted
+from refshard.text import counted, format_ranks
 from refshard.training.comparison import Parting, TrainingFinding
 from refshard.training.following import Following
-from refshard.training.groups import format_ranks
 from refshard.training.records.reader import Record, has_every_rank, whole_steps
 from refshard.training.records.schema import START, Place, rank_folder
 from refshard.training.runs import RunFailure

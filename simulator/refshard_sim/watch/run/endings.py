@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from refshard.defects import Defect, Failure
 from refshard.defects.lookup import behind_error
+from refshard.text import format_ranks
 from refshard_sim.bridge.private import RELEASE
 from refshard_sim.capture.records import Operation
 from refshard_sim.oracle.checker import Checker
@@ -11,7 +12,6 @@ from refshard_sim.oracle.checkpoints import checkpoint_defects
 from refshard_sim.oracle.judge import layouts_of
 from refshard_sim.oracle.known import known_defects
 from refshard_sim.oracle.report import Finding
-from refshard_sim.ranks.outcome import name_ranks
 from refshard_sim.ranks.script import Ending
 
 _VERBS = {"error": "raised", "exit": "exited", "crash": "crashed"}
@@ -35,11 +35,11 @@ def _finding(ending: Ending, ranks: list[int], waiting: list[int], checker: Chec
     operation = end.operation if end else None
     only = " only" if len(ranks) < checker.report.nproc else ""
     empty = _note_empty_shard(operation, ranks[0]) if only else ""
-    left = f" That left {name_ranks(waiting)} waiting in a collective." if waiting else ""
+    left = f" That left {format_ranks(waiting)} waiting in a collective." if waiting else ""
     subject = operation.name if operation else "the script"
     return Finding(
         kind,
-        f"{subject} {_VERBS[kind]} on {name_ranks(ranks)}{only}: {_sentence(ending.message)}{empty}{left}",
+        f"{subject} {_VERBS[kind]} on {format_ranks(ranks)}{only}: {_sentence(ending.message)}{empty}{left}",
         operation.site if operation else ending.site,
         tuple(ranks),
         checker.serials[ranks[0]],

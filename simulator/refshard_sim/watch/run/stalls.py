@@ -3,10 +3,11 @@
 import time
 from traceback import FrameSummary
 
+from refshard.text import format_ranks
 from refshard_sim.bridge.groups import GROUP_CREATOR
 from refshard_sim.oracle.checker import Checker
 from refshard_sim.oracle.report import Finding
-from refshard_sim.ranks.outcome import RankFailure, describe_failures, name_ranks
+from refshard_sim.ranks.outcome import RankFailure, describe_failures
 from refshard_sim.ranks.processes import format_stack
 from refshard_sim.ranks.script import RunningJob
 from refshard_sim.ranks.sites import Site, is_hidden
@@ -60,11 +61,11 @@ class StallDetector:
         )
         creating = tuple(rank for rank, stack in self._stacks.items() if _is_creating_group(stack))
         if creating:
-            opening += f" A group is being created on {name_ranks(creating)}; every rank must make that call."
+            opening += f" A group is being created on {format_ranks(creating)}; every rank must make that call."
         elif found := self._checker.collectives.stalemate(kind, opening, detail):
             return found
         ranks, ended = creating or tuple(self._stacks), self._ranks.endings
-        done = f" {name_ranks(ended).capitalize()} finished." if ended else ""
+        done = f" {format_ranks(ended).capitalize()} finished." if ended else ""
         site = Site.of(self._stacks[ranks[0]])
         return Finding(kind, f"{opening}{done}", site, ranks, max(self._checker.serials) + 1, detail=detail)
 

@@ -19,8 +19,8 @@ CAUSES = {
     "loss_mean_over_unequal_tokens": "weighs samples unequally",
     "muon_on_shards": "Each rank holds only a shard",
     "replicas_from_different_seeds": "replicas start out different",
-    "sequence_parallel_norm_not_reduced": "Summed over ranks 0,1 it equals the reference",
-    "tied_embedding_not_synced": "Summed over ranks 0,1 it equals the reference",
+    "sequence_parallel_norm_not_reduced": "Summed over ranks 0, 1 it equals the reference",
+    "tied_embedding_not_synced": "Summed over ranks 0, 1 it equals the reference",
 }
 # One of each kind of finding and cause, on as few ranks as there are.
 SAMPLED_FAULTS = {(one.kind, one.cause): one for one in sorted(FAULTS, key=lambda one: one.nproc)[::-1]}

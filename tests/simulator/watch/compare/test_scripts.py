@@ -236,7 +236,7 @@ def train(is_reduced):
 
 def test_a_function_that_trains():
     assert assert_trains_alike(train, True, nproc=2).compared == ["weight", "bias"]
-    with pytest.raises(AssertionError, match="Averaged over ranks 0,1 it equals the reference"):
+    with pytest.raises(AssertionError, match="Averaged over ranks 0, 1 it equals the reference"):
         assert_trains_alike(train, False, nproc=2)
 
 
