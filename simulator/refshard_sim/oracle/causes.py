@@ -36,7 +36,10 @@ class _Evidence:
         self._tensor = tensor
         self._expected = expected
         self._actual = widen(tensor.value)
-        self._tolerance = 8 * unit_roundoff(tensor.form.dtype)
+        # A long sum that ranks split rounds otherwise than the whole one, by more than a few last places. Narrow
+        # floats are summed in float32, so for them a few are enough. This names a cause, and decides no verdict.
+        roundoff = unit_roundoff(tensor.form.dtype)
+        self._tolerance = max(8 * roundoff, 256 * min(roundoff, unit_roundoff("float32")))
 
     def _close(self, first: Array, second: Array) -> bool:
         if first.shape != second.shape:
@@ -50,7 +53,7 @@ class _Evidence:
         return None
 
     def miscounted(self) -> str | None:
-        if not self._expected.any():
+        if not self._expected.any() or self._close(self._actual, self._expected):
             return None
         for count in range(2, max(self._tensor.layout.mesh.size, 2) + 1):
             if self._close(self._actual, self._expected * count):

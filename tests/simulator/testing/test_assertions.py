@@ -82,7 +82,11 @@ FAULTS = {
     "a partial counted twice": lambda rank: from_local(FULL * (rank < 2), Partial()),
     "divided by 4 once too often": lambda rank: from_local(FULL / 4, Partial("avg")),
     "replicas differ.*never reduced": lambda rank: from_local(FULL * (rank == 1), Replicate()),
-    r"replicas differ at global index \[0\]: 1.0 on ranks 0, 1, 2; 1.0000001 on rank 3": lambda rank: from_local(
+    "replicas differ.*never reduced: the replicas add up": lambda rank: from_local(
+        FULL * (0.1 + 0.1 * rank) * (1 + 2**-18), Replicate()
+    ),
+    r"elements differ\)\.$": lambda rank: from_local(FULL * (rank == 0) * (1 + 2**-17), Partial()),
+    r"replicas differ at global index \[0\]: 1.0 on ranks 0-2; 1.0000001 on rank 3": lambda rank: from_local(
         FULL * (1 + 2**-23 * (rank == 3)), Replicate()
     ),
     "ranks disagree.*float32.4. .* on rank 3": lambda rank: from_local(FULL[:7].chunk(4)[rank], Shard(0)),
