@@ -14,7 +14,7 @@ from refshard.training.start.check import Start
 
 @dataclass(frozen=True)
 class Alignment:
-    """Steps go together by number, since one that a gradient scaler skips is in both records."""
+    """What can be compared. Steps are paired by number, since one that a gradient scaler skips is in both records."""
 
     runs: Runs
     start: Start
@@ -25,7 +25,7 @@ class Alignment:
     parameters_left_out: Mapping[str, str]
     buffers_left_out: Mapping[str, str]
     unreadable: frozenset[str]
-    """Those of the parameters left out that a run could not copy."""
+    """Parameters that are left out because a run could not copy them."""
 
     @property
     def matching(self) -> Matching:
@@ -71,7 +71,7 @@ def align(runs: Runs, start: Start) -> Alignment:
 
 
 def _last_step(runs: Runs) -> int:
-    """The last that every run has, of those asked for. Runs part for good where only one skips a step."""
+    """The last step to compare: one that every run has, and before any step that only one run skips."""
     needed = (runs.reference, runs.candidate, *(runs.jittered if runs.is_followed else ()))
     last = min(record.steps for record in needed)
     if runs.steps is not None and len(runs.candidate.taken_steps) >= runs.steps:

@@ -14,9 +14,9 @@ from refshard.training.matching.matcher import Matching
 from refshard.training.runs import roundoff_of
 
 FEATURES = 32
-"""Of a router's input. They tell tokens apart where a few scores would not."""
+"""How many of a router's inputs are kept for each token, to tell tokens apart where scores alone would not."""
 _MOST_PAIRS = 2**26
-"""Among more tokens than this allows, a few that go elsewhere are lost in the rounding."""
+"""The most pairs of tokens to match. Among more, the few that go to another expert are lost in the rounding."""
 
 
 class TokenRoutes:
@@ -26,7 +26,10 @@ class TokenRoutes:
         self._known: dict[tuple[int, int], list[Array]] = {}
 
     def scores_for(self, step: int, own: Array) -> Array:
-        """`own` has a row of features and scores for each token. One that no rank has met keeps its scores."""
+        """The ranks' scores for the tokens in `own`, whose rows are features then scores.
+
+        Unknown tokens keep theirs.
+        """
         calls = self._calls(step, own.shape[1])
         if not 0 < sum(map(len, calls)) * len(own) <= _MOST_PAIRS:
             return own[:, FEATURES:]

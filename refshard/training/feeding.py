@@ -35,31 +35,31 @@ def target_key(index: int) -> str:
 
 @dataclass(frozen=True)
 class Feed:
-    """The reference's n-th batch or call is made of the ranks' batches at the same point of the same step."""
+    """A way to feed the reference: its n-th batch or call is the ranks' batches at that point of the step, joined."""
 
     record: Record
     source: FeedPoint
     rounds: int
     """How many calls the reference makes for each one of a rank's. Each takes that share of the ranks' data."""
     dim: int = 0
-    """That of the samples: 1 where time comes first."""
+    """The dim that counts the samples: 1 where time comes first."""
     is_collated: bool = False
     """Whether the reference's loader is to make its batch of the ranks' samples, where it can."""
     is_last_only: bool = False
     """Whether to give only the last rank's data, which shows what joining the batches does to a sample."""
     growth: int = 1
-    """How many times larger a fed batch is than the script believes. It is 1 until that is known to matter."""
+    """How many times larger a fed batch is than the script believes. It stays 1 until that is seen to matter."""
     counts: frozenset[str] = frozenset()
-    """The sites at which the script divides by the size that it believes."""
+    """The sites at which the script divides by the batch size that it believes."""
     rate_factor: float = 1.0
-    """For the learning rate, if the script scales that with the whole batch."""
+    """Multiplies the learning rate, if the script scales that with the whole batch."""
     _known: dict[object, list[Stream]] = field(default_factory=dict, compare=False, repr=False, init=False)
 
     def batch(self, loader: int, index: int) -> "Fed | None":
         return self._joined(self._batch_streams(loader), index)
 
     def parts(self, loader: int, index: int) -> list[Batch]:
-        """The ranks' batches that go into that one."""
+        """The ranks' batches that make up the reference's batch at `index`."""
         return [batch for _, batch in self._chosen(self._batch_streams(loader), index)]
 
     def call(self, module: str, step: int, index: int) -> "Fed | None":
@@ -74,7 +74,7 @@ class Feed:
         return loader < len(ends) and given in (end * rounds_for(streams, self.rounds) for end in ends[loader])
 
     def loader_length(self, dataset: int, own: int) -> int:
-        """The reference's loader is no longer than the ranks'."""
+        """The length of the reference's loader, cut to that of the ranks'."""
         lengths = self.record.headers[0].loader_lengths
         return min(own, lengths[dataset] * self.rounds) if dataset < len(lengths) else own
 
@@ -84,7 +84,7 @@ class Feed:
         return self._known[loader]
 
     def _streams(self, seen_by: Callable[[int], list[Batch]]) -> list[Stream]:
-        """One for each set of ranks that saw the same."""
+        """One stream for each set of ranks that saw the same batches."""
         streams: dict[object, Stream] = {}
         for rank in self.record.ranks:
             if seen := seen_by(rank):

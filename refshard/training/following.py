@@ -77,7 +77,7 @@ class Leader:
         return None if updates is None else any(update.is_skipped for _, update in updates)
 
     def value(self, name: str, step: int, stored: Stored, own: Array) -> Array | None:
-        """None where the rank keeps what it has."""
+        """The candidate's value of a tensor after a step, or None if the rank is to keep its own."""
         if name not in self._parts or step > self._candidate.steps:
             return None
         whole, part = self._parts[name]

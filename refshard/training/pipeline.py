@@ -63,7 +63,7 @@ def judge(runs: Runs, start: Start) -> Verdict:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Judging keeps millions of small objects, and Python's cycle collector would walk them again and again."""
+    """Pause the cycle collector, which would walk the judge's millions of small objects again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -74,14 +74,14 @@ def _collector_paused() -> Iterator[None]:
 
 
 def judge_repeated(verdict: Verdict, repeated: Record) -> Verdict:
-    """Again, with a repeat of the reference. No gap depends on that, so none is measured anew."""
+    """Decide again with a repeat of the reference. No gap depends on that, so none is measured anew."""
     alignment = verdict.measurements.alignment
     alignment = replace(alignment, runs=replace(alignment.runs, repeated=repeated))
     return decide(replace(verdict.measurements, alignment=alignment))
 
 
 def report(verdict: Verdict, notes: Sequence[str] = ()) -> Comparison:
-    """`notes` say what the caller did to make the runs comparable."""
+    """The report on a verdict. `notes` say what the caller did to make the runs comparable."""
     measurements, evidence, diagnosis = verdict.measurements, verdict.evidence, diagnose(verdict)
     runs, obstacle = measurements.runs, verdict.obstacle
     uncompared = dict(evidence.uncompared) if verdict.step else {}

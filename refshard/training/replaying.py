@@ -28,6 +28,8 @@ _LOOKED_AT = 16
 
 @dataclass(frozen=True)
 class Batches:
+    """The sizes of the ranks' batches, by which a tensor is recognised as having a row for each sample."""
+
     feed: Feed
 
     @cached_property
@@ -36,12 +38,12 @@ class Batches:
         return 1 if self.feed.is_last_only else max(1, len(self._first_calls) // self.feed.rounds)
 
     def dim_of_one(self, shape: Shape) -> int | None:
-        """If the tensor has one rank's batch. A recurrent layer's state has it second, whatever its input has."""
+        """The dim in which a shape has one rank's batch, if any. A recurrent layer's state always has it second."""
         dims = (self.feed.dim, 1 - self.feed.dim) if self.feed.dim or len(shape) == 3 else (0,)
         return next((dim for dim in dims if dim < len(shape) and shape[dim] in self._sizes), None)
 
     def dim_of_any(self, shape: Shape) -> int | None:
-        """It may also have all of a step's microbatches, the batches of all ranks, or their tokens in a row."""
+        """As `dim_of_one`, but also for all of a step's microbatches, all ranks' batches, or their tokens in a row."""
         dim, sizes = self.feed.dim, {size * count for size in self._sizes for count in self._microbatches}
         tokens = set() if dim else {math.prod(shape[:2]) for shape in self._shapes}
         is_batch = dim < len(shape) and (shape[dim] in sizes | tokens or self.is_whole(shape, dim))
@@ -63,7 +65,7 @@ class Batches:
 
     @cached_property
     def _shapes(self) -> set[Shape]:
-        """An argument that all ranks start with alike is a table, a mask or a state."""
+        """The shapes of the ranks' data. An argument that all ranks start with alike is a table, a mask or a state."""
         record, calls = self.feed.record, list(map(set, self._first_calls))
         alike = {key for key, _ in set.intersection(*calls)} if len(calls) > 1 else set()
         seen = (call.arguments for rank in record.ranks for part in record.parts_of(rank) for call in part.calls)
@@ -112,7 +114,10 @@ class InputReplay:
         return Rollouts(self._record, self._rounds, bool(self._feed and self._feed.is_last_only))
 
     def values_for(self, occasion: Occasion, shape: Shape | None, can_grow: bool) -> Replayed | None:
-        """`shape` is that of the reference's own values, unless their op has failed on what was fed to it."""
+        """The ranks' values for one input.
+
+        `shape` is the reference's own, or None if its op failed on the fed batch.
+        """
         if not occasion.is_drawn and not (self._feed and self._feed.source is FeedPoint.TENSORS):
             return None
         streams = self._streams(occasion.site)
@@ -132,7 +137,7 @@ class InputReplay:
     def _fitted(
         self, occasion: Occasion, streams: list[_SiteInputs], arrays: list[Array], shape: Shape
     ) -> Replayed | None:
-        """In the shape that the reference has drawn itself."""
+        """The ranks' values, joined into the shape that the reference has drawn itself."""
         if len(arrays) == 1 and arrays[0].shape == shape:
             return Replayed(arrays[0], Given.ALIKE if len(streams) == 1 else Given.JOINED)
         microbatches = [
@@ -161,9 +166,8 @@ class InputReplay:
         if dim is None or not 1 < batches.joined <= len(self._by_site[occasion.site]):
             return None
         repeated = np.concatenate(_offset(occasion, [values] * batches.joined), dim)
-        if (
-            occasion.kind == InputKind.IMPORTED
-        ):  # Floats that change are numpy's noise, which may fit the fed batch already.
+        if occasion.kind == InputKind.IMPORTED:
+            # Floats that change are numpy's noise, which may fit the fed batch already.
             fits = is_floating(values.dtype) and self._changes(stream) and shape in (values.shape, repeated.shape)
         else:
             fits = occasion.kind != InputKind.PICKED and shape == values.shape
@@ -172,7 +176,7 @@ class InputReplay:
     def _grown(
         self, occasion: Occasion, streams: list[_SiteInputs], arrays: list[Array], batches: Batches
     ) -> Replayed | None:
-        """In the shape of the batch that the reference is fed."""
+        """The ranks' values, joined into the shape of the batch that the reference is fed."""
         dim = batches.dim_of_any(arrays[0].shape)
         if dim is None or not can_join(arrays) or occasion.kind == InputKind.FILLED:
             return None
@@ -183,14 +187,17 @@ class InputReplay:
         return Replayed(values, Given.GUESSED if is_guessed else Given.JOINED)
 
     def _at(self, streams: list[_SiteInputs], occasion: Occasion) -> list[tuple[int, Input]]:
-        """A reference that takes the ranks' batches in turn may fetch ahead, and so is counted through all steps."""
+        """Each rank's input for this occasion.
+
+        If the reference takes ranks in turn it may fetch ahead, so totals count.
+        """
         is_in_turn = self._rounds > 1 and len(streams) % self._rounds == 0
         at, share = turn_of(streams, self._rounds, occasion.total if is_in_turn else occasion.index)
         tables = [stream.by_total if is_in_turn else stream.by_step.get(occasion.after, {}) for stream in share]
         return [(stream.rank, table[at]) for stream, table in zip(share, tables) if at in table]
 
     def _streams(self, site: str) -> list[_SiteInputs]:
-        """One for each set of ranks that took in the same."""
+        """One site's inputs, once for each set of ranks that took in the same."""
         if site not in self._known:
             streams: dict[object, _SiteInputs] = {}
             for rank, inputs in self._by_site.get(site, {}).items():
@@ -216,11 +223,11 @@ class InputReplay:
         return len({digest(self._record.load(stream.rank, one.value)) for one in stream.inputs[:2]}) > 1
 
     def _recurs(self, streams: list[_SiteInputs]) -> bool:
-        """What is made only before training is a dataset or a table, unless it has the size of a batch."""
+        """Whether the site is used during training too. If not, it makes a dataset or a table, or one fixed batch."""
         return not streams[0].inputs[-1].occasion.is_early
 
 
 def _offset(occasion: Occasion, parts: Sequence[Array]) -> Sequence[Array]:
-    """Each rank's permutation of its own batch, as of its own rows of the whole."""
+    """Shift each rank's permutation of its own batch onto that rank's rows of the joined batch."""
     starts = np.cumsum([0, *map(len, parts)]) if occasion.kind == InputKind.PERMUTED else None
     return parts if starts is None else [part + start for part, start in zip(parts, starts)]

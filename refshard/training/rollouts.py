@@ -29,7 +29,7 @@ class DrawnRows(NamedTuple):
 
 
 class Rollouts:
-    """`rounds` is how many calls the reference makes for each one of a rank's."""
+    """The ranks' rollouts. `rounds` is how many calls the reference makes for each one of a rank's."""
 
     def __init__(self, candidate: Record, rounds: int, is_last_only: bool) -> None:
         self._record, self._rounds = candidate, rounds
@@ -44,7 +44,7 @@ class Rollouts:
             if draws:
                 by_tokens.setdefault(tuple(digest(candidate.load(rank, stored)) for stored in seen), rank)
         self._ranks = list(by_tokens.values())[-1 if is_last_only else 0 :]
-        """One of each set that sampled the same."""
+        """One rank of each set that sampled the same tokens."""
 
     def tokens_for(self, occasion: Occasion, own: Array) -> tuple[Array, str] | None:
         shares, tokens = self.shares(occasion, own.shape), own.copy()
@@ -53,7 +53,7 @@ class Rollouts:
         return (tokens, Given.JOINED if len(self._ranks) > 1 else Given.ALIKE) if shares else None
 
     def shares(self, occasion: Occasion, shape: tuple[int, ...]) -> list[DrawnRows]:
-        """The reference may sample for all ranks at once or for some in turn, and may drop rows that have ended."""
+        """Which rank drew which rows. The reference may sample for all at once or in turn, and may drop ended rows."""
         for rollout, ranks in ((occasion.rollout, self._ranks), turn_of(self._ranks, self._rounds, occasion.rollout)):
             found = {rank: self._rollouts.get(_key(rank, occasion, rollout), {}) for rank in ranks}
             for keeps_ended_rows in (True, False):

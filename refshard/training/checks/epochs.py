@@ -14,7 +14,7 @@ from refshard.training.records.reader import Record
 from refshard.training.records.split import EPOCHS, Epoch
 
 CHANCE, _UNLIKELY = 1e-6, 1e-3
-"""The most probability with which independent draws may look like a finding."""
+"""How rarely independent draws may pass for repeats: in a finding, and in a warning."""
 _FEWEST_SHUFFLED = 10
 _ONE_SHUFFLE = "Shuffle with one seed on all ranks and give each its share, as DistributedSampler does."
 Batches = Sequence[Sequence[Hashable]]
@@ -30,7 +30,7 @@ class RankEpoch(NamedTuple):
 
     @property
     def dataset(self) -> Hashable:
-        """An index means the same on two ranks only if their datasets are known to be one."""
+        """What tells its dataset apart. An index means the same on two ranks only if their datasets are the same."""
         return self.epoch.fingerprint or self.rank
 
     @property
@@ -51,7 +51,7 @@ def epochs_of(record: Record) -> dict[int, list[list[RankEpoch]]]:
 
 
 def distinct(streams: Sequence[RankEpoch]) -> list[RankEpoch]:
-    """Ranks with one stream share its samples, or take their slices of each batch."""
+    """One stream of each set of equal ones. Ranks with equal streams share the samples, or slice each batch."""
     return list({stream.key: stream for stream in reversed(streams)}.values())[::-1]
 
 
@@ -65,14 +65,14 @@ def count_samples(streams: Sequence[RankEpoch]) -> tuple[int, int]:
 
 
 def takes_each_once(reference: Sequence[RankEpoch]) -> bool:
-    """Not so if it draws with replacement, by weight, or only a part of its dataset."""
+    """Whether the reference's epoch has each sample once: not so with replacement, weights or a subset."""
     (handed, different), epoch = count_samples(reference), reference[0].epoch
     left = max(len(reference) * epoch.batch_size * epoch.batches_per_step, epoch.length // 10)
     return handed > 0 and handed - different < len(distinct(reference)) and epoch.length - different <= left
 
 
 def repeated(streams: Sequence[RankEpoch], reference: Sequence[RankEpoch]) -> TrainingFinding | None:
-    """Padding fills the last step, and never takes the place of a sample that has not had its turn."""
+    """A finding if the epoch repeats samples. Padding may fill the last step, once every sample has had its turn."""
     streams, (handed, different) = distinct(streams), count_samples(streams)
     last_step = sum(stream.epoch.batch_size * stream.epoch.batches_per_step for stream in streams)
     wanted, again = count_samples(reference)[1], handed - different
@@ -85,7 +85,7 @@ def repeated(streams: Sequence[RankEpoch], reference: Sequence[RankEpoch]) -> Tr
 
 
 def dropped(streams: Sequence[RankEpoch], reference: Sequence[RankEpoch]) -> TrainingFinding | None:
-    """`drop_last` leaves out less than a step's worth, and may do so for each of a sampler's buckets."""
+    """A finding if the epoch lacks samples. `drop_last` may leave out under a step's worth for each bucket."""
     streams, whole = distinct(streams), reference[0].epoch
     epochs = [stream.epoch for stream in streams]
     if whole.indices:
@@ -106,7 +106,7 @@ def dropped(streams: Sequence[RankEpoch], reference: Sequence[RankEpoch]) -> Tra
 
 
 def repeated_rows(streams: Sequence[RankEpoch]) -> TrainingFinding | None:
-    """Of an `IterableDataset`, whose workers take turns."""
+    """A finding if the ranks or workers of an `IterableDataset` give the same samples."""
     streams = distinct(streams)
     step, sources = streams[0].epoch.step, list[Batches]()
     for stream in streams:
@@ -130,7 +130,7 @@ def repeated_rows(streams: Sequence[RankEpoch]) -> TrainingFinding | None:
 
 
 def repeated_inputs(sources: dict[int, Batches]) -> TrainingFinding | Caution | None:
-    """Of a script that has no loader, from each rank's samples in each step. A small epoch has too few to be sure."""
+    """Repeats in a script with no loader, from each rank's samples. A small epoch gives only a warning."""
     if not (count := count_crossings(list(sources.values()), _UNLIKELY)):
         return None
     why = f"{counted(count, 'sample')} went to one rank and then to another, before any had repeated one of its own."

@@ -44,7 +44,7 @@ class _Pair:
     expected: ShownNumber
     actual: ShownNumber
     peers: Sequence[ShownNumber]
-    """On every rank that shows it."""
+    """The same number on every rank that shows it."""
     jittered: ShownNumber | None
     noise: float
     """The relative error that the step's rounding explains."""
@@ -61,7 +61,10 @@ class _Pair:
 
     @cached_property
     def chance(self) -> float:
-        """That it is of no tensor. If one run's number is a multiple of the other's, both fit or neither does."""
+        """The probability that the number fits a tensor only by coincidence.
+
+        A multiple of it is no further evidence.
+        """
         factors = (factor for factor in range(2, len(self.ranks) + 1) if len(self.ranks) % factor == 0)
         is_multiple = any(map(self.factor_cause, factors))
         return chance_of(self.expected_sources, () if is_multiple or not self.expected_sources else self.actual_sources)
@@ -73,7 +76,7 @@ class _Pair:
 
     @cached_property
     def movement(self) -> float:
-        """How far the jitter moves what it is made of, relative to that. The printed digits seldom show it."""
+        """How far jitter moves the values behind the number, relative to them. The printed digits seldom show that."""
         if self.jittered is None or not self.expected_sources:
             return 0.0
         source = min(self.expected_sources, key=lambda source: source.chance * source.tries)
@@ -97,7 +100,7 @@ class _Pair:
 
     @property
     def differs(self) -> bool:
-        """One rank that shows the right number is enough: a reduction may go to it alone."""
+        """Whether no rank shows the reference's number. One is enough, since a reduction may go to it alone."""
         return math.isfinite(self.expected.value) and not any(self.fits(peer.value) for peer in self.peers)
 
 
@@ -123,7 +126,7 @@ def check_logged(measurements: Measurements) -> CheckOutcome:
 
 
 def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
-    """For each number of each form of line, the times that both runs show it. They must do so as often in a step."""
+    """For each number of each kind of line, its pairs of showings, in steps where both runs show it equally often."""
     runs, alignment = measurements.runs, measurements.alignment
     reference, ranks = logs_of(runs.reference), logs_of(runs.candidate)
     jittered = logs_of(runs.jittered[0]) if runs.jittered and runs.is_followed else []
@@ -150,14 +153,14 @@ def _paired(measurements: Measurements) -> Iterator[list[_Pair]]:
 
 
 def _noise(measurements: Measurements, step: int) -> float:
-    """No number is held closer than the step's typical gradient, whose allowance covers any drift of the weights."""
+    """The relative error allowed in a step: at least a typical gradient's, which covers any drift of the weights."""
     gaps = measurements.by_step.get(step, ())
     allowances = [gap.whole_allowance / gap.size for gap in gaps if gap.kind == "gradient" and gap.size]
     return max(assumed_noise(measurements.runs.roundoff), statistics.median_low(allowances or [0]))
 
 
 def _is_suspect(pairs: Sequence[_Pair]) -> bool:
-    """Times and sizes in memory may have passed through a tensor, to be reduced."""
+    """Whether it differs repeatably, and is no time or size in memory. Those pass through tensors to be reduced."""
     number = pairs[0].expected.line.numbers[pairs[0].expected.position]
     if _NOT_OF_THE_MODEL.search(number.label) or _UNITS.fullmatch(number.unit):
         return False
@@ -217,7 +220,7 @@ def _is_per_rank(pairs: Sequence[_Pair]) -> bool:
 
 
 def _causes(measurements: Measurements, pair: _Pair, movement: float) -> Iterator[tuple[Cause, int]]:
-    """Those that fit one showing. A repair that gives the reference's number needs no proof of the same data."""
+    """The causes that fit one showing. One whose repair gives the reference's number needs no proof of equal data."""
     runs, expected, actual = measurements.runs, pair.expected.value, pair.actual.value
     slack = 2 * MARGIN * movement * abs(expected)
     if pair.fits(actual, slack):

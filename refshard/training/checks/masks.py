@@ -37,7 +37,7 @@ def check_masks(measurements: Measurements) -> CheckOutcome:
 
 
 def _other_rates(measurements: Measurements, step: int) -> Iterator[TrainingFinding]:
-    """A module in evaluation mode asks for a rate of 0, or does not ask at all."""
+    """Modules whose dropout rate is not the reference's. In evaluation mode a module's rate counts as 0."""
     runs, names = measurements.runs, measurements.alignment.matching.modules
     expected: dict[str, str] = {}
     for rank, part in enumerate(runs.reference.step(step)):
@@ -56,7 +56,7 @@ def _other_rates(measurements: Measurements, step: int) -> Iterator[TrainingFind
 
 
 def recomputation_faults(measurements: Measurements) -> tuple[TrainingFinding, ...]:
-    """The gradient is then of another function than the loss, on one rank as on many."""
+    """A recomputation that differs from its forward pass. That is wrong on one rank too, so no reference is used."""
     runs = measurements.runs
     for record in filter(None, (runs.candidate, runs.with_dropout)):
         found = {rank: own[0] for rank, own in enumerate(record.channel(RECOMPUTATIONS, Recomputation)) if own}

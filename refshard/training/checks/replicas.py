@@ -18,9 +18,10 @@ def grouped(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[tuple[
 
 
 def data_parallel_sets(matching: Matching) -> list[tuple[int, ...]]:
-    """Each set has ranks with one part of the model and different inputs. Every rank of the candidate is in one.
+    """Split the ranks into sets that have one part of the model and different inputs. tp 2 x dp 2 gives (0, 2) and (1,
+    3).
 
-    tp 2 x dp 2 gives (0, 2) and (1, 3). Ranks that take different stretches of a sequence count as data-parallel too.
+    Ranks that take different stretches of a sequence count as data-parallel too.
     """
     sets = []
     for ranks in same_model_sets(matching):
@@ -58,6 +59,6 @@ def given(record: Record, rank: int, step: int) -> list[Stored]:
 
 
 def inputs_of(record: Record, rank: int) -> tuple[bytes, ...]:
-    """A hash of each of those in the first steps. A later pipeline stage may be given none."""
+    """A hash of each tensor that a rank is given in its first steps. A later pipeline stage may have none."""
     steps = range(1, min(record.steps, 3) + 1)
     return tuple(digest(record.load(rank, stored)) for step in steps for stored in given(record, rank, step))

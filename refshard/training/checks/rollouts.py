@@ -47,7 +47,7 @@ def check_rollouts(measurements: Measurements) -> CheckOutcome:
 
 
 def policies(measurements: Measurements, step: int) -> list[Policy]:
-    """For the rollouts of this step that the reference was given."""
+    """How far each rank's token probabilities are from the reference's, in this step's replayed rollouts."""
     runs, matching = measurements.runs, measurements.alignment.matching
     draws = _sampled(runs.reference, step)
     if not draws:
@@ -75,7 +75,7 @@ def policies(measurements: Measurements, step: int) -> list[Policy]:
 
 
 def _sampled(record: Record, step: int) -> dict[Occasion, Input]:
-    """The first draws of a step may lie in the record of the step before."""
+    """The tokens sampled for a step. The first of them may lie in the record of the step before."""
     parts = (record.step(number)[0] for number in (step - 1, step) if number <= record.steps)
     draws = (one for part in parts for one in part.inputs if one.occasion.kind == InputKind.SAMPLED)
     return {one.occasion: one for one in draws if one.occasion.after == step - 1 and one.chances}
@@ -87,7 +87,7 @@ def _log_chances(record: Record, rank: int, draw: Input) -> Array:
 
 
 def _is_trained_on(runs: Runs, step: int, rollouts: Rollouts, share: DrawnRows) -> bool:
-    """Whether half of its rows begin as a stretch of the step's samples. An evaluation may have other prompts."""
+    """Whether at least half of a rollout's rows turn up in the step's samples. An evaluation's rows do not."""
     record, rollout = runs.candidate, rollouts.rollout_of(share)
     draws = [rollout.get(position) for position in range(_TOKENS_LOOKED_FOR)]
     columns = [record.load(share.rank, one.value) for one in draws if one and one.value.shape == share.draw.value.shape]

@@ -105,7 +105,7 @@ def _by_turn(files: Sequence[Written]) -> dict[_Turn, list[Written]]:
 
 
 def _with_the_rest(files: Files, others: Sequence[Written]) -> Files:
-    """Other files that have the whole model by themselves are another checkpoint, and make up for nothing."""
+    """Add the step's other files, which may hold what these lack. Not if they are a whole checkpoint themselves."""
     if not (others and (files.wrong or any(files.missing()))):
         return files
     is_another = files.with_weights and not any(replace(files, candidate=others).missing())
@@ -113,7 +113,7 @@ def _with_the_rest(files: Files, others: Sequence[Written]) -> Files:
 
 
 def _note_absence(trained: Trained, save: Save, report: _Report) -> None:
-    """The ranks may choose other steps to save in, or save in a way that is not recorded."""
+    """Report a save that only the reference makes. The ranks may save in other steps, or in a way not recorded."""
     record = trained.alignment.runs.candidate
     if any(record.channel(SAVES, Save)) or not _is_over(trained):
         report.unchecked["only the reference was seen to save it"].append(save)
@@ -123,7 +123,7 @@ def _note_absence(trained: Trained, save: Save, report: _Report) -> None:
 
 
 def _note_models(trained: Trained, files: Sequence[Written], why: str, report: _Report) -> None:
-    """A file that holds no model is not worth a word."""
+    """List as not checked those of the files that hold a model."""
     names = {ending(name) for whole in trained.alignment.wholes for name in whole.first.names} if files else set()
     for file in files:
         if "" in file.save.unread or any({ending(key), key.rpartition(".")[2]} & names for key in keys_of(file)):
@@ -160,7 +160,7 @@ def _is_over(trained: Trained) -> bool:
 
 
 def _step_of_copy(files: Files) -> int | None:
-    """The earlier step of which the files are a whole copy, unless nothing could have made that one the best so far."""
+    """The earlier step of which the files are a whole copy, if they could have been kept as the best so far."""
     steps = [fault.difference.as_of for fault in files.wrong]
     if not steps or None in steps or any(files.trained.are_late(fault.whole) for fault in files.wrong):
         return None

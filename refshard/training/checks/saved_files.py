@@ -82,7 +82,7 @@ class Reading:
     regions: dict[Whole, list[Region]] = field(default_factory=lambda: defaultdict(list))
     faults: list[SavedFault] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-    """Why it may have more than that."""
+    """Why the file may hold more of the model than was recognised."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ class Files:
 
     @property
     def doubts(self) -> list[str]:
+        """Why the files may hold more of the model than was recognised."""
         others = self.readings[len(self._lasting) :]
         differing = [f"{file.save.name} has other values of the same tensors" for file, own in others if own.faults]
         return [doubt for _, reading in self.readings for doubt in reading.doubts] + differing
@@ -113,7 +114,7 @@ class Files:
         return [file for file, reading in self.readings if reading.faults or any(reading.regions.values())]
 
     def missing(self) -> Iterator[SavedFault]:
-        """Where several ranks write one path at once, any one's file may be left. Only what all have counts."""
+        """Weights that no file has. If several ranks write one path, any one may win, so only what all write counts."""
         by_path: dict[str, list[tuple[Written, Reading]]] = defaultdict(list)
         for file, reading in self.readings:
             by_path[file.save.path].append((file, reading))
@@ -146,7 +147,7 @@ class Files:
 
     @cached_property
     def _lasting(self) -> list[Written]:
-        """Ranks that write one path from different lines, or each add to it, take turns. The last file is left."""
+        """The files left after the step. Ranks that write a path from different lines, or add to it, leave the last."""
         by_path: dict[str, list[Written]] = defaultdict(list)
         for file in self.candidate:
             by_path[file.save.path].append(file)
@@ -240,7 +241,7 @@ class Files:
         return list({region.key: region for region in regions}.values())
 
     def _located(self, array: Array, wholes: Sequence[Whole]) -> list[Saved]:
-        """A script may cut or pad a tensor just to save it."""
+        """Where in these tensors the array's values lie. A script may cut or pad a tensor just to save it."""
         for whole in dict.fromkeys(wholes):
             for values in self.trained.versions(whole):
                 ours, theirs = working(array), working(values.astype(array.dtype))

@@ -19,7 +19,7 @@ Result = TrainingFinding | Caution | str | None
 
 
 def check_split(measurements: Measurements) -> CheckOutcome:
-    """It rests on the candidate, and on a reference that was not fed."""
+    """Check the split of the samples, from the candidate's record and that of a reference that was not fed."""
     if not measurements.runs.candidate.has_updates:
         return CheckOutcome()
     results = list(dict.fromkeys(_results(measurements)))
@@ -47,7 +47,7 @@ def _results(measurements: Measurements) -> Iterator[Result]:
 
 
 def _may_be_meant(matching: Matching, twins: Twins, rank: int, has_loader: bool) -> bool:
-    """A benchmark runs one dummy batch, and ranks that never communicate are not data-parallel."""
+    """Whether equal samples may be intended: as a benchmark's dummy batch, or on ranks that never communicate."""
     traffic = matching.candidate.channel(TRAFFIC, CollectivesSeen)[rank]
     if traffic and not traffic[0].has_communicated:
         return True
@@ -86,7 +86,7 @@ def _of_dataset(matching: Matching, epochs: list[list[RankEpoch]], reference: Se
 
 
 def _in_use(matching: Matching, streams: Sequence[RankEpoch]) -> list[RankEpoch]:
-    """A later pipeline stage, or a rank that is sent its batches by a peer, may run a loader and ignore it."""
+    """The streams that are trained on. A later stage, or a rank whose peer sends it batches, may ignore its loader."""
     record = matching.candidate
     holders = ({rank for part in whole.candidate for rank in part.held.ranks} for whole in matching.wholes)
     first_stage = next((ranks for ranks in holders if 0 in ranks), set(record.ranks))

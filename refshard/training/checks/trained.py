@@ -61,7 +61,7 @@ def _sample(array: Array) -> Array:
 
 @dataclass(frozen=True)
 class Trained:
-    """Either run's values are right, since the steps agree. Which the reference saves depends on when it follows."""
+    """The weights after one step. The steps agree, so a file may rightly hold either run's values."""
 
     alignment: Alignment
     step: int
@@ -73,7 +73,7 @@ class Trained:
         return _assembled(whole, whole.reference.in_run(self.alignment.runs.reference).values(self.step))
 
     def of_ranks(self, whole: Whole) -> Array | None:
-        """None if the script ended before the last update had come to the model."""
+        """The ranks' values, put together. None if the script ended before the last update reached the model."""
         return _assembled(whole, self.pieces(whole))
 
     def versions(self, whole: Whole) -> Iterator[Array]:
@@ -128,7 +128,7 @@ class Trained:
                 yield values
 
     def _wrong_by_reference(self, saved: Saved) -> Array:
-        """The ranks' last update never came to their model, and is only nearly the reference's."""
+        """The wrong elements, by the reference's values and loosely, when the ranks' last update was never recorded."""
         whole, previous = saved.whole, self.at(max(START, self.step - 1))
         found = self.of_reference(whole), previous.of_reference(whole), previous.of_ranks(whole)
         if found[0] is None or found[1] is None or found[2] is None:
@@ -194,7 +194,7 @@ class _Index:
         self._tables: dict[str, dict[object, dict[object, tuple[Whole, Region]]]] = {}
 
     def like(self, array: Array) -> Iterator[tuple[Whole, Region, str]]:
-        """Each with the dtype in which they are alike. Master weights are saved wider than the model has them."""
+        """Tensors that may equal the array, each with the dtype to compare in. Master weights are saved wider."""
         own = array.dtype.name
         for dtype in (own, *(name for name in self._dtypes if unit_roundoff(name) > unit_roundoff(own))):
             for whole, region in self._table(dtype).get(_key(array.shape, _sample(array), dtype), {}).values():

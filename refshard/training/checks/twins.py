@@ -28,7 +28,7 @@ Rows = list[list[bytes]]
 
 
 class Twins:
-    """Ranks that hold the same parameters may still share a sample's work out, as in context parallelism."""
+    """Finds ranks with the same samples, unless they share out each sample's work, as in context parallelism."""
 
     def __init__(self, matching: Matching) -> None:
         self._matching, self._record = matching, matching.candidate
@@ -95,13 +95,13 @@ class Twins:
         return any(len(both) == 2 and both[0].dataset == both[1].dataset for both in found)
 
     def _has_own_indices(self, pair: Sequence[int]) -> bool:
-        """Then equal rows are duplicates in the dataset."""
+        """Whether the two ranks' samplers give different indices. Equal rows are then duplicates in the dataset."""
         found = [[streams[rank] for rank in pair if rank in streams] for streams in self._first_epochs]
         counts = (count_samples(both) for both in found if len({stream.key for stream in both}) == 2)
         return self._has_indices(pair) and any(handed - different < 2 for handed, different in counts)
 
     def _is_near(self, first: int, second: int) -> bool:
-        """The same labels in every step, with inputs far closer than those of two steps are."""
+        """Whether two ranks have the same labels in every step, and inputs far closer than those of two steps."""
         record, inputs, labels = self._record, list[list[Array]](), set()
         for step in self._steps:
             calls = [(rank, _first_call(record, rank, step)) for rank in (first, second)]

@@ -26,14 +26,14 @@ from refshard.training.runs import Runs
 from refshard.training.wording import format_names, format_share
 
 SHARP, BLUNT = 1e-3, 0.5
-"""Relative allowances: one within which no other samples come, and one within which almost anything does."""
+"""Relative allowances. Under SHARP, other samples could not pass for noise; over BLUNT, almost anything could."""
 MOST_ROUNDINGS = 2**17
 """How many of the dtype's roundings a typical gradient's allowance may be: about 1% in float32."""
 _OF_RIGHT_VALUES = ("factor", "scaled", "summed", "averaged")
 
 
 def sharper(runs: Runs) -> str:
-    """The way to a smaller allowance."""
+    """Advice on how to get a smaller allowance."""
     if runs.is_narrow:
         return "In float32, as under --precision wide, rounding is far smaller."
     if not runs.jittered:
@@ -60,7 +60,7 @@ def start_obstacle(alignment: Alignment) -> Obstacle | None:
 
 
 def doubt_about(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """`gaps` are those that differ at this step. There are none if it is the outputs that do."""
+    """Why a step's difference may be no fault, if it may. `gaps` is empty when it is the outputs that differ."""
     if gaps and all(gap.kind in ("parameter", "optimizer-state") for gap in gaps):
         is_schedule = schedule_by_samples(measurements, gaps)
         return own_randomness(measurements) or is_schedule or _guessed_order(measurements, gaps)
@@ -99,7 +99,7 @@ def other_samples(measurements: Measurements, step: int) -> Obstacle | None:
 
 
 def _enters_alike(measurements: Measurements, step: int) -> bool:
-    """A layer that is called directly may be given masked or shifted tokens, and still put out the same."""
+    """Whether the first module's output agrees. Its tokens may be masked or shifted, and still mean the same."""
     trace, module = measurements.trace(step), measurements.data(step).reference[0].module
     key = PointKey(module, "output", "")
     found = trace.compare(key) if module and key in trace.reference else None
@@ -119,7 +119,7 @@ def own_randomness(measurements: Measurements) -> Obstacle | None:
 
 
 def _redrawn(measurements: Measurements, step: int) -> Obstacle | None:
-    """A model that is built again in mid-run is not given the ranks' weights."""
+    """A doubt if the script builds its model again in mid-run, since that one is not given the ranks' weights."""
     is_redrawn = any(part.is_redrawn for part in measurements.runs.reference.step(step))
     if not is_redrawn or measurements.trace(step).forward is None:
         return None
@@ -131,7 +131,7 @@ def _redrawn(measurements: Measurements, step: int) -> Obstacle | None:
 
 
 def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """Other samples leave no pattern, so one shows a fault even where the samples cannot be seen."""
+    """A doubt if the samples were not seen and could explain the gaps. They could not explain a pattern."""
     if not gaps or measurements.data(step).is_seen or measurements.trace(step).enters_alike:
         return None
     if any(gap.mismatch or gap.drift or measurements.pattern(gap) for gap in gaps):
@@ -145,7 +145,7 @@ def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) 
 
 
 def _unstable(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """A model that has blown up magnifies rounding by a factor that one more run cannot measure."""
+    """A doubt if the model has blown up, and magnifies rounding more than a jittered run can measure."""
     runs, gradients = measurements.runs, [gap for gap in gaps if gap.kind == "gradient"]
     most = MOST_ROUNDINGS * runs.roundoff
     if not gradients or not all(
@@ -183,7 +183,7 @@ def _update_against_gradient(runs: Runs, step: int, gaps: Sequence[Gap]) -> Obst
 
 
 def _guessed_order(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | None:
-    """A wrong guess at a shard's place looks just like a wrong script."""
+    """A doubt if a shard whose place was guessed looks permuted, since a wrong guess would look the same."""
     for gap in gaps:
         pattern = measurements.pattern(gap) if gap.wrong and _is_guessed(gap.whole) else None
         if pattern and pattern.cause == "permutation":
@@ -197,7 +197,7 @@ def _guessed_blocks(measurements: Measurements, step: int) -> Obstacle | None:
 
 
 def doubtful_layout(measurements: Measurements, step: int) -> Whole | None:
-    """A tensor that no values placed, if the forward passes part just where a wrong place for it would make them."""
+    """A tensor whose layout was guessed, if the forward passes part just where a wrong guess would make them."""
     guessed = [whole for whole in measurements.alignment.wholes if _is_guessed(whole, Basis.PARTITION)]
     parting = measurements.trace(step).forward if guessed else None
     if parting is None or parting.is_explained:
@@ -214,7 +214,7 @@ def doubtful_layout(measurements: Measurements, step: int) -> Whole | None:
 
 
 def _guessed_numbers(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """Ranks may deal out their layers or experts in turn, as virtual stages do, and not in blocks."""
+    """A doubt if layers or experts were taken to be dealt out in blocks. Virtual stages deal them out in turn."""
     parts = ((whole, part) for whole in measurements.alignment.wholes for part in whole.candidate)
     guessed = [(whole, part.held) for whole, part in parts if part.basis is Basis.ORDER]
     guessed = [(whole, held) for whole, held in guessed if held.name != whole.first.name]
@@ -251,7 +251,7 @@ def _may_part_in(trace: StepActivations, members: str) -> bool:
 
 
 def _without_a_place(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """The reference was not given a parameter that has no place, and so may run on other weights."""
+    """A doubt if a parameter of the ranks matches none of the reference's, which then ran on other weights."""
     matching = measurements.alignment.matching
     strays = list(dict.fromkeys(held.name for held in matching.unplaced if held.is_parameter_in_use))
     vacant = (whole for whole in matching.wholes if not whole.candidate.cover(whole.shape))

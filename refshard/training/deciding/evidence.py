@@ -108,7 +108,7 @@ def _without_gradient(measurements: Measurements) -> Iterator[Caution]:
 
 
 def _awaits_a_gradient(whole: Whole, gaps: Sequence[Gap]) -> bool:
-    """A frozen parameter awaits none, and neither does one that no optimizer holds and no backward pass reaches."""
+    """Whether a parameter should have had a gradient and had none. Frozen or wholly unused ones need none."""
     sizes = [gap.size for gap in gaps if gap.kind == "gradient"]
     declared = whole.first.declared
     is_reached = declared.is_watched and not whole.first.is_idle
@@ -252,7 +252,7 @@ def typical_allowances(measurements: Measurements, is_untipped: bool = False) ->
 
 
 def _blurred(measurements: Measurements) -> Obstacle | None:
-    """Noise far above what the dtype explains, in most steps. Two records drift apart, so only their first counts."""
+    """An obstacle if most steps are far noisier than the dtype explains. Of two records, only step 1 counts."""
     runs = measurements.runs
     allowances = list(typical_allowances(measurements, is_untipped=bool(runs.tipped)).values())
     typical = statistics.median_low(allowances) if runs.is_followed else allowances[0]

@@ -53,7 +53,7 @@ def other_draws(measurements: Measurements, step: int) -> Obstacle | None:
 
 
 def drawn_buffers(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """A module may fill its buffer at random, as a quantizer replaces its unused codes with some of its inputs."""
+    """A doubt if only buffers of a module that draws differ. A quantizer refills unused codes at random."""
     runs = measurements.runs
     parts = (part for record in (runs.reference, runs.candidate) for part in record.step(step))
     drawing = [module for part in parts for module in part.random_modules]
@@ -68,13 +68,13 @@ def drawn_buffers(measurements: Measurements, step: int, gaps: Sequence[Gap]) ->
 
 
 def _inputs(record: Record, step: int) -> list[tuple[int, Input]]:
-    """A step's first batch is made before its first call, and so lies in the record of the step before."""
+    """A step's inputs, with their ranks. Its first batch is made early, and lies in the record of the step before."""
     parts = (pair for number in (step - 1, step) for pair in enumerate(record.step(number)))
     return [(rank, one) for rank, part in parts for one in part.inputs if one.occasion.after == step - 1]
 
 
 def _placed_rollouts(measurements: Measurements, step: int, draws: Sequence[Input]) -> set[Occasion]:
-    """Tokens that are as likely in both runs went to the right prompts. A shuffle after them only orders those."""
+    """Draws known to be replayed rightly: tokens as likely in both runs, and a shuffle that directly follows them."""
     found = policies(measurements, step)
     if not found or any(policy.error > policy.allowance for policy in found):
         return set()
@@ -99,7 +99,7 @@ def _is_guessed(measurements: Measurements, step: int) -> bool:
 
 
 def _other_imports(measurements: Measurements, step: int) -> list[Input]:
-    """Numpy's draws cannot be seen, but their results can: floats that the ranks have, and the reference lacks."""
+    """Floats from numpy that the ranks have and the reference lacks. They may be draws, which cannot be seen there."""
     runs = measurements.runs
     theirs, ours = (
         [
@@ -128,7 +128,7 @@ def _other_imports(measurements: Measurements, step: int) -> list[Input]:
 
 
 def _changes_each_step(record: Record, site: str) -> bool:
-    """A table that is wrong on all ranks alike does not. One step cannot tell."""
+    """Whether a site's values change between steps, as draws do and a table does not. One step counts as changing."""
     inputs = [one for part in record.parts_of(0) for one in part.inputs if one.occasion.site == site]
     firsts = [record.load(0, one.value) for one in inputs if not one.occasion.index][:2]
     return (
@@ -139,7 +139,7 @@ def _changes_each_step(record: Record, site: str) -> bool:
 
 
 def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """The script has more of a batch than the feed reached, or would have padded it in another way."""
+    """A doubt if the feed missed a part of the batch, such as its labels, or had to guess at its padding."""
     runs = measurements.runs
     if runs.feed is None:
         return None
@@ -158,7 +158,7 @@ def unfed_data(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Ob
 
 
 def mixed_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
-    """Joining may have made one long sequence, or one graph, of the ranks'. Statistics of a batch really do differ."""
+    """A doubt if joining the batches made one sequence or graph of them. Batch statistics really do differ."""
     if any(gap.kind == "buffer" for gap in gaps) or not measurements.growth.may_mix_samples:
         return None
     if (parting := measurements.trace(step).forward) is None:
@@ -168,7 +168,7 @@ def mixed_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) ->
 
 
 def stale_count(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | None:
-    """A loss that is a sum over the fed batch, divided by what the script believes that batch to hold."""
+    """A doubt if the loss sums over the fed batch, and divides by the size that the script believes it has."""
     if not any(gap.kind == "gradient" for gap in gaps) or not (counts := measurements.growth.stale_counts):
         return None
     divisor = next(iter(counts.values()))
@@ -180,7 +180,7 @@ def stale_count(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | N
 
 
 def schedule_by_samples(measurements: Measurements, gaps: Sequence[Gap]) -> Obstacle | None:
-    """One rank needs more steps for the same data, so a script may rightly stretch its schedule there."""
+    """A doubt if the reference's schedule is stretched. That is right if it counts samples, not steps."""
     gap = next((gap for gap in gaps if gap.mismatch and gap.mismatch.cause == "settings"), None)
     runs, growth = measurements.runs, measurements.growth
     if gap is None or runs.feed is None or growth.factor == 1 or runs.candidate.headers[0].loader_lengths:

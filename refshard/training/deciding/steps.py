@@ -17,7 +17,7 @@ from refshard.training.runs import RunFailure, Runs
 from refshard.training.wording import format_place
 
 _HOPELESS_SKIPS = 16
-"""By then the scale is 65,536 times smaller than the reference needs."""
+"""After this many skipped steps, the ranks' scale is 65,536 times smaller than the reference needs."""
 
 
 def skipped_step(measurements: Measurements, step: int, differing: Sequence[Gap]) -> TrainingFinding | None:

@@ -30,7 +30,7 @@ class Verdict:
     step: int
     """The last that was looked at."""
     faults: tuple[TrainingFinding, ...] = ()
-    """Differences that speak for themselves."""
+    """Findings that are complete, and need no diagnosis."""
     gaps: tuple[Gap, ...] = ()
     outputs: tuple[Output, ...] = ()
     obstacle: Obstacle | None = None
@@ -64,7 +64,7 @@ def decide(measurements: Measurements) -> Verdict:
 
 
 def _faults_of_the_ranks_alone(verdict: Verdict) -> tuple[TrainingFinding, ...]:
-    """Those that need no agreement with the reference, and may be why there is none."""
+    """Faults that show in the candidate's record alone. They may be why the runs could not be compared."""
     measurements = verdict.measurements
     if verdict.obstacle and verdict.step and verdict.obstacle.kind not in ("evidence", "not-finite", "layout"):
         return recomputation_faults(measurements) or check_split(measurements).faults
@@ -111,7 +111,7 @@ def _by_steps(measurements: Measurements, evidence: Evidence) -> Verdict:
 
 
 def _first(of_evidence: Obstacle | None, of_ending: Obstacle | None) -> Obstacle | None:
-    """A run that was cut short explains why there is too little evidence."""
+    """Which obstacle to report. A run that was cut short comes first, as it explains a lack of evidence."""
     return of_ending if of_ending and (of_evidence is None or of_evidence.kind == "evidence") else of_evidence
 
 

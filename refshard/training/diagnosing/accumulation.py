@@ -21,7 +21,7 @@ def sampled(values: Array) -> Array:
 
 
 def explain_accumulation(runs: Runs, gap: Gap, suspect: Suspect) -> Explanation | None:
-    """Only where all ranks' terms together are the reference's gradient, so that the fault is in adding them up."""
+    """How the microbatches' gradients were added up wrongly, if their sum over all ranks is the reference's."""
     piece = max(suspect.wrong, key=lambda piece: piece.region.size)
     rank = piece.ranks[0]
     part = next(part for part in gap.whole.candidate if rank in part.held.ranks)
@@ -62,9 +62,10 @@ def _terms(runs: Runs, gap: Gap, part: Part) -> dict[int, Array]:
 
 
 def _weights(received: Array, rows: Array, slack: float) -> Array | None:
-    """How much of each row it has, with the most as 1. What rounding could make 0 or 1 is that exactly.
+    """The weight of each row in `received`, scaled so that the largest is 1.
 
-    None if no weights fit, or if the rows are too alike to tell which do.
+    A weight within rounding of 0 or 1 is made exactly that. None if no weights fit, or if the rows are too alike to
+    tell.
     """
     is_held = np.isfinite(received)
     received, basis = received[is_held], rows.T[is_held]

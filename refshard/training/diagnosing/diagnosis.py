@@ -25,7 +25,7 @@ class Diagnosis:
 
 
 def diagnose(verdict: Verdict) -> Diagnosis:
-    """It has findings if, and only if, the verdict is FAIL."""
+    """The findings of a verdict. There are some if, and only if, it is FAIL."""
     if not (verdict.gaps or verdict.outputs):
         reached = [fault.step - 1 for fault in verdict.faults if fault.kind in ("steps", "dropout", "gradient")]
         return Diagnosis(verdict.faults, tuple(_earlier_steps(reached[0])) if reached else ())
@@ -114,7 +114,7 @@ def _reordered(measurements: Measurements, parting: Parting) -> str | None:
 
 
 def _forward(measurements: Measurements, step: int) -> Parting | None:
-    """The gradient of the last layer is made from the whole forward pass. If it agrees, so does that pass."""
+    """Where the forward passes part. Nowhere, if the last layer's gradient agrees, which depends on all of them."""
     gradients = [gap for gap in measurements.by_step[step] if gap.kind == "gradient"]
     last = in_backward_order(measurements.runs, gradients)
     in_last_layer = [gap for gap in last if gap.whole.module == last[0].whole.module]
@@ -124,7 +124,7 @@ def _forward(measurements: Measurements, step: int) -> Parting | None:
 
 
 def _after_backward(measurements: Measurements, first: TrainingFinding, gap: Gap | None, module: str) -> Parting:
-    """Nothing that passes between modules differs, or nothing was recorded."""
+    """Where to look when no recorded activation, or gradient of one, differs."""
     trace, key = measurements.trace(first.step), PointKey(module, "output", "")
     place = trace.place(key) if key in trace.reference else None
     if gap and gap.kind == "buffer":

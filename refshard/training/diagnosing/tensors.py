@@ -30,7 +30,7 @@ _SUBJECTS = {
 
 
 def tensor_findings(measurements: Measurements, gaps: Sequence[Gap]) -> list[TrainingFinding]:
-    """`gaps` are those that differ at one step. Each tensor is reported once, by what differs first in it."""
+    """One finding for each tensor among a step's differing `gaps`, about what differs first in it."""
     gradients = in_backward_order(measurements.runs, [gap for gap in gaps if gap.kind == "gradient"])
     common = _common_factors(measurements, gradients)
     explained = [(gap, _explain_gradient(measurements, gap, common)) for gap in gradients]
@@ -55,9 +55,9 @@ def _finding(gap: Gap, explanation: Explanation) -> TrainingFinding:
 
 
 def in_backward_order(runs: Runs, gaps: Sequence[Gap]) -> list[Gap]:
-    """A wrong gradient makes those of earlier layers wrong, so the last layer to run comes first.
+    """The gaps, last layer first, since a wrong gradient makes those of earlier layers wrong.
 
-    A tied weight goes by its first use, since a fault anywhere after that reaches it.
+    A tied weight goes by its first use, as a fault anywhere after that reaches it.
     """
     if not gaps:
         return []
@@ -114,7 +114,7 @@ def _explain_gradient(measurements: Measurements, gap: Gap, common_factors: Mapp
 
 
 def _with_settings(measurements: Measurements, gap: Gap, found: Explanation) -> Explanation:
-    """A script may sum its gradients on purpose, and divide its learning rate."""
+    """Add a line if a setting differs too. A script may sum its gradients on purpose, and divide its rate."""
     is_scaled = found.cause in ("factor", "scaled")
     theirs = gap.whole.reference.in_run(measurements.runs.reference)
     other = other_settings(gap.whole.candidate, theirs, gap.step) if is_scaled else None
@@ -124,7 +124,7 @@ def _with_settings(measurements: Measurements, gap: Gap, found: Explanation) -> 
 
 
 def _untied(gap: Gap) -> Explanation | None:
-    """A rank has two tensors under names that are one tensor's in the reference."""
+    """The explanation if two names are one tensor in the reference, and two tensors on a rank."""
     names: dict[int, list[str]] = defaultdict(list)
     for held in (part.held for part in gap.whole.candidate if part.held.name in gap.whole.first.names):
         names[held.ranks[0]].append(held.name)
@@ -169,7 +169,7 @@ def _by_own_terms(runs: Runs, gap: Gap, suspect: Suspect) -> Explanation | None:
 
 
 def _explain_result(measurements: Measurements, gap: Gap, state: Gap | None) -> Explanation:
-    """Of a parameter, of its state, or of a buffer, after a step whose gradient agrees."""
+    """Why a parameter, its state or a buffer differs after a step whose gradient agrees."""
     suspect = measurements.suspect(gap)
     if gap.mismatch and gap.mismatch.cause == "settings":
         return Explanation(gap.mismatch.cause, gap.mismatch.text)

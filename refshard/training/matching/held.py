@@ -72,7 +72,7 @@ class Held:
 
     @property
     def is_fused(self) -> bool:
-        """Whether its framework says that it is. One plain block is only what a framework assumes of any layer."""
+        """Whether its framework declares several blocks. A single block is only what frameworks assume by default."""
         return self.declared.share is not None and len(self.declared.share.spans) > 1
 
     def values(self, step: int) -> list[Piece]:
@@ -123,7 +123,7 @@ class Held:
 
     @cached_property
     def gradient_digest(self) -> bytes:
-        """Tells replicas from shards that start alike."""
+        """A hash of its first gradient, which tells replicas from shards that start alike."""
         pieces = [piece for step in self.record.taken_steps[:1] for piece in self.gradients(step)]
         return digest(assemble(pieces)) if pieces else b""
 
@@ -149,7 +149,7 @@ class Held:
 
 
 def _is_untouched(record: Record, rank: int, name: str) -> bool:
-    """A spare tensor is stored again only once it has changed."""
+    """Whether a spare tensor never changes. Such a tensor is stored again only when it does."""
     if not record.headers[rank].tensors[name].is_spare:
         return False
     first = record.start[rank].values.get(name)
@@ -157,7 +157,7 @@ def _is_untouched(record: Record, rank: int, name: str) -> bool:
 
 
 def names_in_use(*records: Record) -> frozenset[str]:
-    """Those of the tensors that matter in any run: all but the spare ones that nothing ever changes."""
+    """The names of the tensors that matter in any run: all but the spare ones that nothing changes."""
     return frozenset(
         name
         for record in records
@@ -168,7 +168,7 @@ def names_in_use(*records: Record) -> frozenset[str]:
 
 
 def held_tensors(record: Record, names: Collection[str]) -> list[Held]:
-    """By rank, and on a rank in the model's order."""
+    """The named tensors of a run, by rank, and on each rank in the model's order."""
     holders: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
     for rank, (header, start) in enumerate(zip(record.headers, record.start)):
         for name in header.tensors:

@@ -50,7 +50,7 @@ class Hints:
         return None
 
     def require_matches(self, names: Iterable[str]) -> None:
-        """A hint that names nothing is a slip, and would leave in force the guess that it was meant to replace."""
+        """Refuse a hint that names nothing. It is a typo, and would leave in force the guess that it should replace."""
         known = list(names)
         for pattern in self.tensors:
             if not any(fnmatchcase(name, pattern) for name in known):

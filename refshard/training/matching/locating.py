@@ -28,7 +28,7 @@ def locate(part: Array, whole: Array) -> Region | None:
 
 
 def _block(part: Array, whole: Array, anchors: Array) -> Region | None:
-    """A box. Its far corner is tried before the rest, since a narrow float's values repeat often."""
+    """Find the part as one box. Its far corner is tried before the rest, since a narrow float's values repeat often."""
     corners = np.stack(np.unravel_index(anchors, whole.shape), -1)
     corners = corners[(corners + part.shape <= whole.shape).all(-1)]
     corners = corners[whole[tuple((corners + part.shape - 1).T)] == part.flat[-1]]
@@ -40,7 +40,7 @@ def _block(part: Array, whole: Array, anchors: Array) -> Region | None:
 
 
 def _slices(part: Array, whole: Array) -> Region | None:
-    """Any rows, or any columns, as in a shard of a fused QKV weight."""
+    """Find the part as any choice of rows or of columns, as in a shard of a fused QKV weight."""
     differing = [dim for dim in range(part.ndim) if part.shape[dim] != whole.shape[dim]]
     for dim in (differing or range(part.ndim)) if len(differing) < 2 else ():
         ours, theirs = np.moveaxis(part, dim, 0), np.moveaxis(whole, dim, 0)
@@ -71,7 +71,7 @@ def _in_turn(choices: list[list[int]]) -> list[int]:
 
 
 def _flat_run(part: Array, whole: Array, anchors: Array) -> Region | None:
-    """A stretch of the flattened tensor, with zeros after it if it reaches the end."""
+    """Find the part as a stretch of the flattened tensor, padded with zeros if it reaches the end."""
     ours, theirs = part.reshape(-1), whole.reshape(-1)
     for start in anchors[:_MOST_ANCHORS].tolist():
         length = min(len(ours), len(theirs) - start)
@@ -82,7 +82,7 @@ def _flat_run(part: Array, whole: Array, anchors: Array) -> Region | None:
 
 
 def _elements(part: Array, whole: Array) -> Region | None:
-    """Any elements at all, such as a transpose, provided that each value occurs once."""
+    """Find the part element by element, as for a transpose. Each value must occur just once."""
     if whole.size > _MOST_SORTED or whole.dtype.kind == "c" or not np.isin(part.flat[:8], whole).all():
         return None
     order = np.argsort(whole, axis=None)

@@ -23,7 +23,7 @@ from refshard.training.regions import Region
 _MOST_SEARCHED = 2**30
 _FEW_TENSORS = 64
 _TRIES = 8
-"""For each tensor of either run, on average: how many others a shard is looked for in."""
+"""The budget for searching under other names: this many tries for each tensor of either run."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Matching:
     unplaced: Mapping[Held, str]
     """The candidate's tensors that have no place, and why."""
     names: frozenset[str]
-    """Those of the tensors that were looked at."""
+    """The names of the tensors that were matched, or tried."""
 
     def is_outgrown_by(self, reference: Record) -> bool:
         """Whether a longer run of the reference has tensors in use that the run which was matched had not."""
@@ -73,7 +73,7 @@ class _Matcher:
             for ending in _endings(name):
                 self._by_ending[ending].append(name)
         self._renumbered: set[Whole] = set()
-        """Those that no values and no name have placed, but only the order of the ranks."""
+        """Tensors placed only by the order of the ranks, with no help from values or names."""
         self._last_found: dict[object, int] = {}
         self._searched = 0
         self._tries_left = _TRIES * (len(self.wholes) + len(self.helds) + _FEW_TENSORS)
@@ -113,10 +113,10 @@ class _Matcher:
         return self.hints.renamed(held.name, held.ranks[0]) is not None
 
     def _without_namesakes(self, parts: dict[Whole, Parts]) -> dict[Whole, Parts]:
-        """Unequal tensors of one name are replicas that differ, unless they could be different layers or experts.
+        """Unplace unequal tensors of one name that may be different layers or experts, and not replicas that differ.
 
-        They could if the reference has others like them that no rank was found to have, or if the model grows with
-        the ranks, as a router does where each has one expert.
+        They may be if the reference has others like them that no rank was found to have, or if the model grows with the
+        ranks, as a router does where each rank has one expert.
         """
         vacant = {whole.shape for whole, own in parts.items() if not own and whole.first.is_parameter_in_use}
         is_larger = any(
@@ -189,9 +189,9 @@ class _Matcher:
         return bool(region and any(whole.shape == region.shape for whole in self._by_name.get(held.whole_name, ())))
 
     def _repeated_draws(self, found: dict[Held, Whole]) -> dict[Held, Whole]:
-        """The true places of layers that look like replicas of the first ones, since each stage draws from one seed.
+        """The true places of layers that only look like replicas of the first ones, as all stages draw from one seed.
 
-        That leaves the reference's later layers on no rank, and no rank has made their draws.
+        The sign of that is that the reference's later layers are on no rank, and no rank has made their draws.
         """
         claimed = {*found.values(), *map(self._named, self.helds)}
         made = {draw.values for part in self.candidate.start for draw in part.unused_draws}
@@ -216,7 +216,10 @@ class _Matcher:
         return None
 
     def _likely_wholes(self, held: Held) -> Iterator[Whole]:
-        """Searching under other names is bounded, since it fails for every shard that a rank drew itself."""
+        """Where to look for a tensor, likeliest first.
+
+        The search is bounded, as it fails for any shard drawn on a rank.
+        """
         named = self._named(held)
         yield from [named] if named else ()
         if self._is_renamed(held) or self._is_declared(held):
@@ -258,7 +261,10 @@ class _Matcher:
                 previous[rank] = self.homes[held]
 
     def _match_the_rest(self) -> None:
-        """A tied copy under another name goes with its twin. If what is left runs alike in both, it pairs in order."""
+        """Place each tied copy with its twin.
+
+        Then pair what is left in order, if the shapes are the same in both runs.
+        """
         for same in alike(held for held in self.helds if held.constant is None):
             if twin := next((other for other in same if other in self.homes), None):
                 self.homes |= {held: self.homes[twin] for held in same if held not in self.homes}
@@ -276,7 +282,9 @@ class _Matcher:
                 self.unplaced[held] = f"{format_ranks(held.ranks)} has it, and the reference has nothing like it"
 
     def _by_order(self, held: Held, previous: Whole | None) -> Whole | None:
-        """For a constant in a renumbered list: the nearest like it after the rank's last tensor, or before its next."""
+        """Place a constant of a renumbered list at the nearest like it after the rank's last tensor, or before its
+        next.
+        """
         if previous is not None:
             positions = range(self._positions[previous] + 1, len(self.wholes))
         else:
@@ -302,7 +310,7 @@ def _may_hold(whole: Whole, held: Held) -> bool:
 
 
 def _in_use(parts: Parts, shape: Sequence[int]) -> Parts:
-    """Less the copies that their ranks never use, such as a moving average that only rank 0 keeps up."""
+    """The parts, without copies that their ranks never use, such as a moving average that only rank 0 keeps up."""
     if (busy := Parts(part for part in parts if not part.held.is_idle)).cover(shape):
         return busy
     kept_up = Parts(part for part in parts if 0 in part.held.ranks or not part.held.is_untouched)

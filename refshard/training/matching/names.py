@@ -18,7 +18,7 @@ def is_inside(name: str, module: str) -> bool:
 
 
 class ModuleNames:
-    """Learnt, for each rank, from the parameters whose counterparts are known."""
+    """Each rank's module names in the reference's terms, learnt from the parameters that have been paired."""
 
     def __init__(self) -> None:
         self._pairs: dict[int, dict[str, str]] = defaultdict(dict)
@@ -37,7 +37,7 @@ class ModuleNames:
         return any(above.rpartition(".")[2].isdigit() and above in self._pairs[rank] for above in lineage(name))
 
     def translate(self, rank: int, name: str) -> str | None:
-        """None for a member of a renumbered list that no parameter has placed."""
+        """The reference's name for a rank's module. None for a member of a renumbered list that nothing has placed."""
         module = name
         while module not in self._pairs[rank]:
             if not module:

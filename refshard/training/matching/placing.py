@@ -67,7 +67,7 @@ def _side_by_side(helds: list[Held], whole: Whole, partitions: Sequence[Partitio
 
 
 class _Neighbours:
-    """A bias is cut as its weight is. A constant with no weight is cut as the nearest tensor of its length is."""
+    """Cuts a tensor like another: a bias like its weight, and any other constant like the nearest of its length."""
 
     def __init__(self, found: Mapping[Whole, Parts]) -> None:
         self.parts = dict(found)

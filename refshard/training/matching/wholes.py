@@ -30,6 +30,8 @@ class Basis(Enum):
 
 @dataclass(frozen=True)
 class Part:
+    """A run's tensor, with the region of the whole tensor that it holds and the reason to think so."""
+
     held: Held
     region: Region
     basis: Basis
@@ -39,7 +41,7 @@ class Parts(tuple[Part, ...]):
     """One run's parts of a whole tensor."""
 
     def values(self, step: int) -> list[Piece]:
-        """What a script does to its weights just to save them, it often does on rank 0 alone. Then only that counts."""
+        """The pieces after a step. If some ranks alone changed the weights just to save them, only theirs count."""
         touched = Parts(part for part in self if part.held.is_touched_last(step))
         parts = touched if touched and touched.cover(touched[0].region.shape) else self
         return _within((part, part.held.values(step)) for part in parts)
@@ -51,7 +53,7 @@ class Parts(tuple[Part, ...]):
         return _within((part, part.held.states(step, key)) for part in self)
 
     def updates(self, step: int) -> list[tuple[int, Update]]:
-        """With the rank of each."""
+        """Each rank's update in a step, with that rank."""
         return [pair for part in self for pair in part.held.updates(step).items()]
 
     def in_run(self, record: Record) -> "Parts":
@@ -107,7 +109,7 @@ class Whole:
 def whole_tensors(
     reference: Sequence[Held], candidate: Sequence[Held], hints: Hints, groups: Sequence[Partition]
 ) -> list[Whole]:
-    """A reference on several ranks is put together where the way is plain, and otherwise taken shard by shard."""
+    """The reference's tensors. Its own shards are joined where their layout is clear, and else kept apart."""
     by_name: dict[str, list[Held]] = defaultdict(list)
     for held in reference:
         by_name[held.whole_name].append(held)
@@ -120,7 +122,7 @@ def whole_tensors(
 
 
 def _as_declared(helds: list[Held]) -> Parts | None:
-    """Provided that they make up one tensor, and that those which are said to be copies are."""
+    """The parts as their framework declares them, if they make up one tensor and its copies are equal."""
     parts = Parts(Part(held, held.declared_region, Basis.PARTITION) for held in helds if held.declared_region)
     if len(parts) < len(helds) or len({part.region.shape for part in parts}) > 1:
         return None

@@ -124,7 +124,7 @@ def _flat(arrays: Sequence[Array]) -> Array:
 def agreement(
     runs: Runs, expected: Point, actual: Point, jittered: Sequence[Point], backward: bool
 ) -> Agreement | None:
-    """None where that cannot be told, as when one run pads its tensors."""
+    """Compare one point in both runs. None if that cannot be done, as when one run pads its tensors."""
     reference, candidate = expected.load(backward), actual.load(backward)
     theirs = distinct(reference)
     if not theirs or not candidate:
@@ -146,7 +146,7 @@ def agreement(
 def unsummed_branch(
     runs: Runs, expected: Sequence[Point], actual: Sequence[Point], allowance: float
 ) -> Partition | None:
-    """The groups over which what a module adds to its input is right once summed. A run gives an input and output."""
+    """The groups over which a residual branch is right once summed. Each run gives a module's input and output."""
     branches = []
     for points in (expected, actual):
         inputs, outputs = (point.load(backward=False) for point in points)
@@ -216,7 +216,7 @@ def _compare(theirs: list[Array], ours: list[Array], allowance: float, may_scale
     is_same_shape = len(theirs) == 1 and all(array.shape == theirs[0].shape for array in ours)
 
     def error_after(scale: float) -> float | None:
-        """None if sorting hides the answer: two large samples of one distribution are close once sorted."""
+        """The error once `scale` is divided out. None if sorting hides it: two large samples are close once sorted."""
         unordered = relative(distance(ascending / scale, wanted), size)
         is_telling = unordered * math.sqrt(expected.size) < _CHANCE
         if not is_same_shape and (is_telling or unordered > allowance):
@@ -242,7 +242,7 @@ def _compare(theirs: list[Array], ours: list[Array], allowance: float, may_scale
 
 
 def _distance_as_blocks(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
-    """With each of our tensors taken for the nearest block of one of theirs, cut evenly along any dims."""
+    """The distance if each of our tensors is the nearest block of one of theirs, cut evenly along any dims."""
     nearest = []
     for own in ours:
         blocks = (block for whole in theirs for block in _blocks(whole, own.shape))

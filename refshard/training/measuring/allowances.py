@@ -34,7 +34,7 @@ def settle_noise(runs: Runs, gaps: Iterable[Gap]) -> list[Gap]:
 
 
 def _pooled(gaps: Sequence[Gap], drift: float) -> Iterator[Gap]:
-    """No gradient is taken to be quieter than half the median one, nor than its own dtype."""
+    """Give each gradient a floor for its noise: half the step's median, and at least its dtype's rounding."""
     median = statistics.median_low([gap.noise / gap.size for gap in gaps if gap.size and gap.kind == "gradient"] or [0])
     for gap in gaps:
         own = unit_roundoff(gap.whole.first.stored.dtype)
@@ -43,7 +43,7 @@ def _pooled(gaps: Sequence[Gap], drift: float) -> Iterator[Gap]:
 
 
 def _assumed(runs: Runs, gaps: Sequence[Gap], drift: float) -> Iterator[Gap]:
-    """A gradient that cancels to nothing keeps the rounding of its terms, which its module's others are as large as."""
+    """Noise from the dtypes alone. A bias's gradient may cancel to nothing, so it goes by its module's largest."""
     assumed, largest = assumed_noise(runs.roundoff), largest_in_module(gaps)
     for gap in gaps:
         noise = gap.noise
@@ -71,7 +71,7 @@ def root_count(gap: Gap) -> float:
 
 
 def _widened(gaps: Sequence[Gap]) -> Iterator[Gap]:
-    """A few elements can move little by chance, so a small tensor takes the largest noise of the steps around."""
+    """Give a small tensor the largest noise of the steps around, since a few elements can move little by chance."""
     noises = {(gap.whole, gap.kind, gap.key, gap.step): gap.noise for gap in gaps}
     for gap in gaps:
         if is_small(gap):
@@ -82,7 +82,7 @@ def _widened(gaps: Sequence[Gap]) -> Iterator[Gap]:
 
 
 def _with_inherited_noise(runs: Runs, gaps: Iterable[Gap]) -> Iterator[Gap]:
-    """State is made from every gradient so far, and has the rounding of those that the reference did not take over."""
+    """Widen the allowance of optimizer state by the rounding of all the gradients that it was made from."""
     inherited: dict[object, float] = defaultdict(float)
     largest: dict[object, float] = defaultdict(float)
     for gap in gaps:

@@ -27,7 +27,7 @@ class ExactMismatch(NamedTuple):
 
 
 def other_settings(ours: Parts, theirs: Parts, step: int) -> ExactMismatch | None:
-    """A learning rate, a weight decay or the like."""
+    """A mismatch in a setting of the optimizer, such as its learning rate or weight decay."""
     expected = next((update.settings for _, update in theirs.updates(step) if update.gradients), {})
     updates = [(rank, update) for rank, update in ours.updates(step) if update.gradients]
     for key, wanted in expected.items():
@@ -47,13 +47,13 @@ def _is_same_setting(first: str, second: str) -> bool:
 
 
 def _is_near(first: float, second: float) -> bool:
-    """A beta of 0.9999 is far from one of 0.99999."""
+    """Whether two settings are equal. Near 1 the distance from 1 counts, as a beta of 0.9999 is far from 0.99999."""
     scale = min(max(abs(first), abs(second)), max(abs(1 - second), 0.02))
     return abs(first - second) <= _SETTING_TOLERANCE * scale
 
 
 def other_counts(ours: Parts, theirs: Parts, step: int) -> ExactMismatch | None:
-    """How many steps the optimizer takes itself to have made, which Adam's bias correction depends on."""
+    """A mismatch in the optimizer's count of steps, which Adam's bias correction depends on."""
     found, expected = _counts(ours, step), _counts(theirs, step)
     other = {count: ranks for count, ranks in found.items() if expected and count not in expected}
     if not other:
@@ -75,7 +75,7 @@ def _counts(parts: Parts, step: int) -> dict[int, list[int]]:
 
 
 def absent_gradient(whole: Whole, theirs: Parts, step: int) -> ExactMismatch | None:
-    """None in one run, and a tensor in the other. Given zeros, an optimizer still decays the weight."""
+    """A mismatch if the gradient is None in one run and zeros in the other. Zeros still decay the weight."""
     ours, expected = whole.candidate.updates(step), theirs.updates(step)
     has_ours, has_theirs = (any(update.gradients for _, update in updates) for updates in (ours, expected))
     if not (ours and expected) or has_ours == has_theirs:
@@ -103,10 +103,10 @@ def _is_plain_descent(parts: Parts, step: int) -> bool:
 
 
 def lost_update(changes: Iterable[tuple[tuple[int, ...], Array, Array]]) -> ExactMismatch | None:
-    """For each piece: its ranks, its change, and the reference's.
+    """A mismatch if an update is under half or over twice the reference's.
 
-    An update of about one rounding fits within any allowance. Which elements it moves is chance, but how many is not,
-    so the sizes of two right updates are alike.
+    Each item of `changes` is a piece's ranks, its change and the reference's. An update of about one rounding fits any
+    allowance. Chance decides which elements it moves but not how many, so two right updates are alike in size.
     """
     ratios: dict[tuple[int, ...], float] = {}
     for ranks, actual, expected in changes:

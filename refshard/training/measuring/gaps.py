@@ -47,7 +47,7 @@ class PieceGap(NamedTuple):
     size: float
     noise: float
     share: float
-    """What it has of an error that is spread evenly: the square root of its fraction of the elements."""
+    """Its share of an error that is spread evenly: the square root of its fraction of the elements."""
 
 
 class Drift(NamedTuple):
@@ -56,7 +56,7 @@ class Drift(NamedTuple):
     ranks: tuple[int, ...]
     distance: float
     fraction: float
-    """Of their elements."""
+    """The fraction of their elements that are unequal."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +69,10 @@ class Gap:
     key: str = ""
     """The name of a tensor of the optimizer's state."""
     dtype: str = "float32"
-    """The narrower of the two runs'."""
+    """The narrower of the two runs' dtypes."""
     size: float = 0.0
     is_finite: bool = True
-    """Whether the reference's is."""
+    """Whether the reference's tensor is finite."""
     pieces: tuple[PieceGap, ...] = ()
     lacking: tuple[PieceGap, ...] = ()
     """The elements for which no rank has a gradient."""
@@ -85,9 +85,9 @@ class Gap:
     """Whether the candidate's parameter changed at all, or its state is other than zero."""
     value_size: float = 0.0
     noise: float = 0.0
-    """The most that any further run of the reference moved it."""
+    """The furthest that the tensor moved in any disturbed run of the reference."""
     jitter: float = 0.0
-    """How far the first did, in which no ties are tipped."""
+    """How far it moved in the first disturbed run, which tips no ties."""
     overflows_under_jitter: bool = False
     """Whether a further run has a NaN or an infinity in it. The noise is then only that of the other elements."""
     least_relative_noise: float = 0.0
@@ -112,7 +112,7 @@ class Gap:
 
     @cached_property
     def error(self) -> float:
-        """That of the worst piece, scaled so that it stands to `whole_allowance` as it does to its own."""
+        """The worst piece's error, scaled to be as many times `whole_allowance` as it is that piece's allowance."""
         ratios = [(piece.error, self.allowance(piece)) for piece in self.pieces + self.lacking]
         return max((error * (self.whole_allowance / own if own else 1) for error, own in ratios), default=0.0)
 
@@ -156,7 +156,7 @@ class Tensor:
         return assemble(pieces) if is_enough else None
 
     def gaps(self, last_step: int) -> Iterator[Gap]:
-        """Every step of it, so that no other tensor need be in memory."""
+        """The tensor's gaps in all steps. Going tensor by tensor keeps only one in memory."""
         doubt: Array | None = None
         for step in range(1, last_step + 1):
             gradient = None
@@ -172,12 +172,12 @@ class Tensor:
             yield from self._states(step)
 
     def _has_overflowed(self, step: int) -> bool:
-        """A gradient with infinities of the reference's own making says nothing of the candidate's."""
+        """Whether the reference's own gradient overflows in this step, and so says nothing of the candidate's."""
         runs = [self.reference, *(parts for record, parts in self._disturbed if step <= record.steps)]
         return any(update.has_overflowed or update.is_skipped for parts in runs for _, update in parts.updates(step))
 
     def _is_stored_again(self, step: int) -> bool:
-        """A frozen tensor is stored once, and need not be read at every step."""
+        """Whether the tensor has new values in this step. A frozen one is stored once, and read once."""
         pieces = (*self.reference.values(step), *self.whole.candidate.values(step))
         return step == START + 1 or any(stored.step >= step for p in pieces for _, stored in p.terms)
 
@@ -207,7 +207,10 @@ class Tensor:
         return error > MARGIN * gap.jitter
 
     def _states(self, step: int) -> Iterator[Gap]:
-        """Two kinds of optimizer may keep different things under one key."""
+        """The gaps in the optimizer's state, if both runs use one class.
+
+        Two may keep different things under one key.
+        """
         kinds = [
             {update.optimizer for _, update in parts.updates(step)} for parts in (self.reference, self.whole.candidate)
         ]

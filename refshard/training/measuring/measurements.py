@@ -24,7 +24,7 @@ from refshard.training.runs import Runs
 
 _LARGE_TENSOR = 2**20
 _THREADS = 2
-"""Each holds several copies of a tensor."""
+"""Few, because each holds several copies of a tensor."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Measurements:
 
     @cached_property
     def outputs(self) -> list[Output]:
-        """Only of a script that takes no optimizer step."""
+        """The modules' outputs, which are compared only if the script takes no optimizer step."""
         is_measured = self.alignment.last_step and self.alignment.is_start_shared
         has_updates = self.runs.reference.has_updates or self.runs.candidate.has_updates
         return outputs_of(self.trace(1)) if is_measured and not has_updates else []
@@ -118,7 +118,7 @@ class Measurements:
 
     @cached_property
     def unrepeatable(self) -> Gap | None:
-        """The first of those that moves much as far when nothing is disturbed."""
+        """The first noisy gradient that also moves between two undisturbed runs of the reference."""
         repeated = self.runs.repeated
         for gap in self.noisy_gradients:
             if repeated is not None and gap.step <= repeated.steps:
@@ -149,7 +149,7 @@ def measure(alignment: Alignment) -> Measurements:
 
 
 def _gaps_by_tensor(alignment: Alignment, wholes: Sequence[Whole]) -> list[list[Gap]]:
-    """Numpy works on large tensors without the GIL. On small ones, threads would only take turns."""
+    """Measure each tensor. Threads help only with large ones, on which numpy releases the GIL."""
 
     def gaps_of(whole: Whole) -> list[Gap]:
         return list(Tensor(alignment.runs, whole).gaps(alignment.last_step))
@@ -161,7 +161,7 @@ def _gaps_by_tensor(alignment: Alignment, wholes: Sequence[Whole]) -> list[list[
 
 
 def _untraced(alignment: Alignment, gaps: Iterable[Gap]) -> dict[Whole, None]:
-    """A gradient is not missing if an optimizer updates tensors that could not be traced to the model's."""
+    """Parameters whose gradient seems to be missing, and may be in an optimizer's tensor that was not traced."""
     if not has_loose_tensors(alignment):
         return {}
     gradients = (gap for gap in gaps if gap.kind == "gradient" and gap.whole.first.declared.in_module)

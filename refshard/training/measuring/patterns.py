@@ -32,7 +32,7 @@ def is_near(factor: float, other: float, slack: float) -> bool:
 def divisors_of(
     partitions: Sequence[Partition], microbatches: int, reference_microbatches: int
 ) -> dict[int, list[str]]:
-    """The numbers that a script has reason to divide by, each with all that it is."""
+    """The numbers that a script has reason to divide by, each with a description of everything that it counts."""
     found: dict[int, list[str]] = {}
     for size in sorted({partition.size for partition in partitions}):
         alike = [partition for partition in partitions if partition.size == size]
@@ -104,7 +104,7 @@ class Suspect:
         return piece.region.take(self.sides.expected)
 
     def _fits(self, actual: Array, piece: Piece, factor: float = 1.0) -> bool:
-        """To explain a difference, a guess must come within rounding, and remove most of it."""
+        """Whether a guess explains a piece: it must come within rounding, and remove most of the error."""
         expected = self._expected(piece)
         left = distance(actual, expected * factor)
         error = distance(self.sides.actual(piece), expected)
@@ -155,7 +155,10 @@ class Suspect:
         return None
 
     def _are_equal(self, pieces: Sequence[Piece]) -> bool:
-        """Equal copies are no terms of a sum, even if they happen to add up to the reference."""
+        """Whether the pieces are copies.
+
+        Those are no terms of a sum, even if they happen to add up to the reference.
+        """
         first = self.sides.actual(pieces[0])
         return all(np.array_equal(self.sides.actual(piece), first) for piece in pieces[1:])
 

@@ -20,14 +20,14 @@ _TELLING_STEPS = 3
 
 
 class LateReduction(Enum):
-    """Of a gradient that reaches the optimizer right only once it is summed or averaged over its replicas."""
+    """Who reduces a gradient that reaches the optimizer still to be summed or averaged over its replicas."""
 
     INSIDE = "the optimizer reduces it"
     UNSEEN = "nothing has shown whether the optimizer reduces it"
 
 
 def reduction_of(gaps: Sequence[Gap]) -> LateReduction | None:
-    """`gaps` are one tensor's, in order. None if no gradient is unreduced, or if the optimizer leaves it so."""
+    """Who reduces one tensor's gradient, from its gaps in order. None if it arrives reduced, or is never reduced."""
     unreduced = {gap.step for gap in gaps if gap.kind == "gradient" and _is_right_once_reduced(gap)}
     if not unreduced:
         return None
@@ -75,6 +75,6 @@ def with_replicas_judged(runs: Runs, gaps: Sequence[Gap], reduction: LateReducti
 
 
 def _is_rounding(runs: Runs, gradient: Gap, apart: float) -> bool:
-    """A narrow type's allowance is wide enough for other samples, so there replicas may differ only in a last digit."""
+    """Whether replicas differ only by rounding. In a narrow type that is a last digit, as its allowance is wide."""
     is_all_rounding = gradient.whole_allowance >= gradient.size
     return not runs.is_narrow or is_all_rounding or apart <= 2 * runs.roundoff * gradient.size

@@ -159,7 +159,7 @@ def _seen(
 
 
 def _load(record: Record, rank: int, call: ModuleCall) -> dict[str, Array]:
-    """Samples have at least one dim. A DTensor counts as the rank's own shard of it."""
+    """A call's arguments that have at least one dim, and its first target. A DTensor gives the rank's own shard."""
     stored: dict[str, Stored] = {key: argument for key, argument in call.arguments.items() if argument.shape}
     stored |= {TARGET: call.targets[0]} if stored and call.targets else {}
     pieces = {key: declared_pieces(record, [(rank, tensor)]) for key, tensor in stored.items()}

@@ -48,7 +48,7 @@ class StepActivations:
         return self._agreements.get((key, backward))
 
     def _paired(self, key: PointKey, found: Agreement) -> Agreement:
-        """Gradients agree in any order, so those of two microbatches could have been swapped."""
+        """Check that each gradient came back to its own call. Sorted, two microbatches' agree even if swapped."""
         forward = self.compare(key) if found.holds and not found.summed_over else None
         if forward is None or not forward.holds or forward.summed_over:
             return found
@@ -58,7 +58,7 @@ class StepActivations:
         return found._replace(error=math.inf, cause="permutation", detail=detail)
 
     def _comparable(self, keys: Sequence[PointKey], backward: bool) -> list[tuple[PointKey, Agreement]]:
-        """A scalar is left out: a rank's loss need not be the reference's, nor their mean."""
+        """The points that could be compared. Scalars are left out, as a rank's loss need not be the reference's."""
         found = [(key, self.compare(key, backward)) for key in keys if self.reference[key].first.value.shape]
         return [(key, agreement) for key, agreement in found if agreement]
 
@@ -74,7 +74,7 @@ class StepActivations:
 
     @cached_property
     def forward(self) -> Parting | None:
-        """A difference counts only if it lasts: ranks may lay out a module's insides in any way that ends well."""
+        """Where the forward passes part for good. Ranks may lay out a module's insides in any way that ends well."""
         points = self.forward_points
         healed = {key.module for key, agreement in points if key.point == "output" and agreement.holds}
         if not points or points[-1][1].holds:
@@ -104,7 +104,7 @@ class StepActivations:
         return Parting("forward", key.module, self.place(key), tuple(lines), is_explained, after, cause)
 
     def _with_branch(self, key: PointKey, found: Agreement) -> Agreement:
-        """A residual connection is in every rank's output, so a sum of the outputs is not the reference's."""
+        """Look for a missing sum in a residual branch. The input is in every rank's output, so their sum is no test."""
         entry = next((other for other, _ in self.forward_points if other[:2] == (key.module, "input")), None)
         if entry is None or key.point != "output":
             return found
@@ -176,7 +176,7 @@ class StepActivations:
         return Parting("backward", key.module, self.place(key), tuple(lines), is_explained=found.holds, cause=cause)
 
     def _weights_by_rank(self, key: PointKey, allowance: float) -> str | None:
-        """Whether each rank's rows are the reference's times a factor of that rank's own."""
+        """An explanation, if each rank's rows are the reference's times a factor of that rank's own."""
         point = self.candidate.get(key)
         theirs = distinct(self.reference[key].load(backward=True))
         if point is None or len({array.shape[-1] for array in theirs}) > 1:

@@ -60,12 +60,12 @@ def has_every_rank(folder: Path, world_size: int) -> bool:
 
 
 def whole_steps(folder: Path) -> int:
-    """How many one rank has written."""
+    """How many steps one rank has written whole."""
     return next(step for step in itertools.count(1) if not step_file(folder, step).is_file()) - 1
 
 
 def _read_large(path: Path, key: str) -> Array:
-    """Numpy asks for huge pages at this size, and reads without the GIL. The safetensors library does neither."""
+    """Read a large tensor with numpy, which uses huge pages and releases the GIL. Safetensors does neither."""
     header = read_headers(LocalFolder(path.parent), {path.name: 0})[path.name]
     if isinstance(header, CheckpointFinding) or key not in header.tensors:
         raise ValueError("its header does not list that tensor")
@@ -168,7 +168,7 @@ class Record:
         return RecordEnding.FINISHED if has_finished else RecordEnding.CUT_SHORT
 
     def bytes_per_step(self) -> int:
-        """Those of the last step's weights that are trained, gradients and activations."""
+        """The bytes of the last step's trained weights, gradients and activations."""
         tensors: set[tuple[int, Stored]] = set()
         for rank, part in enumerate(self.step(self.steps)):
             tensors.update((rank, stored) for name, stored in part.values.items() if name in part.updates)

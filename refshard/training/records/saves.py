@@ -34,7 +34,7 @@ class Save:
     time: int
     """In nanoseconds. It only orders saves and renames."""
     tensors: tuple[SavedTensor, ...] = ()
-    """Those of floats, outside an optimizer's state."""
+    """Its tensors of floats, other than an optimizer's state."""
     unread: dict[str, str] = field(default_factory=dict)
     """Why each other key that may hold weights was not recorded. The key is empty if none could be listed."""
     is_collective: bool = False

@@ -31,7 +31,7 @@ class Sharding:
     ranks: tuple[int, ...] = ()
     mesh_shape: tuple[int, ...] = ()
     placements: str = ""
-    """A DTensor's."""
+    """A DTensor's placements, in our notation."""
     span: tuple[int, ...] = ()
     """For a piece of a flat buffer, its start and stop in the flattened tensor."""
 
@@ -117,7 +117,7 @@ class Update:
     settings: dict[str, str]
     gradients: tuple[Stored, ...]
     optimizer: str = ""
-    """Its class's name."""
+    """The name of the optimizer's class."""
     may_reduce: bool = False
     """Whether its step is the script's own code, which can communicate."""
     has_overflowed: bool = False
@@ -135,7 +135,7 @@ class OptimizerState:
     """What the optimizer keeps for one parameter, once the step is over."""
 
     tensors: dict[str, tuple[Stored, ...]]
-    """Those that have a value for each element of the parameter."""
+    """The entries that have a value for each element of the parameter."""
     counts: dict[str, int]
 
 
@@ -177,9 +177,9 @@ class Batch:
     loader: int
     tensors: dict[str, Stored]
     indices: tuple[int, ...] = ()
-    """Those of its samples, if it is more than their tensors stacked."""
+    """The indices of its samples, if the loader did more than stack their tensors."""
     contents: str = ""
-    """With those, a hash of its arrays, numbers and texts."""
+    """Where there are indices, a hash of the batch's arrays, numbers and texts."""
 
 
 class InputKind:
@@ -195,7 +195,7 @@ class InputKind:
 
 
 class Given:
-    """What a run that follows another has of that one's input."""
+    """What the reference was given in place of one of its own inputs."""
 
     OWN = ""
     ALIKE = "alike"
@@ -220,22 +220,22 @@ class Occasion:
     after: int
     """The last step in which an optimizer has had its turn."""
     index: int
-    """Among the calls at this site since then."""
+    """Its number among the calls at this site since step `after`."""
     total: int
-    """Among all the calls at this site."""
+    """Its number among all the calls at this site."""
     is_early: bool
     """Whether training has yet to begin."""
     rollout: int = 0
     """For sampled tokens: which of this site's rollouts since `after`. A training call or a new batch ends one."""
     position: int = 0
-    """Among the draws of that rollout."""
+    """Its number among the draws of that rollout."""
 
     @property
     def is_drawn(self) -> bool:
         return self.kind in InputKind.DRAWS
 
     def of_item(self, at: int) -> "Occasion":
-        """For an op that gives a list."""
+        """The occasion of one item, for an op that gives a list."""
         return replace(self, site=f"{self.site} [{at}]")
 
 
@@ -273,9 +273,9 @@ class RecordedStep:
     """At the start of a resumed run, what each optimizer had before its first step."""
     loss_scale: str = ""
     origins: dict[str, StartOrigin] = field(default_factory=dict)
-    """At the start, if they were traced."""
+    """At the start: how each tensor got its value, if that was traced."""
     unused_draws: list[Draw] = field(default_factory=list)
-    """At the start: those that went into no parameter or buffer, or were overwritten there."""
+    """At the start: draws that went into no parameter or buffer, or were overwritten there."""
     own_gradients: dict[str, Stored] = field(default_factory=dict)
     """Evenly spaced elements of what autograd gave each parameter here, before any reduction."""
     gradient_terms: dict[str, Stored] = field(default_factory=dict)
@@ -287,7 +287,7 @@ class RecordedStep:
     choices: list[Stored] = field(default_factory=list)
     """What routers chose from. Each row has a few features of a token, and then its scores."""
     divisors: dict[str, Divisor] = field(default_factory=dict)
-    """The first at each site."""
+    """The first divisor at each site."""
     is_feed_guessed: bool = False
     """Whether a batch was given that may not be what the script would have made, or a draw was too large to record."""
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)

@@ -12,9 +12,9 @@ class Epoch:
     """One pass over a `DataLoader` whose batches were trained on."""
 
     dataset: int
-    """Datasets are numbered in the order in which they were first trained on. A `Subset` counts as what it is of."""
+    """Datasets are numbered in the order in which they were first trained on. A `Subset` counts as its parent."""
     step: int
-    """The first that trained on it."""
+    """The first step that trained on it."""
     batch_size: int
     batches_per_step: int
     workers: int
@@ -25,7 +25,7 @@ class Epoch:
     rows: tuple[tuple[int, ...], ...] = ()
     """If it has no indices: a hash of each sample of each batch that was fetched."""
     length: int = 0
-    """That of the loader's dataset. For an `IterableDataset`, as many items as one rank was seen to have."""
+    """The length of the loader's dataset. For an `IterableDataset`, as many items as one rank was seen to have."""
     fingerprint: str = ""
     """Equal for datasets that give the same samples from the same seed. Empty if that is not known."""
     is_shuffled: bool = False

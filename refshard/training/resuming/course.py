@@ -55,7 +55,7 @@ def source_of_samples(seam: Seam, step: int) -> int | None:
 
 
 def lost_data(seam: Seam, step: int) -> Iterator[TrainingFinding]:
-    """On other ranks, a right script may share its data out otherwise. Only another step's samples are then certain."""
+    """A finding if the place in the data was lost. On other ranks, only another step's samples prove that."""
     source, right = source_of_samples(seam, step), seam.after + step
     if source is None and not has_same_ranks(seam):
         return
@@ -90,14 +90,14 @@ def _is_noise(one: Input) -> bool:
 
 
 def _has_other_noise(seam: Seam, step: int) -> bool:
-    """Before its first step, the resumed run also draws again what the first drew at its start."""
+    """Whether the step draws other noise. The draws that a resumed run repeats at its start are allowed for."""
     theirs, ours = (_inputs(record, step, _is_noise) for record in (seam.matching.reference, seam.resumed))
     later = _inputs(seam.resumed, step, lambda one: _is_noise(one) and not one.occasion.is_early)
     return not later <= theirs <= ours
 
 
 def _batches(record: Record, steps: range) -> set[bytes]:
-    """The last that each rank fetched in each step. A resumed run may first fetch and drop some."""
+    """A hash of the last batch that each rank fetched in each step. A resumed run may first drop some."""
     parts = ((rank, part) for step in steps if 0 < step <= record.steps for rank, part in enumerate(record.step(step)))
     last = ((rank, batch) for rank, part in parts for batch in part.batches[-1:])
     return _digests(record, ((rank, stored) for rank, batch in last for stored in batch.tensors.values()))
@@ -139,7 +139,7 @@ def lost_randomness(seam: Seam, step: int) -> TrainingFinding:
 
 
 def other_end(seam: Seam, resumed: Record) -> Iterator[TrainingFinding]:
-    """`resumed` is its whole record."""
+    """A finding if the resumed run ends at another step than the first. `resumed` is its whole record."""
     first, end = seam.first, seam.after + (resumed.steps if resumed.has_updates else START)
     is_early = resumed.ending is RecordEnding.FINISHED and end < first.steps
     if is_early or (first.ending is RecordEnding.FINISHED and end > first.steps):

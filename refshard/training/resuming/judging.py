@@ -23,7 +23,7 @@ _ORDER = ("weights", "optimizer-state", "settings", "data", "random")
 
 
 def find_seam(first: Record, resumed: Record, interrupted: int, files: SavedFiles, hints: Hints) -> Seam:
-    """A script may well go on from an earlier step than the last before it was interrupted, if all else does too."""
+    """Where the resumed run joins the first. It may go on from an earlier step than the last, if all its state does."""
 
     def seam_after(step: int) -> Seam:
         steps = min(first.steps - step, resumed.steps)
@@ -87,7 +87,7 @@ def judge_resumed(seam: Seam, resumed: Record) -> Comparison:
 
 
 def _judge_steps(seam: Seam) -> Verdict:
-    """A buffer that starts as another rank's did, or that is not saved, may go on otherwise."""
+    """Judge the steps after the seam, leaving out buffers that are not saved, or that each rank has for itself."""
     matching = seam.matching
     buffers = [whole for whole in matching.wholes if whole.kind == "buffer"]
     counts = Counter(whole.first.name for whole in buffers)
@@ -118,7 +118,7 @@ def _why_other_ranks_part(seam: Seam, step: int) -> str:
 
 
 def _renumbered(seam: Seam, verdict: Verdict, finding: TrainingFinding) -> TrainingFinding:
-    """A difference with nothing lost that is known. If a gradient agrees and its update does not, the state did it."""
+    """A finding that no known loss explains, in the first run's steps. A wrong update is blamed on the state."""
     step, gaps = seam.after + finding.step, (gap for gap in verdict.gaps if gap.whole.name == finding.name)
     is_update = finding.kind != "gradient" and any(gap.whole.candidate.updates(gap.step) for gap in gaps)
     headline = f"resumed after step {seam.after}: at step {step}, {finding.headline.partition(': ')[2]}"

@@ -27,7 +27,7 @@ class Seam:
     first: Record
     after: int
     matching: Matching
-    """Of the two from there on, with the resumed run as the candidate."""
+    """The two runs' tensors from that step on, with the resumed run as the candidate."""
     files: SavedFiles
 
     @property
@@ -44,7 +44,7 @@ class Seam:
         step: int = START,
         ranks: Sequence[int] = (),
     ) -> TrainingFinding:
-        """`step` counts from the seam."""
+        """A finding about the resumed run. `step` counts from the seam."""
         where = f" on {format_ranks(ranks)}" if 0 < len(ranks) < self.resumed.world_size else ""
         headline, ranks = f"resumed after step {self.after}: {what}{where}", tuple(ranks or self.resumed.ranks)
         return TrainingFinding(kind, name, self.after + step, ranks, headline, cause, "\n".join(filter(None, why)))
@@ -60,7 +60,7 @@ class Seam:
         return {whole: pieces for whole, pieces in found.items() if pieces}
 
     def lost_weights(self) -> Iterator[TrainingFinding]:
-        """A buffer that is not saved may be a cache, so it counts only if the runs then part."""
+        """A finding on saved tensors that were not restored. An unsaved buffer may be a cache, and is left out."""
         lost = {whole: pieces for whole, pieces in self.lost.items() if whole.first.declared.persistent}
         if lost:
             yield self.on_weights(lost)
@@ -106,7 +106,7 @@ class Seam:
             )
 
     def _is_stepped(self, whole: Whole) -> bool:
-        """State is read just before an optimizer's first step."""
+        """Whether an optimizer steps it after the seam. Its state is recorded only just before that."""
         return any(whole.candidate.updates(step) for step in range(1, self.resumed.steps + 1))
 
     def _other_tensors(self, whole: Whole, theirs: Parts, step: int) -> Iterator[tuple[str, str, tuple[int, ...]]]:

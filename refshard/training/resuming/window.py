@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class StepWindow(Record):
-    """It starts with the values that step `after` left, and has no channels, which count steps in the old way."""
+    """It starts with the values that step `after` left. It has no channels, since their steps are not renumbered."""
 
     def __init__(self, whole: Record, after: int, steps: int) -> None:
         super().__init__(whole.folder)

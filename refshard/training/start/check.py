@@ -21,7 +21,7 @@ class Start:
     matching: Matching
     faults: tuple[TrainingFinding, ...]
     drawn: tuple[Whole, ...]
-    """Both runs drew them, so the reference may be given the candidate's."""
+    """Tensors that both runs drew at random, so that the reference may be given the candidate's."""
     unexplained: tuple[Whole, ...]
     """Parameters of which it is not known whether both runs drew them."""
     odd_buffers: tuple[Whole, ...]

@@ -74,7 +74,7 @@ class TensorStart:
 
     @cached_property
     def ours(self) -> dict[int, StartOrigin]:
-        """Of the ranks whose values differ. One that only received them has the origin of the rank that sent them."""
+        """The origins on the ranks whose values differ, other than ranks that only received theirs."""
         origins = _origins(self.whole.candidate)
         ranks = (rank for rank in ranks_of(self.differing) if rank in origins)
         return {rank: origins[rank] for rank in ranks if origins[rank].kinds != ("received",)}
@@ -88,7 +88,7 @@ class TensorStart:
         )
 
     def faults(self) -> Iterator[StartFault]:
-        """The most telling first."""
+        """The tensor's faults, the most telling first."""
         if self.differing and self.theirs:
             yield from self._other_origins(self.theirs)
         yield from self._unequal_replicas()
@@ -174,7 +174,7 @@ class TensorStart:
         return None
 
     def _not_random(self) -> StartFault | None:
-        """Values that no draw of the ranks' own can explain."""
+        """A fault if the values differ, and no draw of the ranks' own can explain that."""
         theirs, ranks = self.theirs, ranks_of(self.differing)
         if theirs and "drawn" not in theirs.kinds:
             how = f"In the reference it is {_describe(theirs)}, so no draw explains that."
@@ -192,7 +192,7 @@ class TensorStart:
         return StartFault(ranks, "other-start", how)
 
     def _is_fused_draw_reordered(self) -> bool:
-        """One draw of a fused weight that is dealt out in plain blocks is as good a draw."""
+        """Whether a fused weight has the reference's draw, dealt out in plain blocks. That is as good a start."""
         if not all(part.held.is_fused for part in self.whole.candidate):
             return False
         actual, expected = map(np.sort, self._samples(self.pieces))
@@ -217,7 +217,7 @@ class TensorStart:
         return None
 
     def _other_spread(self) -> StartFault | None:
-        """A layer that scales its draw by its own fan-in is wider by up to the root of the number of shards."""
+        """A fault if the draw is too wide, narrow or shifted. A shard's own fan-in allows a factor of √ranks."""
         most = max(_LIKE_SPREAD, math.sqrt(self.nproc))
         one_by_one = [[piece] for piece in self.differing] if len(self.differing) > 1 else []
         for pieces in (self.differing, *one_by_one):
@@ -266,7 +266,7 @@ def _describe(origin: StartOrigin) -> str:
 
 
 def _is_same(actual: Array, expected: Array, *dtypes: str) -> bool:
-    """But for a cast, and for the last digit of a few elements that were computed in another order."""
+    """Whether they are equal but for a cast, or for the last digit of a few elements computed in another order."""
     dtype = max(dtypes, key=unit_roundoff)
     roundoff = unit_roundoff(dtype)
     if len(set(dtypes)) > 1 and roundoff and expected.dtype.kind != "c":
@@ -281,7 +281,7 @@ def _is_replica(piece: Piece, first: Piece, values: Array) -> bool:
 
 
 def _is_clone(first: Array, second: Array) -> bool:
-    """The shorter of two draws from one seed is the longer one's beginning, but for its last few numbers."""
+    """Whether two shards come from one seed: the shorter is then the longer's beginning, but for its last numbers."""
     length = min(first.size, second.size)
     ours, theirs = first.reshape(-1)[:length], second.reshape(-1)[:length]
     return bool(np.count_nonzero((ours == theirs) & (ours != ours[0])) >= (length - 1) / 2)

@@ -87,7 +87,7 @@ def _difference(snapshot: Snapshot, stored: StoredTensor, rank: int) -> str | No
 
 
 def _read(stored: StoredTensor, indices: tuple[Array, ...], dtype: str) -> Array:
-    """Only the box around these indices is read. A load casts to the tensor's dtype, so this does too."""
+    """Read only the box around these indices, and cast it to the tensor's dtype as a load does."""
     box = np.asarray(stored[tuple(slice(int(index.min()), int(index.max()) + 1) for index in indices)])
     values = box[np.ix_(*(index - index.min() for index in indices))] if indices else box
     return values if values.dtype == DTYPES[dtype] else view_as_numpy(view_as_torch(values).to(getattr(torch, dtype)))

@@ -50,7 +50,7 @@ class PartialTerms:
         self._by_storage = WeakIdKeyDictionary()
         self._all: weakref.WeakSet[_Term] = weakref.WeakSet()
         self.any = False
-        """Whether the script has ever taken one. Until then, following costs nothing."""
+        """Whether the script has ever taken such a term. Until then, following them costs nothing."""
 
     def note_taken(self, partial: torch.Tensor, taken: Operation) -> None:
         """The script has called `to_local()` on `partial`."""

@@ -13,7 +13,7 @@ UNSETTLED = "values that may yet be overwritten"
 
 
 class Origin(NamedTuple):
-    """Tells one DTensor from another across ranks: a hash of the stack that made it, and how many that had made."""
+    """Identifies a DTensor across ranks: a hash of the stack that made it, and its number among that stack's."""
 
     stack: int
     number: int
@@ -51,7 +51,7 @@ class Operation(NamedTuple):
     gap: str | None = None
     """Why its values cannot be checked, where the rank knows."""
     kernels: str = "cpu"
-    """Whose it ran with: `cpu`, `cuda`, or `tf32` for CUDA's with that allowed."""
+    """The kernels that it ran with: `cpu`, `cuda`, or `tf32` for CUDA's with TF32 allowed."""
 
     @property
     def size(self) -> int:

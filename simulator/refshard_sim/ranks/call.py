@@ -41,7 +41,7 @@ class Ranks(Protocol):
     def size(self) -> int: ...
 
     def wake(self) -> bool:
-        """Make them ready for a call. Returns False if any has been lost since the last."""
+        """Make the ranks ready for a call. Returns False if any has been lost since the last."""
 
     def send(self, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
         """Start a call on every rank."""
@@ -50,7 +50,7 @@ class Ranks(Protocol):
         """How the call has ended on these ranks, within `seconds`. With `probe`, also how far the others have got."""
 
     def abandon(self, waiting: Collection[int]) -> Mapping[int, Remains]:
-        """Where these ranks stand."""
+        """Give up on these ranks, and return their stacks and what they printed."""
 
     def close(self) -> None:
         """End the processes."""

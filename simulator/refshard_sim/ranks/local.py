@@ -25,12 +25,12 @@ class LocalRanks:
         self.size, self._server = size, server
         self.processes: list[RankProcess] = server.start_ranks(size, target, *arguments)
         self.store_file = server.scratch_path()
-        """A place for them to meet, which goes when they do."""
+        """The file through which the ranks meet. It is removed when they end."""
         self._unanswered: set[int] = set()
         self._is_paused = False
 
     def _is_intact(self) -> bool:
-        """An idle rank has nothing to say, so its connection can be read only if it has been killed from outside."""
+        """Whether all ranks are alive. An idle one sends nothing, so a readable connection means that it was killed."""
         return self._server.running and not wait([process.connection for process in self.processes], 0)
 
     def pause(self) -> None:

@@ -93,7 +93,10 @@ class Pool:
         return ranks, _join_group, str(ranks.store_file)
 
     def _pause_when_idle(self, ranks: LocalRanks) -> None:
-        """Each Gloo group polls a hundred times a second on each rank, so a few idle pools could fill a core."""
+        """Pause the ranks while they are idle.
+
+        Each Gloo group polls 100 times a second, so idle pools could fill a core.
+        """
         while self._ranks is ranks:
             time.sleep(_IDLE_SECONDS)
             with self._lock:

@@ -13,7 +13,7 @@ _PROBE_SECONDS = 60.0
 
 
 def sharing_variables(rank: int) -> dict[str, str]:
-    """They make each rank a host of its own, reached over loopback sockets."""
+    """The variables that make NCCL take each rank for a host of its own, reached over loopback sockets."""
     return {"NCCL_HOSTID": f"refshard-{rank}", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 

@@ -63,7 +63,7 @@ def stack_from(frame: FrameType | None) -> tuple[Frame, ...]:
 
 
 def position_of(frame: FrameType) -> str:
-    """Tells two calls on one line apart. The instruction's offset would not do: it moves as Python warms up."""
+    """A frame's line and column, which tell two calls on one line apart. The offset moves as Python warms up."""
     return _position(frame.f_code, frame.f_lasti)
 
 

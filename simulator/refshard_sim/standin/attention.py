@@ -104,9 +104,8 @@ def _efficient_backward(gradient: Any, query: Any, key: Any, value: Any, *rest: 
     bias, output, log_sums, seed, _, dropout, wanted, *is_causal = rest
     attention = _Attention(query, key, value, bias, any(is_causal), scale)
     *gradients, of_bias = attention.backward(gradient, output, log_sums, dropout, seed)
-    return *(_sequence_first(computed, query.dtype) for computed in gradients), of_bias.to(query.dtype) if wanted[
-        3
-    ] else None
+    of_inputs = (_sequence_first(computed, query.dtype) for computed in gradients)
+    return *of_inputs, of_bias.to(query.dtype) if wanted[3] else None
 
 
 CUDA_ONLY_OPS: dict[str, Callable[..., Any]] = {

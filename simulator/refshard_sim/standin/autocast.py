@@ -101,7 +101,7 @@ def _unsafe_loss(op: Any, _: Any, *args: Any) -> Any:
 
 
 def cast_as_cuda_does() -> None:
-    """Ops that both devices cast are left to the host's kernels."""
+    """Make the host's autocast cast the ops that CUDA's does. Those that both cast keep the host's kernels."""
     on_host, on_cuda = (
         set(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in ("AutocastCPU", "AutocastCUDA")
     )

@@ -42,7 +42,11 @@ class _BackwardPass:
                 THREAD.catch_up = outer
 
     def _catch_up(self) -> bool:
-        """A tensor's hooks run before its node's, so no hook of ours could tell when a node begins."""
+        """Switch to the running node's stream, and return whether a node is running.
+
+        This is called on demand, since a tensor's hooks run before its node's, so no hook of ours could tell when a
+        node begins.
+        """
         node = torch._C._current_autograd_node()
         if node is not self._node:
             self._node, self._is_between_nodes = node, False
@@ -69,12 +73,12 @@ class _BackwardPass:
 
 
 def is_summing_gradients() -> bool:
-    """Between nodes autograd adds up the gradients that meet, and orders that work itself."""
+    """Whether autograd is between nodes, adding up gradients that meet. It orders that work itself."""
     return THREAD.catch_up is not None and not THREAD.catch_up()
 
 
 def _streams_of(roots: list[Any]) -> dict[Any, Stream]:
-    """A leaf's node is made by its first use, and keeps that stream for as long as it lives."""
+    """The stream of each node. A leaf's node is made by its first use, and keeps that stream for life."""
     numbers: dict[Any, int] = {root: root._sequence_nr() for root in roots}
     unvisited = list(numbers)
     while unvisited:

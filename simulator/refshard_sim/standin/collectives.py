@@ -87,7 +87,7 @@ class _Call:
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    """For the tensors that torch checks. Of the others, NCCL takes the raw memory, whatever their strides."""
+    """A tensor as one flat run. Torch refuses it unless it is contiguous, in the collectives that use this."""
     if not is_in_order(tensor):
         raise ValueError("Tensors must be contiguous")
     return raw_memory(tensor)
@@ -131,7 +131,7 @@ def _all_reduce_each(call: _Call, tensors: list[torch.Tensor], **_: Any) -> None
 
 
 def _reduce(call: _Call, tensors: list[torch.Tensor], root_rank: int, **_: Any) -> None:
-    """Gloo leaves partial results on the other ranks, and NCCL leaves their tensors alone."""
+    """Reduce to the root. Gloo would leave partial results on the other ranks, where NCCL leaves them alone."""
     total = call.reduced(_flat(tensors[0]))
     if call.group.rank() == root_rank:
         _flat(tensors[0]).copy_(total)
@@ -146,7 +146,7 @@ def _reduce_scatter_list(call: _Call, output_tensors: Any, input_tensors: Any, *
 
 
 def _are_even(pieces: list[torch.Tensor]) -> bool:
-    """Torch then copies them through a buffer of its own, so that their strides don't matter."""
+    """Whether the pieces have one shape. Torch then copies them through a buffer, so their strides don't matter."""
     return all(piece.shape == pieces[0].shape for piece in pieces)
 
 
@@ -167,7 +167,7 @@ def _check_gathered(call: _Call, output: torch.Tensor, piece: torch.Tensor) -> N
 
 
 def _all_gather(call: _Call, output_tensor: Any, input_tensor: Any, **_: Any) -> Any:
-    """NCCL counts elements, where Gloo wants the output's shape to be that of the inputs joined along dim 0."""
+    """Gather flat tensors. NCCL counts elements, where Gloo wants the inputs' shapes joined along dim 0."""
     _check_gathered(call, output_tensor, input_tensor)
     as_carried = _flat if input_tensor.dtype in _GLOO_DTYPES else _bytes
     whole, piece = as_carried(output_tensor), as_carried(input_tensor)
@@ -204,7 +204,7 @@ def _broadcast(call: _Call, tensors: list[torch.Tensor], **_: Any) -> Any:
 
 
 def _gather(call: _Call, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
-    """The root copies its own piece by its strides."""
+    """Gather to the root. Others' pieces arrive as raw memory, and the root's own is copied by its strides."""
     mine, is_root = input_tensors[0], call.group.rank() == root_rank
     flat, pieces = _flat(mine), output_tensors[0] if is_root else []
     received = {rank: piece if rank == root_rank else _as_sent(piece) for rank, piece in enumerate(pieces)}

@@ -109,7 +109,7 @@ class _DefaultGenerators:
 
 
 def _gpu_generator_behind(generator: Any) -> Any:
-    """A generator comes back from C++ as another Python object, of torch's own class."""
+    """Our generator for one that has come back from C++, as a new Python object of torch's own class."""
     return generator and _by_address.get(generator._cdata, generator)
 
 

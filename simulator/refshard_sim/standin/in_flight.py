@@ -22,7 +22,7 @@ _flights: dict[Communicator, list[Flight]] = {}
 
 
 def in_flight(communicator: Communicator) -> list[Flight]:
-    """Oldest first."""
+    """A communicator's unfinished calls, oldest first."""
     if flights := [flight for flight in _flights.pop(communicator, ()) if not flight.is_done()]:
         _flights[communicator] = flights
     return flights

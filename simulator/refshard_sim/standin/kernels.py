@@ -14,7 +14,7 @@ from refshard_sim.standin.patching import Table, Wrap, register_kernel
 
 
 def _only_floats(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """cuBLAS multiplies no integer matrices."""
+    """Refuse a product of integer matrices, as cuBLAS does."""
     first = args[0] if args else None
     if isinstance(first, torch.Tensor) and not (first.is_floating_point() or first.is_complex()):
         name = first.type().rpartition(".")[2].removesuffix("Tensor")
@@ -39,14 +39,14 @@ ON_GPU: dict[Any, Callable[..., Any]] = {
 
 
 def _dropout(op: Any, _: Any, input: Any, p: float, train: bool) -> Any:
-    """CUDA's dropout is one op, and the host's is four, which DTensor would shard one by one."""
+    """Dropout of a DTensor as CUDA's one op. The host's is four, which DTensor would shard one by one."""
     if isinstance(input, DTensor) and input.is_cuda and train and 0 < p < 1 and input.numel():
         return torch.native_dropout(input, p, train)[0]
     return op.decompose(input, p, train)
 
 
 def _histogram(op: Any, proceed: Any, input: Any, *args: Any) -> Any:
-    """CUDA also counts integers, which is how routers count the tokens of each expert."""
+    """`histc` that takes integers, as CUDA's does. Routers count each expert's tokens with it."""
     return proceed(input, *args) if input.is_floating_point() else proceed(input.double(), *args).to(input.dtype)
 
 
@@ -75,7 +75,7 @@ def use_cuda_ops() -> None:
 
 
 def _compile(original: Any, *args: Any, mode: Any = None, options: Any = None, **kwargs: Any) -> Any:
-    """Nothing is compiled, so this spares each rank the import of Inductor, and its pool of workers."""
+    """`torch.compile` with the eager backend, which spares each rank Inductor's import and its pool of workers."""
     return original(*args, **{**kwargs, "backend": "eager"})
 
 

@@ -36,7 +36,7 @@ class Lane:
         self.clock = {**clock, **{lane: tick for lane, tick in mark.items() if tick > clock.get(lane, 0)}}
 
     def follows(self, lane: "Lane", tick: int) -> bool:
-        """Whether work that is put here now starts after that of `lane` at `tick`. The host puts it here."""
+        """Whether work that the host puts on this lane now is sure to start after `lane`'s work at `tick`."""
         return self.clock.get(lane, 0) >= tick or HOST_LANE.clock.get(lane, 0) >= tick
 
 
@@ -52,7 +52,7 @@ class _HostLane(Lane):
 _ON_GPUS: list[Lane] = []
 HOST_LANE = _HostLane("host", "the host")
 DEFAULT_LANE = Lane("stream", "the default stream")
-"""That of every GPU, since torch orders them at each copy from one to another."""
+"""The default stream. All GPUs share one lane, since torch orders them at each copy from one to another."""
 
 
 def wait_for_gpus() -> None:

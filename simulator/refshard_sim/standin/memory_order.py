@@ -6,7 +6,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def order_of_dims(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Those longer than one, outermost first."""
+    """The dims that are longer than one, from the largest stride to the smallest."""
     return tuple(sorted((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1), key=tensor.stride, reverse=True))
 
 
@@ -27,7 +27,7 @@ def is_in_order(tensor: torch.Tensor) -> bool:
 
 
 def raw_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """As many elements as it has, from its first on."""
+    """The memory that NCCL would take: as many elements as the tensor has, in a row from its first."""
     end = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
     if tensor.numel() and end > tensor.untyped_storage().nbytes():
         raise RuntimeError("NCCL ignores strides, and would go past the end of this tensor. Make it contiguous.")

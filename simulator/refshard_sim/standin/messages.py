@@ -55,7 +55,7 @@ def _is_over_nccl(group: Any, tensors: list[torch.Tensor]) -> bool:
 
 
 def _as_carried(tensor: torch.Tensor) -> torch.Tensor:
-    """NCCL takes a transposed tensor's memory as it lies."""
+    """A view of what NCCL would carry. It takes a transposed tensor's memory as it lies."""
     if not is_dense(tensor):
         raise ValueError("Tensors for P2P must be non-overlapping and dense")
     return tensor.detach() if tensor.is_contiguous() else raw_memory(tensor.detach()).view(tensor.shape)

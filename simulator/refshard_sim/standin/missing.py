@@ -108,7 +108,7 @@ def _words(error: BaseException) -> list[str]:
 
 
 def _is_request_to_install(error: BaseException) -> bool:
-    """An `ImportError` that a library has worded itself. Python's own name the module that they are about."""
+    """Whether it is an `ImportError` that a library has worded itself. Python's own name their module."""
     return isinstance(error, ImportError) and error.name is None
 
 
@@ -131,7 +131,7 @@ def _left_out_module(error: BaseException) -> str | None:
 
 
 def _package_that_broke_on_import(error: BaseException) -> str | None:
-    """Until it has been imported, an installed package has had nothing from the script to go wrong with."""
+    """The GPU package that raised while it was being imported, which cannot be the script's fault."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         package, code = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code
         if package in _GPU_PACKAGES and code.co_name == "<module>" and "-packages" in code.co_filename:
@@ -149,7 +149,10 @@ def _complaint_in(error: BaseException) -> str | None:
 
 
 def _is_raised_by_others_python(error: BaseException) -> bool:
-    """By a `raise` or `assert` outside torch. That code is told where tensors are, so it would raise on GPUs too."""
+    """Whether a `raise` or `assert` outside torch raised it.
+
+    That code is told the GPUs, so it would raise there too.
+    """
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next

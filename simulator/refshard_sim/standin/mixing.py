@@ -29,7 +29,7 @@ def keeps_to_one_device(function: Any) -> bool:
 
 
 def refuse_mixing(name: str, arguments: Sequence[Any]) -> None:
-    """For a call that has tensors in two places. One with a single element may pass for a number."""
+    """Raise if a call's tensors are on two devices. One with a single element may pass for a number."""
     with torch._C.DisableTorchFunction():
         if name == "__getitem__":
             indices = _locations([leaf for leaf in leaves(arguments[1]) if _is_an_array(leaf)]) - {HOST}

@@ -39,7 +39,7 @@ _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def _leave_gradient_behind(tensor: torch.Tensor) -> None:
-    """A tensor is about to move. Its gradient stays where autograd made it."""
+    """Pin a gradient's location before its tensor moves, since it stays where autograd made it."""
     # Asked whether it is a leaf, a view whose base was since written to raises.
     if not tensor._is_view() and tensor.is_leaf and (location := location_of(tensor)) is not None:
         locate_results(_GRAD(tensor), location)
@@ -100,7 +100,7 @@ class _HostMode(TorchFunctionMode):
 
 
 def following_the_host() -> TorchFunctionMode:
-    """For a backward pass, whose hooks the other mode does not see. What they make of CPU tensors stays on the host."""
+    """A mode for backward passes, whose hooks the main one misses. What they make of CPU tensors stays on the host."""
     return _HostMode()
 
 

@@ -43,7 +43,7 @@ def is_nccl_only(group: Any) -> bool:
 
 
 def _with_one_thread(original: Any, store: Any, rank: int, size: int, timeout: Any, **_: object) -> Any:
-    """Gloo then runs a group's collectives in order, as NCCL does."""
+    """Make a Gloo group with one thread, which then runs its collectives in order, as NCCL does."""
     options, interface = original._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     options._devices = [original.create_device(interface=interface) if interface else original.create_default_device()]
     options._threads, options._timeout = 1, timeout
@@ -55,7 +55,7 @@ _connected_eagerly: set[Any] = set()
 
 
 def is_connected_eagerly(group: Any) -> bool:
-    """With `device_id=`, a group has one communicator. Without, each pair that sends ungrouped gets its own too."""
+    """Whether the group was given `device_id=`. If not, each pair that sends ungrouped gets its own communicator."""
     return group in _connected_eagerly
 
 
@@ -104,7 +104,7 @@ def _default_device(original: Any, group: Any = None) -> Any:
 
 
 def _save_in_a_thread(original: Any, *args: Any, process_group: Any = None, **kwargs: Any) -> Any:
-    """On GPUs the save's collectives go over Gloo, and so cannot be mixed up with training's, which go over NCCL."""
+    """Give an asynchronous save a group of its own. On GPUs it uses Gloo, and so never mixes with training's NCCL."""
     group = process_group or dist.group.WORLD
     if group is None or backends_of(group).get("cuda") != "nccl":
         return original(*args, process_group=process_group, **kwargs)

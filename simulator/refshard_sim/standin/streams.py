@@ -20,7 +20,7 @@ from refshard_sim.standin.locations import HOST, gpu_named, location_named
 from refshard_sim.standin.patching import Constructor, Table, constant, do_nothing, under
 
 _POOL_SIZE = 32
-"""Torch hands out this many streams of each priority in turn."""
+"""Torch has this many streams of each priority, and hands them out in turn."""
 _MOST_SWITCHES = 2**16
 
 
@@ -114,9 +114,11 @@ class _Thread(threading.local):
         self.current: dict[int, Stream] = {}
         self.outer: list[Stream] = []
         self.switches: list[tuple[int, Stream]] = []
-        """From which of autograd's nodes on each stream was current. Before the first, a default one was."""
+        """Each stream that became current, with the number of the next autograd node. A default one came first."""
         self.catch_up: Callable[[], bool] | None = None
-        """In a backward pass on several streams: makes its node's current, and says whether a node is running."""
+        """In a backward pass on several streams: switches to the running node's stream, and says whether one is
+        running.
+        """
 
 
 THREAD = _Thread()
@@ -134,7 +136,7 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def current_lane(gpu: int) -> Lane:
-    """This runs for every op."""
+    """The lane of a GPU's current stream. This runs for every op."""
     thread = THREAD
     if thread.catch_up:
         thread.catch_up()
@@ -157,7 +159,7 @@ def set_stream(stream: Stream | None) -> None:
 
 
 def stream_of_node(number: int) -> Stream:
-    """The one that was current when autograd made the node with this sequence number."""
+    """The stream that was current when autograd made the node with this sequence number."""
     at = bisect.bisect_right(THREAD.switches, number, key=lambda switch: switch[0])
     return THREAD.switches[at - 1][1] if at else default_stream()
 

@@ -21,14 +21,14 @@ from refshard_sim.standin.locations import (
 from refshard_sim.standin.patching import Constructor, Getter, Table, Wrap, is_called_from, under
 
 TRACERS = ("torch._dynamo", "torch._inductor", "torch._subclasses", "torch._export", "torch.export", "torch.fx")
-"""Torch's tracers are told the truth, since they would build CUDA graphs from what they are told."""
+"""Torch's tracers. They are told that tensors are on the CPU, or they would build CUDA graphs."""
 
 FROM_NUMBERS = (
     *("arange", "empty", "empty_permuted", "empty_strided", "eye", "full", "linspace", "logspace", "ones", "range"),
     *("scalar_tensor", "tril_indices", "triu_indices", "zeros", "fft.fftfreq", "fft.rfftfreq"),
     *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
 )
-"""A tensor that is given to these is only a size or a value, and so does not place the result."""
+"""Factories for which a tensor argument is only a size or a value, and so does not place the result."""
 _FACTORIES = (
     *FROM_NUMBERS,
     *("normal", "sparse_coo_tensor", "sparse_csr_tensor", "tensor", "Tensor.new"),
@@ -60,7 +60,7 @@ def create(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _create_random(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Without a device these draw on the host, even where no mode is there to say so, as in a recomputed forward."""
+    """A random factory. With no device it draws on the host, even outside our mode, as in a recomputed forward."""
     if not GPUS.is_started or kwargs.get("device") is not None or "out" in kwargs:
         return create(function, *args, **kwargs)
     result = run_at(HOST, create, (function, *args), kwargs)
@@ -83,7 +83,7 @@ def _from_host_memory(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _make_device(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A bare index names a GPU. A CPU build of torch knows of no accelerator for it to name."""
+    """`torch.device`, where a bare index names a GPU. A CPU build of torch has no accelerator for it to name."""
     is_index = len(args) == 1 and type(args[0]) is int and not kwargs
     return original("cuda", args[0]) if is_index else original(*args, **kwargs)
 
@@ -267,7 +267,7 @@ def _gpu_device(index: int) -> Any:
 
 @functools.cache
 def _guessed_device(index: int) -> Any:
-    """Equal to `_gpu_device`, and told from it by its identity."""
+    """The device of a tensor whose location is a guess. It equals `_gpu_device`'s, and is told from it by identity."""
     return torch.device("cuda", index)
 
 
@@ -291,7 +291,7 @@ def _get_device(original: Any, tensor: Any) -> int:
 
 
 def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> Any:
-    """C++ would say that they are all on the host, and optimizers would move their scalars there."""
+    """Group tensors by their stand-in devices. C++ would put all on the host, and optimizers their scalars there."""
     groups: dict[tuple[Any, torch.dtype], tuple[list[list[Any]], list[int]]] = {}
     for (device, dtype), (columns, indices) in original(lists, True).items():
         locations = [location_of_op((tensor,), set()) for tensor in columns[0]]

@@ -17,10 +17,10 @@ from refshard_sim.views.view import Change
 
 class _Cache(NamedTuple):
     variables: tuple[str, ...]
-    """Each names the folder outright."""
+    """The environment variables that name the folder itself."""
     default: str
     entries: str
-    """What the library puts there. A variable may name a folder that holds the user's own files as well."""
+    """A pattern for what the library puts there. A variable may name a folder that holds the user's own files too."""
 
 
 def _caches() -> list[_Cache]:

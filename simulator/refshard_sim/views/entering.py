@@ -68,6 +68,6 @@ def changes_of(view: View) -> Iterator[Change]:
 
 
 def tidy(view: View, caches: Sequence[str]) -> None:
-    """From outside, once a job's processes have ended."""
+    """Clean up after a job from outside its view, once its processes have ended."""
     remove_outside(view.folder)
     share_new_entries(changes_of(view), caches)

@@ -67,7 +67,7 @@ class Guardian:
                     self.status = os.waitstatus_to_exitcode(ended[1])
 
     def end_like_child(self) -> NoReturn:
-        """A child that still runs is killed, and the status is then that for no verdict."""
+        """Exit as the child did. If it still runs, kill it and exit with the status for no verdict."""
         if self.status is None:
             os.kill(self.child, signal.SIGKILL)
             os._exit(2)

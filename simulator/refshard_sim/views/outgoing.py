@@ -52,7 +52,7 @@ _REMOVING = frozenset({"rm", "rb", "mb", "mv", "move", "moveto", "del", "delete"
 
 
 def isolate(folder: str, stop_file: str) -> None:
-    """For this process and its children. Trackers that have no off switch write in `folder`."""
+    """Switch trackers off and refuse uploads, here and in children. Trackers with no switch write in `folder`."""
     for name in _REMOTES:
         os.environ.pop(name, None)
     startup = os.path.join(os.path.dirname(__file__), "startup")
@@ -89,7 +89,7 @@ class _GuardingFinder:
 
 
 def _stop(action: str, place: str) -> NoReturn:
-    """An exception would not do, since the script could catch it and train on in another way."""
+    """End the run. An exception would not do, since the script could catch it and train on in another way."""
     shown = re.sub(r"(?<=//)[^/]*@|[?#].*", "", place)
     reason = (
         f"The script tried to write outside this machine ({action} {shown}). Nothing was sent, and the run was "
@@ -104,7 +104,7 @@ def _stop(action: str, place: str) -> NoReturn:
 
 
 def _before(owner: object, name: str, check: Callable[..., None]) -> None:
-    """A library of the same name, or of another release, may lack the function."""
+    """Run `check` before each call of a function, if the library has one of that name."""
     original = getattr(owner, name, None)
     if original is not None:
 
@@ -170,7 +170,7 @@ def _guard_fsspec(module: Any) -> None:
 
 
 def _check_command(command: object, *_: object, **__: object) -> None:
-    """The stores' own tools, which are not all written in Python."""
+    """Stop a command that writes through a store's own tool. Those are not all written in Python."""
     parts = command if isinstance(command, (list, tuple)) else [command]
     line = " ".join(os.fsdecode(part) for part in parts if isinstance(part, (str, bytes, os.PathLike)))
     for simple in re.split(r"[;&|\n]|\d?>", line):
@@ -189,7 +189,7 @@ def _guard_subprocess(module: Any) -> None:
 
 
 def _force(owner: object, name: str, **forced: object) -> None:
-    """A tracker lets the script's own argument overrule its variable."""
+    """Force some keywords of a function, since a tracker lets the script's own argument overrule its variable."""
     if (original := getattr(owner, name, None)) is not None:
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: original(*args, **{**kwargs, **forced})))
 

@@ -118,7 +118,7 @@ def is_full(folder: Path) -> bool:
 
 
 def _copy_layer(source: Path, target: Path) -> None:
-    """With times, modes and attributes, and the devices by which an overlay marks a deletion."""
+    """Copy a layer with its times, modes and attributes, and the devices by which an overlay marks a deletion."""
     for entry in os.scandir(source):
         copy = target / entry.name
         with contextlib.suppress(FileNotFoundError):  # A writer in the background has removed it since.

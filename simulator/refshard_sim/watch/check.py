@@ -30,7 +30,7 @@ def comparing(grid: Grid, args: Sequence[str] = (), progress: TextIO | None = No
 
 
 class ScriptComparer:
-    """What would be wrong for every combination is refused here, before any runs."""
+    """Compares a grid's combinations. A fault of the grid itself is refused here, before any of them runs."""
 
     def __init__(self, grid: Grid, args: Sequence[str], launcher: RunStarter) -> None:
         self._grid, self._last_args, self._launcher = grid, args, launcher
@@ -52,7 +52,7 @@ class ScriptComparer:
         self._usual_nproc = grid.common.nproc or (job.nproc if is_own else 1)
 
     def compare(self, combination: Combination) -> Comparison:
-        """A combination that cannot be compared has no verdict, and the others go on."""
+        """Compare one combination. An error becomes "no verdict", so that the other combinations go on."""
         (first, *rest), options = self._call(combination)
         try:
             return compare_script(first, rest, **options, launcher=self._launcher)

@@ -79,7 +79,7 @@ def _name_of_job(folder: Path) -> str:
 
 
 def _jittered_recorder(recording: Recording, host: _Torchrun, job: Job, rank: int) -> TrainingRecorder:
-    """The script's numbers are disturbed, so it goes on in a view, where only this rank's record is real."""
+    """A recorder that disturbs rounding. The script then runs in a view, so that it saves no disturbed weights."""
     real = rank_folder(recording.folder, rank).resolve()
     real.mkdir(parents=True)
     view = continue_in_view(_name_of_job(recording.folder), real, [job.script, *job.args])

@@ -36,7 +36,7 @@ def _distinct(by_rank: Sequence[Tally]) -> list[Tally]:
 
 
 def repairs(source: NumberSource) -> Iterator[tuple[Cause, float]]:
-    """What would have been shown after each way of reducing it."""
+    """For each way to reduce the values over the ranks, its cause and the number that would then be shown."""
     own, by_rank = source.own, source.by_rank
     whole = pooled(by_rank)
     averaged = [sum(means) / len(means) for means in zip(*(tally.means for tally in by_rank))]

@@ -9,7 +9,7 @@ CHANNEL = "logged"
 
 @dataclass(frozen=True)
 class Read:
-    """A number that left a tensor. A loss counts as one, since often only one rank takes its own out."""
+    """A number that the script took out of a tensor. Each loss counts too, as often only one rank reads its own."""
 
     order: int
     step: int
@@ -17,7 +17,7 @@ class Read:
     """A hash of the call stack, and which element it was."""
     value: str
     samples: int
-    """How many it may be a mean or a sum over: the targets that counted, or else the latest batch's rows."""
+    """The count that it may be a mean or a sum over: of targets not ignored, or else of the latest batch's rows."""
 
 
 @dataclass(frozen=True)

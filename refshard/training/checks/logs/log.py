@@ -71,7 +71,7 @@ class ShownNumber(NamedTuple):
 
     @property
     def forwards(self) -> list[Forward]:
-        """Those that the line may speak of: since it was last shown, or else in its own step."""
+        """The forward passes that the line may report on: those since it was last shown, or else those of its step."""
         before = between(self.log.forwards, 0, self.line.order)
         since = between(before, self.log.previous(self.line), self.line.order)
         return since or [forward for forward in before if forward.step == self.line.step]
@@ -98,7 +98,7 @@ def counterparts(chosen: list[Event], own: list[Event], others: list[Event]) -> 
 
 
 class Overlap(NamedTuple):
-    """Of runs that have evaluated the same samples."""
+    """How the batches of two runs compare, when both have evaluated the same samples."""
 
     padding: float
     """The share of them that the ranks have had twice."""

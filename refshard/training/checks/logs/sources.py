@@ -58,7 +58,7 @@ class NumberSource(NamedTuple):
     tries: int
     """How many recipes are as simple as this one."""
     chance: float
-    """That an unrelated number would fit this recipe as well."""
+    """The probability that an unrelated number would fit this recipe as well."""
     value: float
     own: Tally
     by_rank: Sequence[Tally]
@@ -88,7 +88,7 @@ def sources_of(showing: ShownNumber, ranks: Sequence[Log]) -> list[NumberSource]
 
 
 def _windows(reads: list[Read], previous: int) -> Iterator[tuple[str, int, list[Read]]]:
-    """Each with a name, and with how far-fetched it is."""
+    """The stretches of a site's values that may have been added up: a name, how far-fetched it is, and the values."""
     last = reads[-1]
     usual = {"since": between(reads, previous, last.order + 1), "step": in_step(reads, last.step), "all": reads}
     yield "last", 1, [last]
@@ -100,7 +100,7 @@ def _windows(reads: list[Read], previous: int) -> Iterator[tuple[str, int, list[
 
 
 def _counts(showing: ShownNumber, sites: list[list[Read]], world_size: int) -> set[float]:
-    """Batches, samples and whole numbers that left tensors."""
+    """What the script may have divided by: counts of batches and samples, and whole numbers read from tensors."""
     forwards = showing.forwards
     evaluation = [forward for forward in in_step(forwards, showing.line.step) if forward.is_evaluation]
     training = [forward for forward in forwards if not forward.is_evaluation]
@@ -146,7 +146,7 @@ def _fits(showing: ShownNumber, amount: float, counts: set[float]) -> Iterator[t
 
 
 def chance_of(expected: Sequence[NumberSource], actual: Sequence[NumberSource]) -> float:
-    """That two showings would fit so well if they came from no tensor. The same recipe in both runs is one try."""
+    """The probability that both runs' numbers fit tensors by coincidence. One recipe for both counts as one try."""
     best: dict[tuple[str, str], float] = {}
     for source in actual:
         best[source.recipe] = min(source.chance, best.get(source.recipe, 1))

@@ -30,7 +30,7 @@ MOST_UNFINISHED = 256
 """Of collectives over Gloo. Past that, the oldest that no one has waited for is taken to be done."""
 
 Ticket: TypeAlias = tuple[Lane, Mark]
-"""What a wait for one call waits for."""
+"""The point on a lane at which one call is done. Waiting for the call means waiting for this."""
 
 _KINDS = {
     "all_?reduce": "all_reduce",
@@ -42,13 +42,13 @@ _KINDS = {
 
 
 def kind_of(name: str) -> str | None:
-    """Of a method of a process group, or of an op."""
+    """The kind of collective that a process group's method, or an op, performs. None if it is no collective."""
     return next((kind for pattern, kind in _KINDS.items() if re.match(f"_?{pattern}", name)), None)
 
 
 class _Callback(threading.local):
     tickets: list[Ticket] | None = None
-    """While this thread runs a future's callback: that future's."""
+    """While this thread runs a future's callback, the tickets of that future."""
 
 
 class CollectiveLaunches:
@@ -62,7 +62,7 @@ class CollectiveLaunches:
         """The latest collective that C++ has issued, for waits on a future that it made."""
 
     def launch(self, method: str, group: Any, arguments: list[Any]) -> Ticket:
-        """A call of a process group's method, which has just returned."""
+        """Note a call of a process group's method, which has just returned."""
         kind = kind_of(method)
         assert kind is not None
         if kind == "barrier":
@@ -83,7 +83,7 @@ class CollectiveLaunches:
         return self._issue(kind, group, touched, getattr(options, "asyncOp", True), peer if is_paired else None)
 
     def note_op(self, family: str, args: Any, given: list[tuple[Place, bool]], made: list[Place]) -> None:
-        """A functional collective, or one that torch's C++ issues and waits for by itself, as DDP does."""
+        """Note a functional collective, or one that torch's C++ issues and waits for by itself, as DDP does."""
         kind, tracker = kind_of(family), self._tracker
         stream = lane_at(max((place[1].location for place, _ in given), default=HOST))
         use = tracker.use_of(kind or family, stream)
@@ -129,7 +129,7 @@ class CollectiveLaunches:
         return self._communicators[key]
 
     def _gloo_lane(self, group: Any) -> Lane:
-        """Each lane costs room in every clock, so one whose collective is done serves again."""
+        """A lane for one call over Gloo. Lanes of finished calls are reused, since each takes room in every clock."""
         unfinished, self._tracker.has_used_host_memory = self._tracker.unfinished, True
         if len(unfinished) >= MOST_UNFINISHED:
             self.wait((oldest := next(iter(unfinished)), oldest.mark()))
@@ -138,7 +138,7 @@ class CollectiveLaunches:
         return lane
 
     def _barrier(self, group: Any) -> Ticket:
-        """Its wait holds back the host, until the group's earlier calls are done."""
+        """Note a barrier. Waiting for it holds back the host until the group's earlier calls are done."""
         lane = self._gloo_lane(group)
         for earlier, (_, name) in list(self._tracker.unfinished.items()):
             if name == group.group_name and earlier is not lane:
@@ -149,7 +149,7 @@ class CollectiveLaunches:
         return lane, lane.mark()
 
     def wait(self, ticket: Ticket | None, blocks_host: bool = False) -> None:
-        """A wait inside a callback is left out, as the thread that runs one over Gloo is a matter of luck."""
+        """Wait for one call. A wait inside a callback orders nothing, since over Gloo any thread may run that."""
         if ticket is None or self.callback.tickets is not None:
             return
         lane, mark = ticket
@@ -188,7 +188,7 @@ class CollectiveLaunches:
         listener.post(Exchange(listener.next_serial(), site, group.group_name, tuple(transfers), is_paired))
 
     def _check_order(self, kind: str, places: list[Place]) -> None:
-        """Torch checks the strides of other collectives' tensors."""
+        """Report a tensor that is not contiguous. Torch checks that itself for the other collectives."""
         tensor = next((tensor for tensor, _ in places if not is_in_order(tensor)), None)
         if tensor is not None and self._tracker.is_news(frames_of(trail_here())):
             message = (
@@ -199,7 +199,7 @@ class CollectiveLaunches:
 
 
 def places_in_collective(value: Any) -> list[Place]:
-    """Each is where the stand-in takes it to be, since that chooses the backend."""
+    """The memory of each tensor in `value`. Its location is the stand-in's, since that chooses the backend."""
     places = [place for leaf in leaves(value) if isinstance(leaf, torch.Tensor) and (place := plain_memory(leaf))]
     for tensor, memory in places:
         if GPUS.is_started and (location := location_of(tensor)) is not None:

@@ -14,7 +14,7 @@ from refshard_sim.capture.races.trails import Trail, trail_here
 from refshard_sim.standin.lanes import HOST_LANE, Lane, Mark
 
 MOST_REGIONS = 4096
-"""That are kept for one lane and one storage. The oldest go first."""
+"""The most regions that are kept for one lane and one storage. The oldest go first."""
 
 Region: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], int, bool]
 """A tensor's offset, shape, strides and size of element, and whether an index picks only some of its elements."""
@@ -30,7 +30,7 @@ class Use(NamedTuple):
     tick: int
     trail: Trail
     forward: Trail = ()
-    """In a backward pass: that of the op whose gradient is being computed."""
+    """In a backward pass, the trail of the forward op whose gradient is being computed."""
     issued_on: Lane | None = None
     """For an asynchronous collective: the stream that it has waited for."""
 
@@ -46,11 +46,11 @@ class Freed(NamedTuple):
 
 
 _freed: defaultdict[Lane, dict[Lane, Freed]] = defaultdict(dict)
-"""By the stream that it was made on and the one that used it. The latest use stands for the earlier ones."""
+"""Freed memory, by the stream that it was made on and the one that used it. Only the latest use is kept."""
 
 
 class Memory:
-    """Kept on a storage, and so released with it."""
+    """The uses of one storage. It is kept on that storage, and so is released with it."""
 
     __slots__ = ("collective", "home", "is_lent", "location", "made", "recorded", "sole_lane", "tenants", "uses")
 
@@ -64,11 +64,11 @@ class Memory:
         self.made: Trail = ()
         self.recorded: tuple[Lane, ...] = ()
         self.tenants: tuple[Freed, ...] = ()
-        """What may have had this memory before, and may still be in use."""
+        """Freed tensors whose memory this may be, and that another stream may still be using."""
         self.is_lent = False
-        """To a numpy array."""
+        """Whether a numpy array shares it."""
         self.collective: tuple[Lane, Mark] | None = None
-        """The latest asynchronous one that writes to it."""
+        """The latest asynchronous collective that writes to it."""
 
     def allocate(self, home: Lane, made: Trail) -> None:
         self.home, self.made = home, made
@@ -77,7 +77,7 @@ class Memory:
             _freed[home] = {one.use.lane: one for one in self.tenants}
 
     def __del__(self) -> None:
-        """The allocator hands it out again at once on its own stream, after only the recorded streams' work."""
+        """Note memory that is freed too soon. Its stream reuses it at once, after only the recorded streams' work."""
         home = self.home
         for (lane, is_write), uses in () if self.sole_lane is home else self.uses.items():
             if home and lane is not home and lane.kind == "stream":
@@ -88,7 +88,7 @@ class Memory:
                     _freed[home][lane] = Freed(use, is_write, home, self.made, trail_here())
 
     def unfinished_tenant(self, lane: Lane) -> Freed | None:
-        """Ask this at the first write."""
+        """A freed tensor that may still be in use when `lane` first writes here. Only the first call answers."""
         tenants, self.tenants = self.tenants, ()
         return next((one for one in tenants if not lane.follows(one.use.lane, one.use.tick)), None)
 
@@ -121,7 +121,7 @@ class Memory:
 
 
 def overlap(first: Region, second: Region) -> bool:
-    """Which elements an index picks is not looked at, so they count only against a use of all that it could pick."""
+    """Whether two regions share a byte. An indexed one counts only against a use of all that it could pick."""
     if first is WHOLE or second is WHOLE:
         return True
     for picked, other in itertools.permutations((first, second)):
@@ -139,7 +139,7 @@ def _span(region: Region) -> tuple[int, int]:
 
 
 def _as_array(region: Region) -> Any:
-    """At an address that is never read: numpy works out from the strides alone whether two arrays share a byte."""
+    """The region as an array at a made-up address. It is never read: numpy finds overlaps from the strides."""
     offset, shape, strides, itemsize, _ = region
     layout = {"shape": tuple(shape), "strides": tuple(step * itemsize for step in strides), "typestr": f"|V{itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (4096 + offset * itemsize, True)}))

@@ -32,7 +32,7 @@ _WITH_MASKS = ("index", "index_put", "index_put_", "_index_put_impl_")
 _SYNCHRONISING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _COPIES = ("copy_", "_to_copy", "_foreach_copy_")
 _OWN_FRAMES = 5
-"""That lie above every op's caller, at least. Walking a frame is most of what a trail costs."""
+"""How many of our frames, at least, lie above an op's caller. Skipping them saves most of a trail's cost."""
 
 
 class _OpAccesses(NamedTuple):
@@ -49,7 +49,7 @@ class _OpAccesses(NamedTuple):
 
 @cache_by_identity
 def _plan_of(op: Any) -> _OpAccesses | None:
-    """None for an op that touches no values."""
+    """What an op reads and writes, from its schema. None if it touches no values."""
     if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("prim", "profiler"):
         return None
     facts = facts_of(op)
@@ -115,7 +115,7 @@ class Ops:
             self._compute(plan, args, kwargs, result)
 
     def _compute(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
-        """Each tensor is used where it is. Nearly every op comes here."""
+        """Note an ordinary op's use of each tensor, on the stream of that tensor's device. This is the hot path."""
         tracker, use, where = self._tracker, None, None
         given = _given(plan, args, kwargs)
         if plan.family == "all_gather_copy_in":  # FSDP2's. It fills its first result, a part of its last argument.
@@ -149,7 +149,10 @@ class Ops:
                     memory.note(use, True, WHOLE)
 
     def _copy_across(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
-        """Only a non-blocking copy that needs no staging on the host outlives its call there."""
+        """Note a copy between host and GPU.
+
+        The host goes on at once only if it is non-blocking and needs no staging.
+        """
         made = _new_places(result, RUNNING.location) if plan.makes_results and RUNNING.location is not None else []
         targets, sources = (made, _places(args[0])) if plan.makes_results else (_places(args[0]), _places(args[1]))
         is_blocking = not kwargs.get("non_blocking", len(args) > 2 and args[2])
@@ -198,7 +201,7 @@ def _given(plan: _OpAccesses, args: Any, kwargs: Any) -> list[tuple[Any, bool, b
 
 
 def _likely_location(args: Any, kwargs: Any) -> int:
-    """Of the results of an op that reads no GPU's values, where the stand-in has not seen the call."""
+    """A guess at the device of an op's results, when it reads no GPU's values and the stand-in has not seen it."""
     named = HOST if GPUS.usual is None or kwargs.get("device") is None else GPUS.usual  # C++ names none for the host.
     return max([place[1].location for place in _places(args[:1])], default=named)
 
@@ -217,7 +220,7 @@ def _places(value: Any) -> list[Place]:
 
 
 def _new_places(result: Any, location: int) -> list[Place]:
-    """The results in new memory. An argument's has been seen by now."""
+    """The results that lie in new memory. Memory shared with an argument has been marked as seen by now."""
     if isinstance(result, list | tuple):
         return [place for item in result for place in _new_places(item, location)]
     is_plain = (

@@ -15,7 +15,7 @@ class Hazard(NamedTuple):
     message: str
     site: Site
     other: Site = Site()
-    """Of a race: the work that may still be running."""
+    """For a race, the site of the work that may still be running."""
     detail: str = ""
 
 
@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
     peer: int
     shape: tuple[int, ...]
     size: int
-    """In bytes."""
+    """Its size in bytes."""
     order: tuple[int, ...]
     """Its dims as they lie in memory."""
 

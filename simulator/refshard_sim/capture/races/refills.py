@@ -9,7 +9,7 @@ from refshard_sim.capture.races.memory import Memory, Use
 from refshard_sim.standin.lanes import HOST_LANE
 
 MOST_COPIES = 16
-"""That are followed at one time. The oldest go first."""
+"""The most copies that are followed at one time. The oldest go first."""
 
 
 class Copy(NamedTuple):
@@ -35,7 +35,7 @@ class Refills:
         HOST_LANE.before_wait = self.check
 
     def forget(self, memory: Memory) -> None:
-        """An op writes to it, and is checked as any other."""
+        """Stop following memory that an op writes to. That write is checked like any other."""
         self._copies = deque((copy for copy in list(self._copies) if copy.memory is not memory), MOST_COPIES)
 
     def check(self) -> None:

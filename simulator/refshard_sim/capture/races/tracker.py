@@ -22,7 +22,7 @@ from refshard_sim.standin.locations import HOST, storage_of
 from refshard_sim.standin.streams import current_lane
 
 MOST_HAZARDS = 64
-"""That one rank reports, each for another pair of lines."""
+"""The most that one rank reports, each for a different pair of lines."""
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 Place: TypeAlias = tuple[Any, Memory]
 """The plain tensor that holds a tensor's values, and its memory."""
@@ -44,11 +44,11 @@ class Tracker:
         self.listener = listener
         self.is_on = True
         self.is_muted = False
-        """Inside an op or a collective, whose workings are torch's business, or inside a future's callback."""
+        """True inside an op, a collective or a future's callback, whose inner ops are not followed."""
         self.unfinished: dict[Lane, tuple[int, str]] = {}
         """The tick and the group of each collective over Gloo that no one has waited for, oldest first."""
         self.has_used_host_memory = False
-        """Whether a collective or a copy has. Until then, the host's own ops can be in no race."""
+        """Whether a collective or a queued copy has used host memory. Until then the host's ops can be in no race."""
         self.refills = Refills(self._report_refill)
         self._thread = threading.get_ident()
         self.reported: set[object] = set()
@@ -69,7 +69,7 @@ class Tracker:
 
     @property
     def is_watching(self) -> bool:
-        """For a call that is no op, and so comes to us even where ops would be hidden."""
+        """As `follows_ops`, for patched calls. Those reach us even where dispatch is off, so that is checked too."""
         return self.follows_ops and not _DISPATCH_IS_OFF()
 
     @contextlib.contextmanager
@@ -82,7 +82,7 @@ class Tracker:
             raise
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call it, and see none of its ops."""
+        """Call `function` without following its ops."""
         if self.is_muted or not self.is_own_thread:
             return function(*args, **kwargs)
         self.is_muted = True
@@ -123,7 +123,7 @@ class Tracker:
             )
 
     def read_on_host(self, name: str, tensor: Any) -> None:
-        """As `tolist` does. A GPU's tensor is first copied on the current stream, which the host waits for."""
+        """Note a read such as `tolist`. A GPU's tensor is copied on the current stream, which the host waits for."""
         if found := plain_memory(tensor):
             local, memory = found
             lane = lane_at(memory.location)
@@ -131,7 +131,7 @@ class Tracker:
             HOST_LANE.wait(lane.mark())
 
     def lend_to_numpy(self, tensor: Any, array: Any) -> None:
-        """Numpy's reads cannot be seen. But if the array goes before the host has waited, they all came too soon."""
+        """Note that `array` shares the tensor. Its reads are unseen, but all came too soon if it dies before a wait."""
         if not (found := plain_memory(tensor)) or found[1].location != HOST:
             return self.read_on_host("numpy", tensor)
         memory, use = found[1], self.use_of("numpy", HOST_LANE)
@@ -169,7 +169,7 @@ class Tracker:
     def _report_race(
         self, later: Use, earlier: Use, describe: Callable[[], str], made: Trail | None = None, site: Site | None = None
     ) -> None:
-        """Freed memory may go to any later op, so the place that it was `made` stands for them all."""
+        """Report a race once for each pair of lines. For freed memory the pair has the line that `made` it."""
         if self.is_news((frames_of(made or later.trail), frames_of(earlier.trail), made is None)):
             sites = site or Site(stack_from(sys._getframe())), site_of(earlier.trail)
             stacks = wording.list_stacks(later, earlier)
@@ -185,20 +185,20 @@ def lane_at(location: int) -> Lane:
 
 
 def renew_memory(storage: Any, location: int) -> Memory:
-    """For a storage that has just been given its memory. Any that it had before is freed."""
+    """Give a storage a new `Memory`, which frees any that it had before."""
     memory = storage._refshard_memory = Memory(location)
     return memory
 
 
 def memory_of(storage: Any) -> Memory:
-    """The stand-in's word on where it is comes first. Without that, what no op has made may be a loaded batch."""
+    """A storage's `Memory`, at the location that the stand-in gives it. Unknown memory is taken for the host's."""
     memory: Memory | None = storage.__dict__.get("_refshard_memory")
     location = storage.__dict__.get("_refshard_location", HOST if memory is None else memory.location)
     return memory if memory is not None and memory.location == location else renew_memory(storage, location)
 
 
 def plain_memory(tensor: Any) -> Place | None:
-    """None for a tensor that has no memory of its own, as a meta tensor."""
+    """The plain tensor inside a tensor, and its memory. None if it has none, as a meta tensor."""
     while type(tensor) not in PLAIN and isinstance(inner := _inner_of(tensor), torch.Tensor):
         tensor = inner
     # This runs for each tensor of each op, so a storage that has been seen takes the shortest way.
@@ -214,11 +214,11 @@ def plain_memory(tensor: Any) -> Place | None:
 
 
 def record_on(tensor: Any, lane: Lane) -> None:
-    """As `record_stream` does."""
+    """Note that `record_stream` protects the tensor's use on this lane."""
     if (found := plain_memory(tensor)) and lane not in found[1].recorded:
         found[1].recorded += (lane,)
 
 
 def _inner_of(tensor: Any) -> Any:
-    """Of a DTensor, or of an AsyncCollectiveTensor."""
+    """The tensor inside a DTensor or an AsyncCollectiveTensor."""
     return getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))

@@ -33,7 +33,7 @@ def _role_of(file: str) -> int:
 
 
 def trail_here(own_frames: int = 1) -> Trail:
-    """A wrapper such as DDP is left out where it only calls the module that issues the op."""
+    """The trail of the current call. A wrapper such as DDP is left out if it only calls the module that has the op."""
     trail, least = [], _OVERLAP
     frame: FrameType | None = sys._getframe(own_frames)
     while frame is not None:

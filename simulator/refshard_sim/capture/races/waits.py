@@ -18,14 +18,14 @@ from refshard_sim.standin.locations import HOST
 
 
 class Waits:
-    """Each work and each future stands for the tickets that a wait on it redeems."""
+    """Follows works and futures. Each has tickets, and a wait on it waits for all of them."""
 
     def __init__(self, tracker: Tracker, collectives: CollectiveLaunches) -> None:
         self._tracker, self._collectives = tracker, collectives
         self._tickets: weakref.WeakKeyDictionary[Any, list[Ticket]] = weakref.WeakKeyDictionary()
         self._classes: set[type] = set()
         self._handed_out: list[Ticket] | None = None
-        """Inside one of DDP's hooks: those of the futures that it has asked for."""
+        """While one of DDP's hooks runs, the tickets of the futures that it has asked for."""
 
     def install(self) -> None:
         for name in filter(kind_of, dir(dist.ProcessGroup)):
@@ -93,13 +93,13 @@ class Waits:
             self._collectives.wait(ticket, blocks_host)
 
     def _wait_for_work(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        """With a time limit, NCCL's wait holds back the host too. Gloo's may do a part of the collective's work."""
+        """Note a wait on a work. With a time limit, NCCL's holds back the host too. Gloo's may run ops of its own."""
         result = self._tracker.unwatched(original, work, *args, **kwargs)
         self._redeem(self._tickets.get(work, []), blocks_host=any((*args, *kwargs.values())))
         return result
 
     def _wait_for_result(self, original: Callable[..., Any], pending: Any) -> Any:
-        """A functional collective's result waits from inside the first op on it, where no mode is left."""
+        """Note the wait for a functional collective. It happens inside the first op on the result, below every mode."""
         result = original(pending)
         with self._tracker.own_work():
             self._collectives.wait_for_tensor(pending)
@@ -121,7 +121,7 @@ class Waits:
         return self._tickets.get(future, [self._collectives.unseen] if self._collectives.unseen else [])
 
     def _wait_for_future(self, original: Callable[..., Any], future: Any) -> Any:
-        """A future records its tensors on the stream that waits."""
+        """Note a wait on a future, which also records its tensors on the stream that waits."""
         value = original(future)
         self._redeem(self._tickets_of(future))
         if GPUS.is_started and self._tracker.is_watching:
@@ -131,7 +131,10 @@ class Waits:
         return value
 
     def _is_future_done(self, original: Callable[..., bool], future: Any) -> bool:
-        """One of NCCL's says so as soon as its collective is queued."""
+        """Note a `done()` that is true.
+
+        It orders nothing over NCCL, whose futures are done as soon as they are queued.
+        """
         if is_done := original(future):
             self._redeem([ticket for ticket in self._tickets_of(future) if ticket[0].kind == "gloo"])
         return is_done
@@ -142,7 +145,7 @@ class Waits:
         return later
 
     def _add_callback(self, original: Callable[..., None], future: Any, callback: Callable[[Any], Any]) -> None:
-        """How such a callback tells the script cannot be seen, so it counts as a wait."""
+        """Count a callback as a wait, since how it tells the script cannot be seen."""
         original(future, self._unwatched(callback, tickets := self._tickets_of(future)))
         self._redeem(tickets)
 
@@ -169,7 +172,7 @@ class Waits:
         return joint
 
     def _register_hook(self, original: Callable[..., None], reducer: Any, state: Any, hook: Any) -> None:
-        """DDP waits for a hook's future in C++, before anything else touches the bucket."""
+        """Wrap a DDP hook so that its future counts as waited for. DDP does so in C++ before it touches the bucket."""
 
         @functools.wraps(hook)
         def waited_hook(*args: Any) -> Any:

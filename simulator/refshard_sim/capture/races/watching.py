@@ -31,7 +31,7 @@ def watch_order(listener: RaceListener) -> Tracker:
 
 
 def watch_order_in_a_mode(listener: RaceListener) -> tuple[Tracker, Ops]:
-    """For a caller that has a dispatch mode anyway, and runs each op through the `Ops`."""
+    """As `watch_order`, for a caller that has a dispatch mode anyway and runs each op through the `Ops`."""
     tracker = Tracker(listener)
     collectives = CollectiveLaunches(tracker)
     if standin.is_installed() or not torch.cuda.is_available():
@@ -54,7 +54,7 @@ def _watch_memory(tracker: Tracker) -> None:
         return result
 
     def save(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        """Safetensors reads by address."""
+        """Note a read of each tensor. Safetensors reads by address, so no op shows it."""
         result = original(tensors, *args, **kwargs)
         if (GPUS.is_started or tracker.unfinished) and tracker.is_watching:
             with tracker.own_work():
@@ -63,7 +63,7 @@ def _watch_memory(tracker: Tracker) -> None:
         return result
 
     def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
-        """FSDP frees a parameter's memory so, and takes new memory for it."""
+        """Note that a storage is freed or gets new memory, which is how FSDP frees and gathers a parameter."""
         is_moved, result = storage.nbytes() != size, original(storage, size)
         if is_moved and GPUS.is_started and tracker.is_watching:
             with tracker.own_work():

@@ -40,7 +40,7 @@ def describe_reuse(later: Use, freed: Freed) -> str:
 
 
 def list_stacks(later: Use, earlier: Use) -> str:
-    """Only where a library makes the calls, as the message has all of a script's own."""
+    """Both calls' stacks, if a library makes either. Otherwise the message has said all there is."""
     if max(len(later.trail), len(earlier.trail)) < 2:
         return ""
     return "\n".join(["The earlier call:", *list_trail(earlier.trail), "The later call:", *list_trail(later.trail)])
@@ -71,7 +71,7 @@ def _missing_wait(later: Use, earlier: Use) -> str:
 
 
 def _name_of(tensor: Any) -> str | None:
-    """By the module or the variable that has it, or else one that has the rest of its memory."""
+    """A name for the tensor: that of the parameter or variable that holds it, or that shares its memory."""
     storage, stretch = storage_of(tensor), (tensor.storage_offset(), tensor.numel())
     named = [(name, getattr(tensor, "_local_tensor", tensor)) for name, tensor in _named_tensors()]
     named = [(name, tensor) for name, tensor in named if storage_of(tensor) is storage]

@@ -21,7 +21,7 @@ _MOST_RESULTS = 8
 
 
 class Activations:
-    """One step's. They serve only to say where runs part, so the inner ones are dropped when they grow too large."""
+    """One step's activations. They only locate a finding, so inner ones are dropped when they grow too large."""
 
     def __init__(
         self, writer: RankWriter, step: RecordedStep, guard: Callable[[], AbstractContextManager[None]]
@@ -42,7 +42,7 @@ class Activations:
 
     @out_of_sight(ops=False)
     def record(self, module: str, point: str, value: Any, place: Place | None, is_top: bool) -> None:
-        """Of an inner module, the first floating tensor that is no scalar. Of a top-level one, all its results."""
+        """Record all results of a top-level module, and otherwise the first floating tensor that is no scalar."""
         tensors = list(itertools.islice(tensors_in(value), _MOST_RESULTS))
         is_result = is_top and point == "output"
         if not is_result:
@@ -61,7 +61,7 @@ class Activations:
                 )
 
     def _record(self, tensor: torch.Tensor, activation: Callable[[Stored], Activation]) -> None:
-        """One module's output is often the next one's input, and is then stored once."""
+        """Record one tensor. One module's output is often the next one's input, and is then stored once."""
         known, version, uses = self._seen.get(id(tensor), (None, None, []))
         if known is None or known() is not tensor or version is None or version != version_of(tensor):
             stored, uses = self.store(tensor), []

@@ -14,10 +14,10 @@ from refshard_sim.capture.training.nests import tensors_in
 
 aten = torch.ops.aten
 CHOOSERS = {aten.topk.default: 2, aten.argmax.default: 1, aten.max.dim: 1, aten.sort.default: 1}
-"""Each with the position of its `dim`."""
+"""The ops by which a router chooses, each with the position of its `dim`."""
 _MOST_EXPERTS = 1024
 _MOST_ELEMENTS = 2**22
-"""In one step."""
+"""The most that is recorded of routers in one step."""
 
 
 class Choices:
@@ -25,7 +25,7 @@ class Choices:
         self._journal, following = journal, journal.recording.following
         self._routes = TokenRoutes(following.matching) if following else None
         self._arguments: list[Any] = []
-        """Those of each module that is running."""
+        """The arguments of each module that is running."""
         self._is_training = False
         on_module_call(self._call)
 
@@ -40,11 +40,11 @@ class Choices:
 
     @property
     def is_in_training_call(self) -> bool:
-        """A checkpoint turns gradients off inside one."""
+        """Whether the outermost module was called with gradients on. A checkpoint turns them off inside it."""
         return bool(self._arguments) and self._is_training
 
     def choose(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A recomputation chooses as its forward pass did."""
+        """Run a choosing op: record its scores, or choose by the followed run's. A recomputation chooses alike."""
         scores, journal = args[0], self._journal
         dim = args[CHOOSERS[op]] if len(args) > CHOOSERS[op] else None if op is aten.argmax.default else -1
         is_router = scores.ndim > 1 and dim in (-1, scores.ndim - 1) and 1 < scores.shape[-1] <= _MOST_EXPERTS

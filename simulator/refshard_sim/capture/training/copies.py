@@ -15,7 +15,7 @@ from refshard_sim.capture.training.slots import TensorSlot, has_values
 
 
 def copies_of(slots: Sequence[TensorSlot], has_trained: bool) -> Iterator[TensorSlot]:
-    """Those in the script's variables, or in their attributes.
+    """The copies of the model among the script's variables and their attributes.
 
     Sums of gradients and moments are shaped like a copy too. But they start as constants, and later have other values
     than the parameters.
@@ -53,7 +53,7 @@ def _containers() -> Iterator[tuple[str, Any]]:
 
 
 def _paired(container: Any, trained: Sequence[TensorSlot]) -> list[tuple[Any, TensorSlot]]:
-    """A list goes by order. A dict goes by name, less any prefix that a wrapper has added."""
+    """Pair a container's keys with parameters: a list by order, and a dict by name, without wrappers' prefixes."""
     if not isinstance(container, Mapping):
         return list(enumerate(trained)) if len(container) == len(trained) else []
     by_name = {slot.name: slot for slot in trained}
@@ -67,7 +67,7 @@ def _paired(container: Any, trained: Sequence[TensorSlot]) -> list[tuple[Any, Te
 
 
 def _is_own_memory(copy: Any, parameter: torch.Tensor | None) -> bool:
-    """A state dict's tensors are the parameters themselves."""
+    """Whether `copy` is shaped like the parameter, in memory of its own. A state dict's tensors are not."""
     if not (isinstance(copy, torch.Tensor) and has_values(copy) and copy.is_floating_point()) or parameter is None:
         return False
     ours, theirs = local_of(copy), local_of(parameter)
@@ -85,6 +85,6 @@ def _is_copy(copy: torch.Tensor, parameter: torch.Tensor | None) -> bool:
 
 
 def _entry(container: Any, key: Any) -> torch.Tensor | None:
-    """The script may put a new tensor there at each step, or empty the container."""
+    """The tensor at `key` now. The script may put a new one there at each step, or empty the container."""
     found = container.get(key) if isinstance(container, dict) else next(iter(container[key : key + 1]), None)
     return found if isinstance(found, torch.Tensor) else None

@@ -29,7 +29,7 @@ Store = Callable[[torch.Tensor], Stored | None]
 
 
 class DataRecorder:
-    """Each method returns what the script is to go on with."""
+    """Records batches, arguments and targets. Each method returns what the script is to go on with."""
 
     def __init__(self, feed: Feed | None) -> None:
         self._loader_feed = feed if feed and feed.source is not FeedPoint.ARGUMENTS else None
@@ -59,7 +59,7 @@ class DataRecorder:
         return loader
 
     def fetch(self, dataset: object, next_batch: Callable[[], Any]) -> Any:
-        """A fed loader runs out where the ranks' did, so that epochs and schedules line up."""
+        """The loader's next batch. A fed loader runs out where the ranks' did, so that epochs and schedules line up."""
         loader = self._loader(dataset)
         self.fetches += 1
         given, ends = self._counts[loader], self.epoch_ends[loader]
@@ -116,7 +116,7 @@ class DataRecorder:
         number: int,
         store: Store,
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For the step's latest call. `store` gives None for what is no data."""
+        """Record or feed the arguments of the step's latest call. `store` gives None for a tensor that is no data."""
         call = step.calls[-1]
         named = named_arguments(module, args, kwargs)
         if self._argument_feed:
@@ -136,7 +136,7 @@ class DataRecorder:
 
 
 def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """In the order of the model's signature, which mostly has the samples first."""
+    """A call's arguments by name, in the order of the model's signature, which mostly has the samples first."""
     while (inner := wrapped_by(module)) is not None:
         module = inner
     declared = _positional_names(inspect.getattr_static(type(module), "forward"))
@@ -150,7 +150,7 @@ def _stored(value: Any, store: Store) -> dict[str, Stored]:
 
 
 def _position(dataset: object, seen: list[object]) -> int:
-    """Datasets are numbered in the order in which they are met."""
+    """A dataset's number, in the order in which they are met."""
     if not any(other is dataset for other in seen):
         seen.append(dataset)
     return next(at for at, other in enumerate(seen) if other is dataset)
@@ -158,6 +158,6 @@ def _position(dataset: object, seen: list[object]) -> int:
 
 @functools.cache
 def _positional_names(forward: Any) -> list[str]:
-    """A scripted module's `forward` is no Python function, and its arguments go by number."""
+    """The names of `forward`'s positional arguments. A scripted module has none, and goes by number."""
     parameters = list(inspect.signature(forward).parameters.values())[1:] if inspect.isfunction(forward) else []
     return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]

@@ -42,10 +42,10 @@ from refshard_sim.ranks.sites import position_of
 MAX_INPUT_BYTES = 2**26
 MAX_STEP_BYTES = 2**28
 MAX_AT_A_SITE = 1024
-"""In one step."""
+"""The most inputs that one site records in one step."""
 _SMALL_BYTES = 2**20
 _MOST_COPIED_BYTES = 2**30
-"""In one step, of tensors that may yet meet the model."""
+"""The most that one step copies of tensors that may yet meet the model."""
 _MOST_SOURCES = 64
 _PICKS = "slice select index index_select gather take view _unsafe_view stack cat split split_with_sizes unbind"
 _FILLS = "ones zeros full new_ones new_zeros new_full"
@@ -72,7 +72,7 @@ _Sources: TypeAlias = tuple[_WaitingInput, ...]
 
 
 class Inputs(EagerMode):
-    """`is_between_modules` says whether the script's own loop is running, and no module, loader or optimizer."""
+    """The dispatch mode that follows data. `is_between_modules` is false in a module, a loader or an optimizer."""
 
     def __init__(self, journal: Journal, is_between_modules: Callable[[], bool]) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class Inputs(EagerMode):
         keep_mode(self, True)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Torch's own optimizers draw nothing, and make many small ops."""
+        """Leave the mode for the step of a torch optimizer, which draws nothing and makes many small ops."""
         keep_mode(self, is_custom(optimizer) or any(map(callable, (*args[1:], *kwargs.values()))))
 
     def is_data(self, tensor: torch.Tensor) -> bool:
@@ -124,7 +124,7 @@ class Inputs(EagerMode):
         self.add_weights(tensor for _, tensor in tensors_of(optimizer))
 
     def _drawn_number(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A single float from numpy or Python, such as the weight of a mixup. Arrays are seen as they enter torch."""
+        """Record or replay one float from numpy or Python, such as a mixup's weight. Arrays are seen entering torch."""
         number, journal = original(*args, **kwargs), self._journal
         is_script = threading.get_ident() == self._thread and not (self.is_paused or journal.is_guarded)
         is_training = self._has_optimizer and journal.is_recording and not is_in_backward()
@@ -229,7 +229,7 @@ class Inputs(EagerMode):
         return result
 
     def _picked(self, kind: str, op: Any, args: Any, kwargs: Any, sources: _Sources) -> Any:
-        """The op may fail on what was fed to it, and is not needed if the ranks' result is given."""
+        """Record or replay data that an op cuts out. If the op fails on a fed batch, the ranks' result stands in."""
         with out_of_sight():
             occasion = self._occasion(op, kind)
         try:
@@ -257,7 +257,10 @@ class Inputs(EagerMode):
         return self._replay.values_for(occasion, shape, can_grow) if self._replay else None
 
     def _scaled(self, name: str, args: Any) -> Any:
-        """A loss or a gradient may be divided by a count of samples that feeding has not changed."""
+        """Note what a loss or a gradient is divided by.
+
+        If that counts the script's own batch, grow it with the feed.
+        """
         if len(args) < 2 or self._is_early or all(map(self.is_data, leaves(args[0]))):
             return args
         is_number = type(args[1]) in (int, float) or (self.is_data(args[1]) and args[1].numel() == 1)

@@ -13,14 +13,14 @@ from refshard_sim.capture.training.journal import Journal
 KeepFiles: TypeAlias = Callable[[str, bool], bool]
 """`(name, is_wanted)` waits for all ranks, keeps the files if any rank wants that, and says whether one did."""
 REACH = 100
-"""The steps within which a script must save."""
+"""A script must save within this many steps."""
 _MOST_BYTES = 2**33
-"""Of all the ranks' records."""
+"""The most that all the ranks' records may take together."""
 _MOST_SNAPSHOTS = 4
 
 
 class Interruption:
-    """The files are kept again after a save from another line, since the first may have been of the weights alone."""
+    """Keeps the files after a save, and again after one from another line: the first may be of the weights alone."""
 
     def __init__(self, journal: Journal, keep_files: KeepFiles) -> None:
         self._journal, self._keep_files, self._saves = journal, keep_files, Saves(journal)

@@ -45,7 +45,7 @@ class JitterMode(EagerMode):
 
     @property
     def dtypes(self) -> set[torch.dtype]:
-        """Those of the results that it has moved."""
+        """The dtypes of the results that it has moved."""
         return {dtype for dtype, _, _ in self._factors}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,7 +109,10 @@ class JitterMode(EagerMode):
         tensor.mul_(factors if exact is None else factors.masked_fill(exact, 1))
 
     def _tipped(self, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
-        """Moved by a few roundings of its typical element. The two directions between them tip every near tie."""
+        """The tensor, moved by a few roundings of its typical element.
+
+        The two directions together tip every near tie.
+        """
         if not self._jitter.tie_direction:
             return tensor
         typical = tensor.nan_to_num(0, 0, 0).abs().clamp(max=1e4).float().mean()
@@ -141,7 +144,7 @@ def _in_double(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _norm_in_double(op: Any, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-    """A large tensor goes a stretch at a time, since the 2-norm of their norms is its own."""
+    """One tensor's norm, in float64. A large one goes a stretch at a time, and the norm of their norms is taken."""
     is_long = tensor.numel() > _TABLE_SIZE and tensor.is_contiguous() and next(iter(args), kwargs.get("ord", 2)) == 2
     if is_long:
         tensor = torch.stack([op([stretch.double()])[0] for stretch in tensor.view(-1).split(_TABLE_SIZE)])

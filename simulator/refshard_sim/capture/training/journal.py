@@ -33,7 +33,7 @@ from refshard_sim.capture.training.slots import TensorSlot
 from refshard_sim.capture.training.weights import Weights
 
 MAX_SKIPPED_STEPS = 48
-"""A gradient scaler halves its scale at each, so one that still skips then never will stop."""
+"""A gradient scaler halves its scale at each skip, so one that has skipped this often will never stop."""
 _USE_CUDNN = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 
@@ -72,9 +72,9 @@ class Journal:
         self.stepped: list[Optimizer] = []
         """The optimizers that have had their turn in the open step."""
         self.first_generator_state = b""
-        """As the open step's first call began."""
+        """The generators' state when the open step's first call began."""
         self.before_complete: list[Callable[[], None]] = []
-        """For channels that have something left to write."""
+        """Called at the end, for channels that have something left to write."""
         self.before_update: list[Callable[[], None]] = []
         """Called before the first optimizer of each step has its turn."""
         self.steps_asked = recording.steps
@@ -85,9 +85,9 @@ class Journal:
         self._late: set[str] = set()
         """The parameters that have come late in any step."""
         self._always_touched: set[str] | None = None
-        """Those that the script has written to after the optimizer in every step so far."""
+        """The parameters that the script has written to after the optimizer, in every step so far."""
         self._unusual: set[str] = set()
-        """Those that it has written to after the last step, and does not always."""
+        """The parameters that it has written to after the last step, but not after every step."""
         self.taken, self._has_every_step = 0, False
 
     @property
@@ -110,7 +110,7 @@ class Journal:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """Our own work: a fault in it is not the script's, and it is not disturbed."""
+        """Do our own work inside this. An error there is not the script's, and jitter is off."""
         was_active = bool(self.jitter and self.jitter.is_active)
         was_guarded, self.is_guarded = self.is_guarded, True
         try:
@@ -133,7 +133,7 @@ class Journal:
             self.origins.trace(is_on)
 
     def origins_of(self, slots: Sequence[TensorSlot]) -> dict[str, StartOrigin]:
-        """Ops are not traced during training, so what seems to come from outside then is of no known origin."""
+        """How these tensors got their values. Ops are not traced in training, so "loaded" means nothing by then."""
         tensors = {slot.name: tensor for slot in slots if (tensor := slot.tensor()) is not None}
         found = {name: self.origins and self.origins.origin_of(tensor) for name, tensor in tensors.items()}
         is_start = self.number == START + 1
@@ -144,7 +144,7 @@ class Journal:
         self.weights.forget()
 
     def restart(self) -> None:
-        """What has run so far was a trial."""
+        """Forget all that has run so far, which was only a trial."""
         self.forget_models()
         self._start = RecordedStep()
         for noted in (self.step.calls, self.step.activations, self.step.random_modules, self.step.dropout):
@@ -192,7 +192,7 @@ class Journal:
         return touched
 
     def settle_previous_step(self) -> None:
-        """A backward pass is over, so every weight that its forward pass needed has come."""
+        """Record weights that came late. A backward pass is over, so all that its forward pass needed have come."""
         previous, self._previous = self._previous, None
         if previous is not None and self.weights.record_late(previous, self.number - 1):
             self.writer.write_step(self.number - 1, previous)

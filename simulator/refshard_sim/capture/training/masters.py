@@ -53,7 +53,7 @@ def link_masters(tensors: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -
 
 
 def _link_near_copy(tensor: torch.Tensor, trained: Sequence[tuple[TensorSlot, torch.Tensor]]) -> bool:
-    """A step on zeros, which makes the optimizer's state, decays a master by less than a 16-bit weight would show."""
+    """Link a master that nearly equals a parameter. A step on zeros may have decayed it by under a 16-bit digit."""
     ours = local_of(tensor)
     for slot, parameter in trained:
         theirs = local_of(parameter)
@@ -79,10 +79,10 @@ class _MasterTracer:
         self._taken: set[int] = set()
         self._last, self._direction = -1, 1
         self._chunks: list[int] = []
-        """For tensors that are one even chunk of a parameter, which chunk."""
+        """For each tensor so far that was one even chunk of a parameter, which chunk."""
 
     def trace(self, values: Array, index: int | None) -> list[_Stretch]:
-        """Nothing, unless all of the tensor is parameters and padding."""
+        """The stretches of parameters that make up `values`. None at all, unless the rest is padding."""
         stretches: list[_Stretch] = []
         at = gap = 0
         while at < len(values):
@@ -112,7 +112,7 @@ class _MasterTracer:
         return sorted(order, key=lambda position: position in self._taken) if index is None else [index]
 
     def _varied(self, values: Array, at: int, only: int | None) -> _Stretch | None:
-        """A stretch that runs to the end of a parameter or of the tensor. Only the first can start inside one."""
+        """The stretch of a varied parameter at `at`, up to its end or the tensor's. Only the first can start midway."""
         for index in (
             position for position in self._in_turn(self._last, self._direction, only) if not self._is_constant[position]
         ):

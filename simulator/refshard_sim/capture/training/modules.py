@@ -41,7 +41,7 @@ def walk(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[
 
 
 def _script_frames() -> list[FrameType]:
-    """Outermost first."""
+    """The script's frames, outermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return [frame for frame in frames if not is_hidden(frame.f_code.co_filename)][::-1]
 
@@ -56,7 +56,7 @@ def variable_name(value: object) -> str | None:
 
 
 def script_frame() -> FrameType | None:
-    """The innermost that is neither torch's nor ours."""
+    """The innermost frame that is neither torch's nor ours."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and is_hidden(frame.f_code.co_filename):
         frame = frame.f_back
@@ -80,7 +80,7 @@ class Models:
         self._spare_ids: set[int] = set()
         self._has_new_modules = False
         self.modules: list[tuple[str, nn.Module]] = []
-        """A module that is in a tree twice is listed under both names."""
+        """Every module with its name. One that is in a tree twice is listed under both names."""
 
     def install(self) -> None:
         """Note each module as it is made."""
@@ -101,7 +101,7 @@ class Models:
         return {id(module) for tree in unused for module in tree}
 
     def is_spare(self, module: nn.Module | None) -> bool:
-        """Whether it was found only by being alive."""
+        """Whether the module was found only among living objects, and not through a call or an optimizer."""
         return id(module) in self._spare_ids
 
     def name_of(self, module: nn.Module) -> str | None:
@@ -151,7 +151,10 @@ class Models:
         return [module for module in living if id(module) not in children]
 
     def _unknown_models(self) -> list[nn.Module]:
-        """A tree of known parameters, such as the source of a scripted module, is no model of its own."""
+        """Living trees with new parameters.
+
+        One with only known ones, as the source of a scripted module, is no model.
+        """
         roots = [root for root in self._roots() if self.name_of(root) is None and any(True for _ in root.parameters())]
         owners = self.modules if roots else []
         known = {id(tensor) for _, module in owners for tensor in module.parameters(recurse=False)}

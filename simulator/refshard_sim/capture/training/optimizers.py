@@ -77,7 +77,7 @@ class Optimizers:
             yield from ((group, tensor, slot, link) for slot, link in self._weights.linked_to(tensor))
 
     def should_skip(self, optimizer: Optimizer, has_overflowed: bool) -> bool:
-        """A run that follows another skips the same steps, since where float16 overflows depends on the plan."""
+        """Whether to skip the step. A following run skips where its leader did, as overflow depends on the plan."""
         names = [slot.name for _, _, slot, _ in self._linked(optimizer)]
         is_skipped = self._leader.is_skipped(names, self._writer.step) if self._leader else None
         return has_overflowed if is_skipped is None else is_skipped
@@ -85,7 +85,7 @@ class Optimizers:
     def record_gradients(
         self, optimizer: Optimizer, step: RecordedStep, has_overflowed: bool, is_skipped: bool, factor: float
     ) -> None:
-        """The optimizer will multiply them by `factor`."""
+        """Record the gradients that an optimizer is about to use. It will multiply them by `factor`."""
         self._stepped |= {(id(optimizer), id(tensor)): (optimizer, tensor) for _, tensor in tensors_of(optimizer)}
         kind, rate = type(optimizer).__name__, _base_rate(optimizer)
         update = Update(caller(), {}, (), kind, is_custom(optimizer), has_overflowed, is_skipped, rate)
@@ -134,7 +134,7 @@ class Optimizers:
         self._record_states(list(self._stepped.values()), step)
 
     def record_first_state(self, optimizer: Optimizer, start: RecordedStep) -> bool:
-        """Of the tensors that it is about to step for the first time. Returns whether there were any."""
+        """Record the state of the tensors that are about to be stepped for the first time. Returns whether any are."""
         new = [tensor for _, tensor in tensors_of(optimizer) if (id(optimizer), id(tensor)) not in self._first_seen]
         self._first_seen.update((id(optimizer), id(tensor)) for tensor in new)
         self._record_states([(optimizer, tensor) for tensor in new], start)
@@ -142,7 +142,10 @@ class Optimizers:
 
     @out_of_sight(ops=False)
     def _record_states(self, tensors: Sequence[tuple[Optimizer, torch.Tensor]], step: RecordedStep) -> None:
-        """State of another shape than its parameter, such as a factored moment, has no known place, and is left out."""
+        """Record these tensors' state.
+
+        Any of another shape, such as a factored moment, has no place and is left out.
+        """
         size = sum(local_of(tensor).numel() for _, tensor in tensors)
         for optimizer, tensor in tensors:
             for slot, link in self._weights.linked_to(tensor):
@@ -182,7 +185,7 @@ def is_custom(optimizer: Optimizer) -> bool:
 
 
 def is_wrapper(optimizer: Optimizer) -> bool:
-    """One that steps other optimizers may still reduce, unscale or clip the gradients first."""
+    """Whether it only steps other optimizers. It may first reduce, unscale or clip, so the inner ones are recorded."""
     values = [item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value])]
     inner = [value for value in values if isinstance(value, Optimizer) and value is not optimizer]
     return bool(inner) and not _keeps_some_groups(optimizer, inner)
@@ -197,7 +200,7 @@ def _keeps_some_groups(optimizer: Optimizer, inner: Sequence[Optimizer]) -> bool
 
 
 def _base_rate(optimizer: Optimizer) -> str:
-    """That of its first group, before any schedule."""
+    """The learning rate of its first group, before any schedule."""
     group: dict[str, Any] = next(iter(optimizer.param_groups), {})
     is_one_group = len(optimizer.param_groups) == 1
     rate = group.get("initial_lr", getattr(optimizer, "defaults", {}).get("lr") if is_one_group else group.get("lr"))

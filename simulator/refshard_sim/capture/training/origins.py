@@ -68,7 +68,7 @@ class _Memory:
 
 
 class Origins(EagerMode):
-    """On from the script's first line until it trains, and again whenever it makes a parameter."""
+    """The dispatch mode that traces origins: from the script's start until it trains, and when it makes a parameter."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class Origins(EagerMode):
         keep_mode(self, is_on)
 
     def origin_of(self, tensor: torch.Tensor) -> StartOrigin | None:
-        """None if that is not known."""
+        """How a tensor got its values, or None if that is not known."""
         local = local_of(tensor)
         if not _is_traced(local):
             return None
@@ -162,7 +162,7 @@ class Origins(EagerMode):
         return _joined([*found, _RECEIVED] if role == "functional collective" else found)
 
     def _has_drawn_with_numpy(self) -> bool:
-        """Numpy's draws cannot be seen. Once it may have made any, an array that enters torch is taken for one."""
+        """Whether numpy may have drawn anything. Its draws are unseen, so any array is then taken for one."""
         return self._has_numpy_generator or _numpy_state() != self._numpy_state
 
     def _drawn(self, result: torch.Tensor) -> Sources:
@@ -173,7 +173,7 @@ class Origins(EagerMode):
         return frozenset({_Source("drawn", draw, caller())})
 
     def _note_collective(self, op: Any, args: Any) -> None:
-        """The first argument is written, from the second if that has tensors, and from other ranks."""
+        """Note that the first argument is written from other ranks, and from the second if that has tensors."""
         outputs, inputs = (list(filter(_is_traced, leaves(argument))) for argument in args[:2])
         name = op.__name__.partition(".")[0]
         if name == "broadcast_" and dist.ProcessGroup.unbox(args[1]).rank() == args[2]:
@@ -183,7 +183,7 @@ class Origins(EagerMode):
             self._write(tensor, self._sources_of("functional collective", tensor, own))
 
     def _copy(self, parts: Sequence[torch.Tensor], target: torch.Tensor) -> None:
-        """The parts, one after the other, keep their stretches."""
+        """Note that `target` is the parts, one after the other. Each keeps its own stretches."""
         if not all(tensor.is_contiguous() for tensor in (*parts, target)):
             stretches = [(0, target.numel(), self._sources_of("", target, parts))]
         else:
@@ -212,7 +212,7 @@ class Origins(EagerMode):
         return memory
 
     def _read(self, tensor: torch.Tensor) -> list[Stretch]:
-        """In elements from the tensor's first."""
+        """A tensor's stretches, counted in elements from its first."""
         (offset, past), size = _span(tensor), tensor.itemsize
         stretches = self._memory(tensor).read(offset, past)
         return [((start - offset) // size, (stop - offset) // size, sources) for start, stop, sources in stretches]
@@ -264,7 +264,7 @@ def _is_traced(value: Any) -> bool:
 
 
 def _hash_of(tensor: torch.Tensor) -> str:
-    """Of its shape and its first few values."""
+    """A hash of the tensor's shape and its first few values."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         is_readable = tensor.dtype in DTYPE_NAMES and tensor.untyped_storage().nbytes()
         row = tensor.detach()[(0,) * max(tensor.ndim - 1, 0)].reshape(-1)
@@ -280,7 +280,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _joined(groups: Iterable[Sources]) -> Sources:
-    """Constants and padding add nothing to other sources. Of many sources, one of each kind is kept."""
+    """The sources of a result. Constants and padding add nothing to others, and of many only one of each kind stays."""
     sources: Sources = frozenset().union(*groups)
     written = frozenset(source for source in sources if source.kind != "unset")
     sources = (written - _COMPUTED) or written or sources or _COMPUTED

@@ -32,7 +32,7 @@ rate_listeners: list[Callable[[float], None]] = []
 
 
 def seed(rank: int) -> None:
-    """Ranks differ, as they do under torchrun, so a script that forgets to seed them still shows it."""
+    """Seed each rank differently, as under torchrun, so that a script that forgets to seed them still shows it."""
     random.seed(_FIRST_SEED + rank)
     np.random.seed(_FIRST_SEED + rank)
     torch.manual_seed(_FIRST_SEED + rank)
@@ -40,7 +40,7 @@ def seed(rank: int) -> None:
 
 @contextlib.contextmanager
 def generators_kept() -> Iterator[None]:
-    """For the script's code, when we call it out of turn."""
+    """Put the generators back afterwards. This is for the script's code, when we call it out of turn."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -51,7 +51,7 @@ def generators_kept() -> Iterator[None]:
 
 
 def turn_dropout_off(*listeners: Callable[[float], None]) -> None:
-    """In the dispatcher, which also serves the callers in C++ and TorchScript."""
+    """Turn dropout off in the dispatcher, which also serves the callers in C++ and TorchScript."""
     rate_listeners.extend(listeners)
 
     def note_rate(rate: float) -> None:
@@ -82,7 +82,7 @@ def turn_dropout_off(*listeners: Callable[[float], None]) -> None:
 
 
 class _PathDrop(NamedTuple):
-    """Stochastic depth is dropout too, but draws its own mask."""
+    """How to turn off a module of stochastic depth, which is dropout too but draws its own mask."""
 
     attribute: str
     keeping_all: float
@@ -102,7 +102,7 @@ _path_drops: weakref.WeakKeyDictionary[nn.Module, _PathDrop | None] = weakref.We
 
 
 def _path_drop(module: nn.Module) -> _PathDrop | None:
-    """A bare module with a rate, at one value of which it changes nothing, and at others drops whole samples."""
+    """Recognise stochastic depth by trial: a bare module that drops whole samples, except at one value of a rate."""
     rates = [name for name, value in vars(module).items() if type(value) is float and 0 < value < 1]
     if not rates or children_of(module) or [*module.parameters(), *module.buffers()]:
         return None
@@ -148,7 +148,7 @@ def keep_every_path(module: nn.Module) -> float | None:
 
 
 def draws_its_own_masks(module: nn.Module) -> bool:
-    """Through no dropout function of Python's. A path that is dropped for a whole batch has no mask."""
+    """Whether the module draws masks without Python's dropout functions. Dropping a whole batch is no mask."""
     drop = _path_drop(module)
     return bool(drop and drop.is_by_sample) or isinstance(module, nn.RNNBase | torch.jit.ScriptModule)
 

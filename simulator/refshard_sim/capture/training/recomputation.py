@@ -49,7 +49,7 @@ def _some_of(result: object) -> np.ndarray[Any, Any]:
 
 
 class ForwardPasses:
-    """Those of this step and the one before, since another optimizer may step between a pass and its backward pass."""
+    """The forward passes of this step and the last, since another optimizer may step before a backward pass."""
 
     def __init__(self, step: Callable[[], int]) -> None:
         self._step = step

@@ -101,7 +101,7 @@ class TrainingRecorder:
         self._journal.finish()
 
     def abandon(self) -> None:
-        """The script has failed. The step that it had just taken still counts, if nothing was to come after it."""
+        """The script has failed. End the step that it had just taken, if no weights were still to come."""
         journal = self._journal
         has_stepped = journal.is_recording and journal.stepped and self._stepping.current is None
         if has_stepped and self._weights.is_updated_in_place(journal.step):
@@ -117,7 +117,7 @@ class TrainingRecorder:
             self._journal.meshes.append(mesh)
 
     def _reduce(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Gradients may travel in a narrower type than they are computed in. A logged loss is no gradient."""
+        """Note the dtype in which gradients travel, which may be narrower than their own. A logged loss is left out."""
         tensor = next(iter([*args, *kwargs.values()]), None)
         if isinstance(tensor, torch.Tensor) and self._journal.step.calls and tensor.numel() > _FEW_ELEMENTS:
             self._journal.note_type(tensor.dtype)
@@ -159,7 +159,7 @@ class TrainingRecorder:
         return self._journal.activations.store(argument) if is_data else None
 
     def _materialise(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A lazy module's parameters are made, recorded and given before its first use of them."""
+        """Make a lazy module's parameters now, so that they are recorded and replaced before their first use."""
         self._journal.trace_origins(True)
         initialise_lazily(module, args, kwargs)
         with self._journal.guard():
@@ -182,7 +182,7 @@ class TrainingRecorder:
         return result
 
     def _draws_so_far(self) -> tuple[bytes, int]:
-        """A run that traces its inputs also sees the draws from a script's own generators."""
+        """A value that changes with each draw, from a script's own generators too if inputs are traced."""
         return randomness.generator_state(), self._inputs.draws
 
     def _note_dropout(self, rate: float) -> None:
@@ -192,7 +192,7 @@ class TrainingRecorder:
             step.dropout[name] = f"{max(rate, float(step.dropout.get(name, 0))):g}"
 
     def _is_model(self, module: nn.Module) -> bool:
-        """A loss or an activation function that is called by itself is none."""
+        """Whether a top-level call is of a model, and not of a loss or an activation function by itself."""
         has_parameters = next(module.parameters(), None) is not None
         return has_parameters or not (self._stepping.living or any(map(is_loss, module.modules())))
 
@@ -223,7 +223,7 @@ class TrainingRecorder:
         return self._weights.models.name_of(module) if is_training or not has_optimizers else None
 
     def _take_rebuilt(self, module: nn.Module) -> None:
-        """It goes on under the old model's names, without the optimizers that the old one has left behind."""
+        """Take in a model that was built again, under the old one's names and without the old one's optimizers."""
         journal = self._journal
         journal.forget_models()
         slots = self._weights.take_in(module, self._stepping.holding(list(module.parameters())))

@@ -38,7 +38,7 @@ def _hashed(data: bytes) -> int:
 
 
 def row_hashes(batch: Any) -> tuple[int, ...]:
-    """One for each sample, over all the fields that are as long as the largest."""
+    """A hash of each sample, over all the fields that are as long as the largest."""
     fields = [field for field in _fields(batch) if field.ndim]
     count = len(max(fields, key=np.size)) if fields else 0
     columns = [field for field in fields if len(field) == count]
@@ -56,7 +56,7 @@ def is_only_tensors(batch: Any) -> bool:
 
 
 def fingerprint(dataset: Any) -> str:
-    """Of a few samples, each augmented from one seed. Empty if the index is not what decides a sample."""
+    """A hash of a few samples, each augmented from one seed. Empty if the index does not decide a sample."""
     samples = []
     with generators_kept():
         for index in sorted({len(dataset) * probe // _PROBES for probe in range(_PROBES)}):

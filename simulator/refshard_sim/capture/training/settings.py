@@ -47,7 +47,7 @@ class Jitter:
 
     seed: int = 0
     least_roundoff: float = 0.0
-    """That of the run to be judged, in case it computes in a narrower type than this one."""
+    """The rounding of the run to be judged, in case that computes in a narrower type than this one."""
     tie_direction: int = 0
     """1 or -1 to tip near ties as well, such as an input of ReLU near zero, one way or the other."""
 

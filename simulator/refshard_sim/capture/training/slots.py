@@ -26,9 +26,9 @@ class MasterLink(NamedTuple):
 
     tensor: torch.Tensor
     within: slice | None = None
-    """In the flattened `tensor`."""
+    """The stretch, in the flattened `tensor`."""
     start: int = 0
-    """In the rank's flattened part of the parameter."""
+    """Where that stretch begins in the rank's flattened part of the parameter."""
     is_copy: bool = False
     """Whether it has memory of its own, as master weights do."""
 
@@ -39,7 +39,7 @@ class TensorSlot:
     declared: Declared
     tensor: Callable[[], torch.Tensor | None]
     sharding: Sharding | None = None
-    """For FSDP1, whose tensors do not say it themselves."""
+    """Set for FSDP1 and ZeRO-3, whose tensors do not say how they are sharded."""
     links: list[MasterLink] = field(default_factory=list)
     owner: nn.Module | None = None
 
@@ -53,7 +53,7 @@ class TensorSlot:
         return self.owner is None and not self.links
 
     def read(self) -> tuple[Array, Sharding | None] | None:
-        """To be stored before the tensor changes."""
+        """The tensor's values and sharding. The array may share its memory, so store it before the tensor changes."""
         tensor = self.tensor()
         if tensor is None:
             return None
@@ -107,7 +107,7 @@ def itself(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 
 def slots_of(modules: Sequence[tuple[str, nn.Module]]) -> list[TensorSlot]:
-    """In the model's order. A tied tensor has one slot, under its first name."""
+    """The modules' parameters and buffers, in the model's order. A tied tensor has one slot, under its first name."""
     gathered = {(id(owner), key): shard for _, module in modules for owner, key, shard in sharded_parameters(module)}
     pieces = [piece for _, module in modules for piece in flat_pieces(module)]
     flattened: dict[int, dict[str, int]] = {}

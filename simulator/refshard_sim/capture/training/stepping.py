@@ -55,13 +55,16 @@ class Stepping:
         self._journal.is_start_final &= self._journal.number > START + 1 or bool(self._journal.stepped)
 
     def _has_stepped(self, optimizer: Optimizer) -> bool:
-        """A tensor is stepped once in a step. ZeRO calls one optimizer several times, each time on other tensors."""
+        """Whether this call begins a new step. ZeRO calls one optimizer several times in a step, on other tensors."""
         optimizers = self._journal.optimizers
         has_been_called = any(other is optimizer for other in self._journal.stepped)
         return optimizers.shares_tensors(optimizer) or (has_been_called and not optimizers.has_new_tensors(optimizer))
 
     def decide_skip(self, scaled: Optimizer, has_overflowed: bool, scale: float) -> bool:
-        """A skipped step stays in the record, so that both runs number their steps and their batches alike."""
+        """Whether a scaler skips this step.
+
+        It stays in the record, so that both runs number steps and batches alike.
+        """
         journal = self._journal
         if not journal.is_recording:
             return has_overflowed
@@ -104,7 +107,7 @@ class Stepping:
         return args, kwargs | {"closure": closure_then_record}
 
     def _is_empty_step(self, optimizer: Optimizer) -> bool:
-        """A step on zeros with no forward pass of its own, which is how state is made before it is saved or loaded."""
+        """Whether it is a step on zeros with no forward pass, which only makes state to be saved or loaded."""
         journal = self._journal
         has_own_pass = journal.step.calls and journal.weights.knows(optimizer) and not self._has_stepped(optimizer)
         return journal.is_recording and not has_own_pass and has_no_gradient(optimizer)
@@ -121,7 +124,7 @@ class Stepping:
             journal.jitter.is_in_optimizer = True
 
     def _scale_rates(self, optimizer: Optimizer) -> None:
-        """Only for the length of the step, since schedules work from the rate that they left."""
+        """Scale the learning rates for the length of this step. Schedules go on from the rate that they left."""
         following = self._journal.recording.following
         if following and following.feed and following.feed.rate_factor != 1:
             self._own_rates = [(group, group["lr"]) for group in optimizer.param_groups if "lr" in group]

@@ -24,7 +24,7 @@ from refshard_sim.capture.training.modules import Models, variable_name, walk
 from refshard_sim.capture.training.slots import MasterLink, TensorSlot, has_values, itself, slots_of
 
 _LOOKS_FOR_COPIES = 4
-"""A moving average is made before the first step, or soon after it."""
+"""In how many steps to look for a moving average. One is made before the first step, or soon after it."""
 
 
 def tensors_of(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
@@ -99,7 +99,7 @@ class Weights:
 
     @out_of_sight(ops=False)
     def update_roles(self) -> None:
-        """A spare model is one no longer once the script calls or optimizes it."""
+        """Update what each tensor is for. A model stops being spare once the script calls or optimizes it."""
         never_called = self.models.never_called()
         for slot in self.slots.values():
             is_optimized = any(id(link.tensor) in self._optimized for link in slot.links)
@@ -152,7 +152,7 @@ class Weights:
 
     @out_of_sight(ops=False)
     def _record(self, slots: Sequence[TensorSlot], step: RecordedStep, number: int) -> bool:
-        """Returns whether any tensor was overwritten."""
+        """Record and follow these tensors. Returns whether any was overwritten."""
         has_changed = False
         for slot in filter(self.is_wanted, slots):
             try:
@@ -191,7 +191,7 @@ class Weights:
         return bool(step.late)
 
     def _store(self, slot: TensorSlot, array: Array, sharding: Any) -> Stored:
-        """What may not have changed since it was last read is written again only if it has."""
+        """Store a tensor's values. If it may not have changed since it was last read, it is hashed first."""
         if slot.is_trained and not self._is_read_twice:
             return self._writer.store(array, sharding)
         contents = array.shape, array.dtype, sharding, digest(array)
@@ -200,7 +200,7 @@ class Weights:
         return self._unchanged[slot.name][1]
 
     def _follow(self, slot: TensorSlot, number: int, stored: Stored, own: Array) -> bool:
-        """Returns whether the tensor was overwritten."""
+        """Give a tensor the followed run's values. Returns whether it was overwritten."""
         values = self._leader.value(slot.name, number, stored, own) if self._leader else None
         tensor = slot.tensor()
         if values is None or tensor is None or np.array_equal(values, own):

@@ -57,7 +57,7 @@ def _with_deepspeed(builders: Any, args: Any) -> tuple[Mapping[str, str], int]:
 
 
 def _simple(builders: Any, args: Any) -> tuple[Mapping[str, str], int]:
-    """One process, whatever `--num_processes` says, unless mpirun would start them."""
+    """The environment and the ranks of its simple launcher: one, whatever `--num_processes` says, unless by mpirun."""
     nproc, args.mpirun_hostfile = args.num_processes if args.mpirun_hostfile else 1, None
     return builders.prepare_simple_launcher_cmd_env(args)[1], nproc
 

@@ -38,7 +38,7 @@ def answer(link: LauncherLink, question: tuple[Command, Hosts]) -> NoReturn:
 
 
 def read_here(command: Command, hosts: Hosts) -> Launch | RefshardError | str:
-    """The launcher's answer, or why it has none. This leaves the process unfit for other work."""
+    """The launcher's reading of the line, or why it has none. This leaves the process unfit for other work."""
     launcher = LAUNCHERS[command.program]
     os.environ.update(command.env)  # The stand-in has hidden the GPUs that the line names.
     try:

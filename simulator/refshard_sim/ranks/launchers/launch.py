@@ -14,10 +14,10 @@ class Hosts(NamedTuple):
     nproc: int | None = None
     nnodes: int | None = None
     gpus: int | None = None
-    """How many the line makes visible on each host."""
+    """How many GPUs the line makes visible on each host."""
 
     def gpus_of_each(self, nnodes: int) -> int:
-        """Those that are visible, or else an equal share of the ranks."""
+        """The GPUs of each host: those that are visible, or else an equal share of the ranks."""
         return self.gpus or max((self.nproc or DEFAULT_RANKS) // nnodes, 1)
 
 

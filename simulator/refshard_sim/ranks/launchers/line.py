@@ -40,11 +40,11 @@ class Command(NamedTuple):
     module: bool = False
     is_launcher: bool = False
     folder: str = ""
-    """Of the launcher or the Python, if the line gives its path."""
+    """The folder of the launcher or the Python, if the line gives its path."""
 
 
 def read_command(words: Sequence[str], searches_path: bool = False) -> Command:
-    """With `searches_path`, a script may be one of the programs on PATH."""
+    """Split a line's words into variables, a program and its arguments. `searches_path` looks for it on PATH too."""
     words, env = list(words), {}
     while words and not os.path.isfile(words[0]) and (words[0] in _PREFIXES or _ASSIGNMENT.match(words[0])):
         name, equals, value = words.pop(0).partition("=")
@@ -142,7 +142,7 @@ def _after_python(words: list[str], env: dict[str, str]) -> Command:
 
 
 def _require_python(script: str, rest: list[str]) -> None:
-    """A missing file is left for the job to report."""
+    """Refuse a shell script, a binary or a scheduler. A missing file is left for the job to report."""
     head, name = _head(script), os.path.basename(script)
     is_wrapper = name in _SCHEDULERS or (not name.endswith(".py") and any(map(names_a_program, rest)))
     is_program = not os.path.isfile(script) and (is_wrapper or shutil.which(script))
@@ -169,5 +169,5 @@ def _head(path: str) -> bytes:
 
 
 def _is_shell(head: bytes) -> bool:
-    """Pip starts a Python program with `#!/bin/sh` and `'''exec'` where its interpreter's path is long."""
+    """Whether a file is a shell script. Not if it has `'''exec'`, as pip writes before a Python program."""
     return bool(re.match(rb"#!.*\b(ba|z|da|k)?sh\b", head)) and b"\n'''exec'" not in head

@@ -28,7 +28,7 @@ _AGAIN = "a rank starts ranks of its own here. Make that call only under `if __n
 
 
 def watch_for_ranks(ending_file: str) -> None:
-    """Call this on a rank. Processes that it starts once it has a process group are taken for helpers."""
+    """On a rank: stop it if it starts ranks. Processes that it starts once it has a group are taken for helpers."""
 
     def stop(message: str, kind: EndingKind = "unavailable") -> NoReturn:
         _stop(ending_file, Ending(kind, message, _here()))
@@ -76,7 +76,7 @@ def watch_for_ranks(ending_file: str) -> None:
 
 
 class _Guard(NamedTuple):
-    """It goes with a process that is spawned, and takes effect as that unpickles it."""
+    """Forbids a spawned process to join a group. It is pickled with the process, and acts as it is unpickled."""
 
     ending_file: str
     site: Site

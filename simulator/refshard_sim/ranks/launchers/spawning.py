@@ -48,7 +48,7 @@ class Spawn(NamedTuple):
 
 
 def on_spawn(instead: Callable[..., object]) -> None:
-    """Until there is a process group, `instead` takes the calls of `start_processes`. Later ones start helpers."""
+    """Send calls of `start_processes` to `instead`, until there is a process group. Later ones start helpers."""
     module: Any = sys.modules["torch.multiprocessing.spawn"]
     original = module.start_processes
 

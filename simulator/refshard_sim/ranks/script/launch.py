@@ -81,7 +81,7 @@ def run_job(
 def _follow(
     ranks: RunningJob, timeout: float, take: Callable[[int, Any], None], on_tick: Callable[[], None]
 ) -> dict[int, Ending]:
-    """Returns endings for the ranks that did not reach their own."""
+    """Listen to the ranks until the job is over. Returns endings for those that did not reach their own."""
     last_heard = last_ending = time.monotonic()
     released: set[int] = set()
     while ranks.running:

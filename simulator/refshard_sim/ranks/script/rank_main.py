@@ -152,7 +152,10 @@ def main(connection: Connection, side: Connection, setup: RankSetup) -> NoReturn
 
 
 def _enter_view(setup: RankSetup) -> Exception | None:
-    """This comes before any thread starts, since a view holds only for the threads that start in it."""
+    """Enter the job's view, and return any error.
+
+    It must come before any thread starts, as it covers only later ones.
+    """
     try:
         if setup.view:
             enter(setup.view, setup.caches, forwarded=[STACK_SIGNAL])
@@ -172,7 +175,7 @@ def _prepare(job: Job, device: Device, store_file: str) -> None:
 
 
 def run_as_main(job: Job) -> None:
-    """As `python` does it. `runpy` would change `sys.argv[0]`, and take `__main__` away again before exit handlers."""
+    """Run the script as `python` does. `runpy` would change `sys.argv[0]`, and drop `__main__` before exit handlers."""
     sys.path.insert(0, os.getcwd() if job.module else os.path.dirname(os.path.realpath(job.script)))
     module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     names: dict[str, Any] = vars(module)
@@ -192,7 +195,7 @@ def run_as_main(job: Job) -> None:
 
 
 def _flush_files() -> None:
-    """Python would flush the files that a script leaves open as it frees them."""
+    """Flush the files that the script has left open, as Python would on freeing them."""
     for found in gc.get_objects():
         if type(found) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(ValueError, OSError):

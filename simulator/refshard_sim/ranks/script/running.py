@@ -255,7 +255,7 @@ class RunningJob:
                 self._cleanup.callback(signal.signal, number, signal.signal(number, note))
 
     def _pass_on(self, number: signal.Signals) -> None:
-        """The links close first: a handler may run in the middle of a message, and its collectives wait for no one."""
+        """Pass a signal on to the ranks. Their links close first, so that a handler's collectives are not held back."""
         for _, process in self._ranks:
             process.connection.close()
         for rank in self.running:
@@ -265,7 +265,7 @@ class RunningJob:
         self._await_exits(range(self.job.nproc), _GRACE_SECONDS)
 
     def _await_exits(self, ranks: Iterable[int], seconds: float) -> None:
-        """A second signal ends the wait."""
+        """Wait for these ranks' processes to exit. A second signal ends the wait."""
         sides, deadline = [self._process(rank).side for rank in ranks], time.monotonic() + seconds
         while sides and time.monotonic() < deadline and self._signals_seen < 2:
             for side in wait(sides, _ECHO_SECONDS):

@@ -35,7 +35,7 @@ def _plain_rms_norm(input: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _mixed(norm: Callable[..., Any]) -> Callable[..., Any]:
-    """The result has the weight's dtype, not the input's."""
+    """The form of a norm whose result has the weight's dtype, and not the input's."""
     return lambda input, weight, *args, **kwargs: norm(precise(input), weight, *args, **kwargs).type_as(weight)
 
 
@@ -51,7 +51,7 @@ def _autocasting(norm: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_function(norm: Callable[..., Any]) -> SimpleNamespace:
-    """In the place of an `autograd.Function`. Megatron reads the signature of `forward`."""
+    """What stands in for a norm's `autograd.Function`. Megatron reads the signature of its `forward`."""
     return SimpleNamespace(apply=norm, forward=norm)
 
 
@@ -108,7 +108,7 @@ def _fast_layer_norm(input: Any, weight: Any, bias: Any, eps: float, *_: bool) -
 
 @kernel("Apex's fused softmax")
 def _softmax(scores: Any, mask: Any, scale: Any, masked: float = _MASKED) -> Any:
-    """A row that is wholly masked gives zeros."""
+    """A scaled, masked softmax. A row that is wholly masked gives zeros."""
     scaled = precise(scores) * float(scale)
     if mask is None:
         return scaled.softmax(-1).type_as(scores)
@@ -166,7 +166,7 @@ MODULES: Modules = {
 
 
 def _keep_megatrons_other_norms(module: Any) -> None:
-    """Megatron has RMS norms with Transformer Engine, and with nothing, but refuses them if it finds only Apex."""
+    """Let Megatron use torch's RMS norm. It does so without Apex, but would refuse once it finds ours."""
 
     def new(cls: type, config: Any = None, *args: Any, **kwargs: Any) -> Any:
         if getattr(config, "normalization", "LayerNorm") == "LayerNorm":

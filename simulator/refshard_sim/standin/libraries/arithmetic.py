@@ -30,13 +30,16 @@ def kernel(name: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arg
 
 
 def precise(tensor: Any) -> Any:
-    """In float32 at least. Go back with `type_as`, since under `compare` we read the widened `dtype`."""
+    """The tensor in float32 at least.
+
+    Cast back with `type_as`, since under `compare` our `dtype` is the widened one.
+    """
     return tensor if tensor is None or tensor.dtype is torch.float64 else tensor.float()
 
 
 @contextlib.contextmanager
 def updating(*tensors: Any) -> Iterator[list[Any]]:
-    """Precise tensors to change in place, for the given ones. As with a kernel, autograd sees no write."""
+    """Yield precise copies to change in place, and write them back. As with a kernel, autograd sees no write."""
     targets = [tensor.data for tensor in tensors]
     working = [precise(target) for target in targets]
     with torch.no_grad():

@@ -16,7 +16,7 @@ from refshard_sim.standin.missing import no_stand_in, refusing
 from refshard_sim.standin.patching import constant, do_nothing
 
 _is_decoupled: dict[int, bool] = {}
-"""By the number of a `DeepSpeedCPUAdam`. Its other settings come again with each step."""
+"""Whether each `DeepSpeedCPUAdam`, by its number, decouples its decay. Its other settings come with each step."""
 
 
 def _create_adam(number: int, lr: float, beta1: float, beta2: float, eps: float, decay: float, *flags: bool) -> None:
@@ -106,7 +106,7 @@ def _load(builder: Any, verbose: bool = False) -> _Extension:
 
 
 def _build_nothing(builders: Any) -> None:
-    """Each builder's own `is_compatible` would run a compiler, and up to 0.19 they are all asked at import."""
+    """Replace the builders' methods. `is_compatible` would run a compiler, and up to 0.19 all are asked at import."""
 
     def adopt(cls: Any) -> None:
         cls.load = cls.jit_load = _load

@@ -87,7 +87,7 @@ class _FlashAttention:
 
     @_attention_kernel
     def raw_backward(self, gradient: Any, inputs: Any, output: Any, log_sums: Any, targets: Any, state: Any) -> Any:
-        """In ring attention, `output` and `log_sums` cover more keys than these."""
+        """The kernel's backward pass. In ring attention, `output` and `log_sums` cover more keys than `inputs` do."""
         gradient = precise(gradient.detach())
         shared = (gradient * precise(output.detach())).sum(-1).mT
         with torch.enable_grad(), _drawing_from(state if self.dropout else None):
@@ -126,7 +126,7 @@ def _spans(bounds: Any, tokens: int) -> list[slice]:
 
 
 def _bounds(of_queries: Any, of_keys: Any, most_queries: int, *unsupported: Any) -> tuple[Any, Any]:
-    """The kernel leaves unwritten the rows past `max_seqlen_q`, rounded up to a block of 128 at most."""
+    """Check the sequences' bounds. The kernel would leave unwritten the rows past `max_seqlen_q`, rounded up to 128."""
     if any(argument is not None for argument in unsupported):
         raise no_stand_in("flash-attn's attention over a paged or padded cache")
     if len(of_queries) > 1 and (longest := int(of_queries.diff().max())) > math.ceil(most_queries / 128) * 128:
@@ -136,7 +136,7 @@ def _bounds(of_queries: Any, of_keys: Any, most_queries: int, *unsupported: Any)
 
 @contextlib.contextmanager
 def _drawing_from(state: Any) -> Iterator[None]:
-    """So that dropout draws the forward pass's masks again."""
+    """Draw from an earlier state of the generator, so that dropout repeats the forward pass's masks."""
     if state is None:
         yield
         return

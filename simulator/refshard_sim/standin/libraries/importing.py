@@ -19,7 +19,7 @@ Hooks: TypeAlias = Mapping[str, Callable[[Any], None]]
 
 
 class Finder:
-    """For the front of `sys.meta_path`. A provided package takes the place of an installed one."""
+    """An importer for the front of `sys.meta_path`. A provided package takes the place of an installed one."""
 
     def __init__(self, modules: Modules, versions: Mapping[str, str], hooks: Hooks) -> None:
         self._modules, self._versions, self._hooks = modules, versions, hooks
@@ -63,7 +63,7 @@ class Finder:
 
 
 def _is_beside_the_script(package: str) -> bool:
-    """The script's own `apex.py` is not NVIDIA's. A folder without `__init__.py` is a checkout of the library."""
+    """Whether the script has its own module of this name. A folder with no `__init__.py` is only a checkout."""
     spec = PathFinder.find_spec(package, sys.path[:1])
     return bool(spec and spec.origin)
 

@@ -30,7 +30,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda values: 1 / np.sqrt(values),
 }
 _NO_TIME = constant([0.0, 0.0, 0.0])
-"""With it, the autotuner takes the first configuration, on every rank."""
+"""A benchmark under which all configurations tie, so that the autotuner takes the first on every rank."""
 
 
 def _launch(compile_and_launch: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
@@ -63,7 +63,10 @@ def _launch(compile_and_launch: Any, kernel: Any, /, *args: Any, grid: Any, warm
 
 @contextlib.contextmanager
 def _interpreting(widens: bool) -> Iterator[None]:
-    """The interpreter changes the language, and leaves some of its changes for the compiler to trip over."""
+    """Set Triton's language up for its interpreter, and undo that afterwards.
+
+    Its own changes would break the compiler.
+    """
     language = _interpreter().tl
     semantic = getattr(language.semantic, "TritonSemantic", language.semantic)
     owners = language, language.core, language.math, language.tensor, language.dtype, semantic
@@ -142,7 +145,7 @@ _REPAIRS: Table = {
 
 
 def _from_libdevice(stub: Any, first: Any, *others: Any) -> Any:
-    """These functions have no body, and the compiler knows them by name."""
+    """A libdevice function, by numpy. The real ones have no body, and only the compiler knows them."""
     if stub.__name__ not in _LIBDEVICE:
         raise NotImplementedError(f"libdevice.{stub.__name__} is not interpreted")
     values = [other.handle.data if hasattr(other, "handle") else getattr(other, "value", other) for other in others]

@@ -47,7 +47,7 @@ def multi_tensor_adam(chunk_size: int, overflow: Any, tensor_lists: Any, *settin
 
 
 def lion(gradient: Any, weight: Any, mean: Any, lr: float, beta1: float, beta2: float, decay: float, tie: int) -> None:
-    """The kernels have no sign of zero, and take `tie` for it."""
+    """Lion's step. The kernels' sign is never zero: it is `tie` there."""
     with updating(weight, mean) as (weight, mean):
         gradient = precise(gradient)
         sign = torch.lerp(gradient, mean, beta1).sign()

@@ -35,7 +35,7 @@ class SystemCall:
         self.numbers = [value for word, value in self._words if word == "int"]
         self._flags = next((value for word, value in self._words if word == "flags"), 0)
         self.path = ""
-        """The last one that was looked up."""
+        """The last path that was looked up."""
         self.is_on_descriptor = self.is_absolute = False
 
     def node(self, which: int = 0, follow: bool | None = None) -> PathNode:
@@ -136,7 +136,10 @@ class Calls:
         return None if node.is_native else call.repeat_on(self._readable(node))
 
     def _readable(self, node: PathNode) -> str:
-        """A folder that has moved is opened in the layer, where its descriptor tells its path in the view."""
+        """The real path to read.
+
+        A folder that has moved is opened in the layer, where its descriptor tells its path.
+        """
         _require(node)
         return self._layer.writable(node) if node.is_folder and node.lower != node.path else node.real
 
@@ -301,7 +304,7 @@ class Calls:
         )
 
     def keep_waiting(self, call: SystemCall) -> None:
-        """A handler of SIGCHLD, which every DataLoader sets, must not make a paused call fail with EINTR."""
+        """Add SA_RESTART to a handler of SIGCHLD, which DataLoaders set, so that no paused call fails with EINTR."""
         if action := call.numbers[1]:
             (flags,) = struct.unpack("Q", call.request.read(action + 8, 8))
             call.request.write(action + 8, struct.pack("Q", flags | _RESTART))
@@ -314,5 +317,5 @@ def _require(node: PathNode) -> PathNode:
 
 
 def _int32(value: int) -> int:
-    """The upper half of a register that holds an int may be anything."""
+    """The int in a register, whose upper half may hold anything."""
     return ctypes.c_int32(value).value

@@ -32,7 +32,7 @@ class WorkingFolders:
         self._of_process: dict[int, str | None] = {}
 
     def of(self, thread: int) -> str | None:
-        """None if the kernel's is the right one."""
+        """A thread's working folder in the view, or None if the kernel's is the right one."""
         return self._inherited(int(status_field(thread, "Tgid"))) if self._of_process else None
 
     def _inherited(self, process: int) -> str | None:
@@ -87,7 +87,7 @@ class Listings:
         return len(data)
 
     def _records(self, folder: PathNode) -> list[bytes]:
-        """Last first."""
+        """A folder's entries as `getdents64` gives them, last first."""
         dots = {".": folder, "..": folder.parent or folder}
         entries = {name: (os.stat(node.real).st_ino, node.kind) for name, node in dots.items()}
         records = []

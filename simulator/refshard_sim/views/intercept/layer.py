@@ -132,7 +132,10 @@ class Layer:
         return True
 
     def _target(self, link: PathNode) -> str | None:
-        """None for a link in /proc to a pipe, a deleted file, or one that is open for writing already."""
+        """Where a link points.
+
+        None for one in /proc to a pipe, a deleted file, or one that is open for writing already.
+        """
         target = os.readlink(link.real)
         if link.is_shared and _LINK_TO_OPEN_FILE.fullmatch(link.real):
             is_written = "/fd/" in link.real and os.lstat(link.real).st_mode & stat.S_IWUSR
@@ -294,7 +297,7 @@ def _entries(folder: str) -> dict[str, tuple[int, int]]:
 
 
 def _remove_entry(upper: str) -> None:
-    """A folder that is empty in the view may still hold marks."""
+    """Remove an entry of the layer. A folder that is empty in the view may still hold marks there."""
     if _kind(upper) == stat.S_IFDIR:
         os.chmod(upper, stat.S_IRWXU)
         shutil.rmtree(upper)

@@ -124,7 +124,7 @@ class PausedCall:
             os.close(descriptor)
 
     def answer(self, result: int | None) -> None:
-        """With a value, with minus an error's number, or with None to let the kernel make the call."""
+        """Resume the call with a value, with minus an error's number, or with None to let the kernel make it."""
         if self._memory >= 0:
             os.close(self._memory)
         value = result or 0

@@ -26,7 +26,7 @@ class Mount(NamedTuple):
 
 
 def mount_table() -> list[Mount]:
-    """Less those that others hide, and those inside /proc and /sys. Each comes after the one that it lies in."""
+    """The visible mounts, but for those inside /proc and /sys. Each comes after the one that it lies in."""
     found = {}
     for line in os.fsdecode(Path("/proc/thread-self/mountinfo").read_bytes()).split("\n")[:-1]:
         fields = line.split(" ")

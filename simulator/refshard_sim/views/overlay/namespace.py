@@ -22,7 +22,7 @@ _OPTIONS = "redirect_dir=on,metacopy=off,index=off,volatile"
 
 
 def enter(view: View, shared: Sequence[str]) -> None:
-    """For a process that may mount. If it may not, it stays as it was. The caller holds the view's lock."""
+    """Enter the view by overlay mounts, or raise and stay as before if that is not allowed. Hold the view's lock."""
     directory = os.getcwd()
     if not _join(view, ["mnt"]):
         with open("/proc/thread-self/ns/mnt") as outside:
@@ -37,7 +37,7 @@ def enter(view: View, shared: Sequence[str]) -> None:
 
 
 def enter_rootless(view: View, shared: Sequence[str]) -> None:
-    """For any process with one thread, where user namespaces are allowed. The user keeps their own ids."""
+    """Enter the view through a user namespace, keeping the user's own ids. The process must have one thread."""
     directory, user, group = os.getcwd(), os.geteuid(), os.getegid()
     mounts = mount_table()
     if not _join(view, ["user", "mnt"]):
@@ -117,7 +117,7 @@ def _keep_real(view: View, paths: Sequence[str]) -> None:
 
 
 def _sockets() -> list[str]:
-    """A server's socket does not answer through an overlay."""
+    """The paths of servers' sockets. They stay real, since a socket does not answer through an overlay."""
     found = set()
     for line in os.fsdecode(Path("/proc/net/unix").read_bytes()).split("\n"):
         path = line.split(None, 7)[-1] if line else ""

@@ -16,7 +16,7 @@ MOST_COPIED_BYTES = 2**20
 
 
 def upper_for(view: View, path: str) -> Path:
-    """It exists only if the view has been entered before, or has started from a snapshot."""
+    """Where a covered path's changes go. That exists only if the view was entered before, or began from a snapshot."""
     part = view.layers[-1 if path == SHARED_MEMORY else 0] / "overlays"
     part /= hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
     part.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def _changes(upper: str, path: str, origin: str, top: str) -> Iterator[Change]:
 
 
 def _is_untouched(copy: str, real: str) -> bool:
-    """A copy keeps its original's time until it is written to."""
+    """Whether the run has left a copy alone. A copy keeps its original's time until it is written to."""
     try:
         ours, theirs = os.lstat(copy), os.lstat(real)
     except OSError:

@@ -95,7 +95,7 @@ def _needs_mount(path: str) -> bool:
 
 
 def _add_entry(path: str, upper: Path) -> None:
-    """A copy, or else something to mount on."""
+    """Put a copy of a small file in the layer, or else something empty to mount on."""
     if not _needs_mount(path):
         copy_file(path, str(upper))
     elif os.path.isdir(path):

@@ -117,7 +117,7 @@ def _following_spawns(launcher: RunStarter, request: Request, output: TextIO | N
 
 
 def _on_one_kind_of_device(launcher: RunStarter, request: Request, output: TextIO | None) -> Comparison:
-    """Real GPUs take every run or none, since their kernels and the host's round differently."""
+    """Put every run on real GPUs or none, since their kernels and the CPU's round differently."""
     if request.candidate.device != "cuda":
         return compare_jobs(launcher, request, output)
     candidate, reference = request.candidate, request.reference

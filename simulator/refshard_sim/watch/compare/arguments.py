@@ -58,7 +58,7 @@ def _key(name: str) -> str:
 
 
 def _arguments(words: Sequence[str]) -> Iterator[_Argument]:
-    """A `key=value` just after a flag comes twice: as that flag's value, and by itself."""
+    """Every way to read the words as arguments. A `key=value` after a flag is both its value and an argument."""
     for at, word in enumerate(words):
         name, equals, value = word.partition("=")
         if equals and (_FLAG.match(word) or _OVERRIDE.match(word)):

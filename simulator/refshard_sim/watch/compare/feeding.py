@@ -18,7 +18,7 @@ from refshard_sim.watch.compare.planner import Planner, ReferenceFailsError, Ref
 def with_feeding(
     planner: Planner, unfed: Verdict, plan: ReferencePlan, is_asked: bool
 ) -> tuple[Verdict, ReferencePlan]:
-    """Under --no-same-data, only a sampler's padding is made up for."""
+    """Try each feed until the samples agree. Under --no-same-data, only a sampler's padding is made up for."""
     troubles, fallback = [], None
     for feed in feeds(plan.start.matching.reference, plan.start.matching.candidate):
         if not (is_asked or (feed.source is FeedPoint.LOADER and _differs_only_by_padding(unfed))):
@@ -48,7 +48,7 @@ def with_feeding(
 
 
 def _fed(planner: Planner, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan]:
-    """A divisor that counts the script's own batch can make a difference, and can hide one too."""
+    """The verdict under one feed. If a divisor may be the script's own batch size, one more run tests that."""
     verdict, plan = planner.with_guesses(plan)
     doubt = verdict.obstacle.kind if verdict.obstacle else None
     may_hide = not (doubt or verdict.is_fail) and verdict.measurements.growth.count_to_grow()
@@ -73,7 +73,7 @@ def _with_growth(planner: Planner, verdict: Verdict, plan: ReferencePlan) -> tup
 
 
 def _differs_only_by_padding(unfed: Verdict) -> bool:
-    """A sampler pads or cuts an epoch's last batch so that the ranks can share it, which is no reason to stop."""
+    """Whether the samples differ only in an epoch's last batch, which a sampler pads or cuts for the ranks."""
     measurements, candidate = unfed.measurements, unfed.measurements.runs.candidate
     if measurements.runs.reference.steps != candidate.steps:
         return False

@@ -49,19 +49,19 @@ class RunSpec:
 
 @dataclass(frozen=True)
 class Run:
-    """A run has a record if every rank took a step, and a failure if it ended before that record was whole."""
+    """How one run ended. It has a record if every rank took a step, and a failure if it ended before it was to."""
 
     view: View
     record: Record | None
     failure: RunFailure | None
     facts: frozenset[Fact | Lacking | Met | str]
-    """With the names of the kernels that were replaced."""
+    """What the ranks reported. A plain string is the name of a kernel that the stand-in replaced."""
     hazards: tuple[TrainingFinding, ...] = ()
     """Its races and deadlocks, earliest first."""
 
     @property
     def defects(self) -> list[Defect]:
-        """The silent ones of torch's that it met."""
+        """The silent defects of torch's that the run met."""
         return [get_defect(name) for name in sorted(fact.defect for fact in self.facts if isinstance(fact, Met))]
 
     def notes_on_stand_ins(self) -> list[str]:
@@ -83,9 +83,9 @@ class RunStarter:
     progress: ProgressLines = field(default_factory=lambda: ProgressLines(None))
     is_wide: bool = False
     prefix: str = ""
-    """Of each run's name."""
+    """Goes before each run's name."""
     shared: dict[str, Run] | None = None
-    """If several comparisons are made: the runs that depend on no candidate."""
+    """Runs that depend on no candidate, kept for the next comparison. None if there is only one comparison."""
     runs: list[Run] = field(default_factory=list, init=False)
 
     def has_seen(self, fact: Fact) -> bool:
@@ -96,7 +96,7 @@ class RunStarter:
         return self._launch_in(self.workspace.new_view(self.prefix + spec.name, spec.start_from), spec, output)
 
     def launch_once(self, spec: RunSpec) -> Run:
-        """For a run that depends on no other, and that an earlier comparison may have made."""
+        """Launch a run that depends on no other, or reuse it if an earlier comparison has made it."""
         if self.shared is None:
             return self.launch(spec)
         key = repr((spec, self.is_wide))
@@ -107,7 +107,7 @@ class RunStarter:
         return self.shared[key]
 
     def launch_together(self, *specs: RunSpec) -> list[Run]:
-        """Runs of one rank go side by side. One that fails there is tried alone: it may want another's port or GPU."""
+        """Launch runs of one rank side by side. One that fails is retried alone, in case they shared a port or GPU."""
         if any(spec.job.nproc > 1 for spec in specs):
             return [self.launch(spec) for spec in specs]
         views = [self.workspace.new_view(self.prefix + spec.name) for spec in specs]
@@ -203,7 +203,7 @@ def _is_of_our_making(result: JobResult) -> bool:
 
 
 def _require_steps_on_every_rank(record: Record | None, unfinished: list[int]) -> None:
-    """A rank with no optimizer has nothing to say where its steps end."""
+    """Refuse a run in which some rank never steps an optimizer, since nothing then marks where its steps end."""
     idle = unfinished if record is None else []
     if record and max(record.steps_by_rank) > 1 and record.steps:
         idle = [rank for rank, part in enumerate(record.step(1)) if not part.updates]

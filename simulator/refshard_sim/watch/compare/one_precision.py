@@ -25,7 +25,7 @@ _FEWEST_STEPS = 3
 
 
 class PrecisionResult(NamedTuple):
-    """The comparison in one precision, and what another can take from it."""
+    """The comparison in one precision, with the steps and hints that the other precision can reuse."""
 
     comparison: Comparison
     failure: RunFailure | None
@@ -76,7 +76,7 @@ def _failure_behind(verdict: Verdict) -> RunFailure | None:
 
 
 def _first_step(launcher: RunStarter, request: Request) -> tuple[Job, Record]:
-    """A script that declines a host with one GPU is tried again as one rank on a host with the candidate's."""
+    """Record the reference's first step. If it refuses a host with one GPU, retry with the candidate's GPU count."""
     reference, gpus = request.reference, request.candidate.nproc // request.candidate.nnodes
     has_fewer_gpus = reference.device is None and gpus > reference.nproc
     failures = []

@@ -38,7 +38,7 @@ MOST_GUESSES = 12
 """Layouts that are tried for fused tensors. Every other reason for a further run arises a fixed number of times."""
 _FUSED_STRIDES = (2, 3)
 _DROPOUT_STEPS = 2
-"""A model that is too large for the usual number of steps takes one."""
+"""The length of the run with dropout on. For a large model it is one step."""
 
 
 class ReferenceFailsError(UnavailableError):
@@ -75,7 +75,7 @@ class Planner:
         self._least_roundoff = roundoff_of(candidate) if is_narrower else 0.0
 
     def unfed(self) -> tuple[Verdict, ReferencePlan]:
-        """With the reference on its own samples."""
+        """The verdict with the reference on its own samples."""
         plan = ReferencePlan(
             self._request.hints, check_start(match(self._first_step, self._candidate, self._request.hints)), self._steps
         )
@@ -90,7 +90,10 @@ class Planner:
         return verdict, replace(plan, steps=self._steps)
 
     def with_guesses(self, plan: ReferencePlan) -> tuple[Verdict, ReferencePlan]:
-        """Where ranks drew a weight themselves, any layout under which the runs agree is a right one."""
+        """The verdict under a plan, trying other layouts for fused weights.
+
+        A layout that makes the runs agree is right.
+        """
         verdict, plan = self._attempt(plan)
         while better := self._better_layout(verdict, plan):
             verdict, plan = better
@@ -175,7 +178,7 @@ class Planner:
         return self._follow_together(self._spec("reference", plan, steps), jittered)
 
     def _shared(self, plan: ReferencePlan) -> int:
-        """The steps that the candidate has too, and what a script does after its last."""
+        """How many steps the reference takes to cover the candidate's, and whatever the script does after its last."""
         taken = self._candidate.taken_steps
         goes_further = self._candidate.steps not in taken[-1:] or self._candidate.ending is RecordEnding.FINISHED
         return min(plan.steps, len(taken) + goes_further)

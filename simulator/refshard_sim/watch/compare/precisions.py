@@ -35,7 +35,7 @@ def compare_jobs(launcher: RunStarter, request: Request, output: TextIO | None =
 
 
 def _warm_up_in_turn(*jobs: Job) -> None:
-    """No more fork servers import torch at once than there are cores, so that the first run can soon begin."""
+    """Start the fork servers, no more at once than there are cores, so that the first run can soon begin."""
     cores = os.cpu_count() or 1
     with contextlib.suppress(UnavailableError):  # The run that needs a lost server starts it again, or says why not.
         for job in jobs:
@@ -46,7 +46,7 @@ def _warm_up_in_turn(*jobs: Job) -> None:
 
 
 def _load_narrow_floats(*jobs: Job) -> None:
-    """Numpy takes a second to learn them. The judge and each fork server do so side by side, and no rank has to."""
+    """Import ml_dtypes in the judge and the fork servers side by side. It takes a second, which each rank saves."""
     servers = {server for job in jobs for server in warm_up(job.nproc, job.env)}
     with ThreadPoolExecutor(len(servers)) as threads:
         loaded = threads.map(lambda server: server.preload(["ml_dtypes"]), servers)
@@ -90,7 +90,7 @@ def _unwidened(own: PrecisionResult, why: str) -> Comparison:
 
 
 def _joined(wide: Comparison, own: Comparison) -> Comparison:
-    """The widened runs have no finding."""
+    """One report from both precisions, given that the widened runs have no finding."""
     if own.findings:
         agrees = "With its 16-bit floats widened to float32 the runs agree, so this comes of the script's precision."
         return own if wide.inconclusive else _with_note(own, agrees)

@@ -18,7 +18,7 @@ class ProgressLines:
         self._lock = threading.Lock()
 
     def tick(self, doing: Callable[[], str]) -> None:
-        """Call this often. Any thread may."""
+        """Print a line if one is due. Call this often, from any thread."""
         with self._lock:
             now = self._clock()
             if self._stream and now - self._last_said >= _QUIET_SECONDS:

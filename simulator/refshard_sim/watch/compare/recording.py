@@ -31,7 +31,7 @@ class _Launcher:
         self.tell_of_widening()
 
     def tell_of_widening(self) -> None:
-        """Early, since widening may be why this rank later hangs or crashes."""
+        """Report the first widened dtype at once, since widening may be why this rank later hangs or crashes."""
         if not self._has_told_of_widening and os.getpid() == self._pid and widening.has_widened():
             self._has_told_of_widening = True
             self._link.send(Fact.WIDENED)
@@ -66,7 +66,7 @@ class _OrderListener:
 
 @contextlib.contextmanager
 def record_rank(link: LauncherLink, options: tuple[Recording, View]) -> Iterator[None]:
-    """Its messages are `Fact`s, what it sees of the order of its work, and the names of replaced kernels."""
+    """Record this rank. It sends the launcher `Fact`s, races, and the names of replaced kernels."""
     recording, view = options
     if recording.is_wide:
         widening.widen()

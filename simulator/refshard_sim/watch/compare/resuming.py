@@ -29,7 +29,7 @@ from refshard_sim.watch.compare.planner import ReferenceFailsError
 from refshard_sim.watch.compare.request import Request
 
 _STEPS_ON_OTHER_RANKS = 4
-"""They add in another order, and neither run follows the other, so their weights soon drift apart."""
+"""Few, because other ranks sum in another order and the two runs' weights soon drift apart."""
 
 
 def resume_once(launcher: RunStarter, request: Request, output: TextIO | None = None) -> PrecisionResult:
@@ -108,7 +108,7 @@ def _judged(request: Request, first: Record, run: Run, blank: Comparison, files:
 
 
 def _without_steps(blank: Comparison, failure: RunFailure | None) -> Comparison:
-    """A wrong flag or path in --resume-args is no fault of the script's."""
+    """The report on a resumed run that took no step. A wrong flag or path in --resume-args gives no verdict."""
     assert blank.resumed_after is not None
     if failure is None or failure.kind == "nothing":
         headline = f"resumed after step {blank.resumed_after}: the script ends without another step"
@@ -130,7 +130,7 @@ def _failure_finding(after: int, failure: RunFailure) -> TrainingFinding:
 
 
 def _is_lost_for_certain(finding: TrainingFinding) -> bool:
-    """Whether it is known without the steps that follow, which a script that does not repeat itself takes otherwise."""
+    """Whether the finding stands even if the script is not repeatable, as it rests on no step after the load."""
     return finding.parting is None and finding.cause not in ("data", "random")
 
 

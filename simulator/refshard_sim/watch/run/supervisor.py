@@ -43,7 +43,7 @@ class Supervisor:
             self._checker.conclude(self._checker.finish((), was_cut_short=True), (), self._most_findings)
 
     def _follow(self) -> Finding | None:
-        """Returns the deadlock or hang that ended the run, if one did."""
+        """Listen to the ranks until the run is over. Returns the deadlock or hang that ended it, if one did."""
         deadline, stall = float("inf"), None
         while self._ranks.running and not stall and time.monotonic() < deadline:
             self._listen()

@@ -120,7 +120,9 @@ def test_what_rank_0_does_to_its_weights_for_an_evaluation_or_the_last_save_is_n
     assert (passes(script, steps=2).steps, passes(script, steps=None).steps) == (2, 4)
 
 
-@pytest.mark.parametrize(("count", "words"), [(3, "3 is the count of microbatches"), (2, "0, 1, and also the count of")])
+@pytest.mark.parametrize(
+    ("count", "words"), [(3, "3 is the count of microbatches"), (2, "0, 1, and also the count of")]
+)
 def test_a_factor_is_named_as_all_that_it_may_be(first_finding, count, words):
     script = f"""
     model = DDP(mlp())

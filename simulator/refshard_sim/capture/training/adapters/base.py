@@ -14,7 +14,7 @@ DecideSkip: TypeAlias = Callable[[Optimizer, bool, float], bool]
 
 
 class Adapter:
-    """Each answer here is that of a framework which knows nothing, and leaves the tensors to be found by value.
+    """The base class knows nothing, and leaves the tensors to be found by value.
 
     Every adapter is asked about every script. So it goes by what it finds on the tensors, and imports no framework.
     """
@@ -23,7 +23,7 @@ class Adapter:
         """Complete new slots: their names in the whole model, their regions, and where their values are."""
 
     def parameters_behind(self, masters: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
-        """Those that an optimizer's own tensors stand for. They lead to models that have yet to be called."""
+        """The parameters that an optimizer's own tensors stand for. They lead to models that are not yet called."""
         return ()
 
     def link(self, masters: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> Iterable[torch.Tensor]:
@@ -35,7 +35,7 @@ class Adapter:
         return None
 
     def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """Of an optimizer's tensor that has no `grad`."""
+        """The gradient of an optimizer's tensor, where the framework keeps it elsewhere than in `grad`."""
         return None
 
     def premakes_update(self, group: Mapping[str, Any], tensor: torch.Tensor) -> bool:
@@ -50,4 +50,4 @@ class Adapter:
         """Let `decide` have the last word wherever the models described so far have a loss scaler of their own."""
 
     def drop_gathered(self, slots: Iterable[TensorSlot]) -> None:
-        """The shards have been written to, so whole copies of them are stale. Every rank calls this together."""
+        """Drop the gathered copies of shards that have been written to. Every rank calls this together."""

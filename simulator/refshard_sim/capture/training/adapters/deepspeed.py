@@ -44,7 +44,7 @@ class DeepSpeed(Adapter):
                 _describe_shard(slot, parameter)
 
     def link(self, masters: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> Iterable[torch.Tensor]:
-        """Under ZeRO-3 the script's optimizer is empty between steps, so this links more than it is given."""
+        """Link all of ZeRO's masters, and not just those given: under ZeRO-3 the optimizer is empty between steps."""
         linked = {id(link.tensor) for slot in slots for link in slot.links}
         by_parameter = {id(slot.links[0].tensor): slot for slot in slots if slot.links}
         known = []
@@ -88,7 +88,7 @@ def _partitioned(slot: TensorSlot) -> Any:
 
 
 def _describe_shard(slot: TensorSlot, parameter: Any) -> None:
-    """Each rank has an equal stretch of the flattened parameter. The last ones end in padding."""
+    """Declare a ZeRO-3 shard: an equal stretch of the flattened parameter. The last ranks' end in padding."""
     group, length = parameter.ds_process_group, parameter.ds_tensor.ds_numel
     start, stop = (min(parameter.ds_numel, (dist.get_rank(group) + end) * length) for end in (0, 1))
     if parameter.ds_tensor.numel() < length or parameter.ds_tensor.dtype != parameter.dtype:
@@ -134,7 +134,7 @@ def _has_overflow(original: Callable[..., bool], wrapper: Any, decide: DecideSki
 
 
 def _expert_names(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[tuple[str, str]]:
-    """Each rank counts its experts from 0. Their names there and in the whole model, each ending in a dot."""
+    """Each expert's name on this rank, which counts from 0, and in the whole model. Both end in a dot."""
     for name, module in modules:
         if (group := vars(module).get("ep_group")) is not None and hasattr(module, "experts"):
             above = join(name, "experts.deepspeed_experts")

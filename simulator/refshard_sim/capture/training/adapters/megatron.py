@@ -47,7 +47,7 @@ class Megatron(Adapter):
                 yield from (parameter for group in getattr(optimizer, key, ()) for parameter in group)
 
     def link(self, masters: Sequence[torch.Tensor], slots: Sequence[TensorSlot]) -> Iterator[torch.Tensor]:
-        """The distributed optimizer's copies. Values cannot tell where in a norm's ones or a zero bias they begin."""
+        """Link the distributed optimizer's copies by its own ranges. Values cannot place a stretch of ones or zeros."""
         unlinked, by_tensor = set(map(id, masters)), {id(slot.tensor()): slot for slot in slots}
         for optimizer in _optimizers_of(masters):
             groups = (getattr(optimizer, key, ()) for key in ("model_float16_groups", "shard_fp32_from_float16_groups"))
@@ -67,12 +67,12 @@ class Megatron(Adapter):
 
 
 def _imported(module: str, name: str) -> Any:
-    """None unless the script has imported it."""
+    """A name from Megatron-Core, or None if the script has not imported its module."""
     return getattr(sys.modules.get(f"megatron.core.{module}"), name, None)
 
 
 def _optimizers_of(masters: Sequence[torch.Tensor]) -> Iterator[Any]:
-    """Megatron's own, around the torch optimizers that hold these tensors. Only the collector knows of them."""
+    """Megatron's optimizers around the torch ones that hold these tensors, found through the garbage collector."""
     base, wanted = _imported("optimizer.optimizer", "MegatronOptimizer"), set(map(id, masters))
     kinds = [base] if base and wanted else []
     for kind in kinds:
@@ -84,7 +84,7 @@ def _optimizers_of(masters: Sequence[torch.Tensor]) -> Iterator[Any]:
 
 
 def _whole_names(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, str]:
-    """Of the modules that a rank names otherwise. It lists its layers and its experts from 0."""
+    """The whole model's name for each module that this rank names otherwise, as it counts from 0."""
     names = dict.fromkeys(_chunks(modules), "")
     experts = _experts_by_owner(modules)
     in_layers = set()
@@ -106,7 +106,7 @@ def _whole_names(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, str]:
 
 
 def _chunks(modules: Sequence[tuple[str, nn.Module]]) -> list[str]:
-    """A rank's virtual stages are models of their own, and together stand for one. A teacher's are left apart."""
+    """The names of a rank's virtual stages, which together stand for one model. A teacher's are left out."""
     chunks = {
         name: module
         for name, module in modules
@@ -132,7 +132,7 @@ def _experts_by_owner(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Seq
 
 
 def _expert_key(key: str, experts: Sequence[int]) -> str:
-    """A grouped linear layer has `weight0`, `weight1` and so on, one for each of the rank's experts."""
+    """The whole model's key for a grouped layer's `weight0`, `weight1`..., which count the rank's own experts."""
     found = re.fullmatch(r"(weight|bias)(\d+)", key)
     return f"{found[1]}{experts[int(found[2])]}" if found and int(found[2]) < len(experts) else key
 
@@ -179,7 +179,7 @@ def _declare_share(slot: TensorSlot, tensor: torch.Tensor, pieces: Any) -> None:
 
 
 def _share_of(tensor: torch.Tensor, pieces: Any) -> Share | None:
-    """None unless the pieces are the tensor itself, cut along one dim. Those of several keys follow each other."""
+    """The tensor's share of the whole, if its checkpoint pieces cut it along one dim. Several keys lie in a row."""
     kind = _imported("dist_checkpointing.mapping", "ShardedTensor")
     if not isinstance(pieces, list) or not all(isinstance(piece, kind) for piece in pieces):
         return None

@@ -79,7 +79,10 @@ class _Logbook:
         self._events = Events()
 
     def _has_room(self, kind: str, count: int = 1, key: str = "") -> bool:
-        """Also moves on to the step that has begun. What comes between two steps belongs to the earlier."""
+        """Count an event, and say whether it is within the step's limit.
+
+        This also moves on to a step that has begun. What comes between two steps belongs to the earlier.
+        """
         journal = self._journal
         has_begun = journal.is_start_final and bool(journal.step.calls or journal.stepped)
         if (step := max(self._step, journal.number - (not has_begun))) != self._step:
@@ -119,7 +122,7 @@ class _Logbook:
         return loss
 
     def _once(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Under a function mode, torch's functions call themselves again by name."""
+        """Call `original` and ignore nested calls: under a function mode, torch's functions call themselves by name."""
         was_reentered, self._is_reentered = self._is_reentered, True
         try:
             return original(*args, **kwargs)
@@ -193,7 +196,7 @@ def _labelled(line: str, matches: list[re.Match[str]]) -> Iterator[Number]:
 
 
 def _places() -> tuple[Place, ...]:
-    """A function with arguments may be one through which the script prints everything."""
+    """The line that shows a number and, if that is in a function with arguments, its caller. It may print for all."""
     stack = stack_from(sys._getframe())
     if (own := Site(stack).own_frame) is None:
         return ()
@@ -218,7 +221,7 @@ def _values(result: Any) -> Array | None:
 
 
 def _stack_hash(text: str = "") -> str:
-    """Two calls on one line get different ones. Folders are left out, since hosts may differ in those."""
+    """A hash of the call stack that tells two calls on one line apart. It has no folders, as hosts' may differ."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_hidden(frame.f_code.co_filename))
     places = [(os.path.basename(frame.f_code.co_filename), position_of(frame)) for frame in frames]
     return f"{zlib.crc32(ascii((places, text)).encode()):x}"

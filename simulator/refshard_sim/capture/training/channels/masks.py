@@ -37,7 +37,7 @@ class _MaskWatcher:
         """Whether the outermost call has gradients on. A checkpoint turns them off inside it."""
         self._modes: dict[int, dict[str, bool]] = defaultdict(dict)
         self._passes: ForwardPasses | None = None
-        """Kept only once the script has been seen to recompute, or if there will be no second step."""
+        """The forward passes, kept only once the script has been seen to recompute, or if there is no second step."""
         self._may_compare = journal.recording.following is None
         self._has_recomputed = False
         self._masks = 0
@@ -68,7 +68,7 @@ class _MaskWatcher:
 
     @property
     def _module(self) -> str:
-        """The innermost that is running, or else the last model."""
+        """The name of the innermost module that is running, or else of the last model that was called."""
         names = map(self._journal.weights.models.name_of, reversed(self._stack))
         last = "".join(call.module for call in self._journal.step.calls[-1:])
         return next((name for name in names if name is not None), last)
@@ -104,7 +104,10 @@ class _MaskWatcher:
             self._report(is_draw=False)
 
     def _note_rate(self, rate: float) -> None:
-        """A reentrant checkpoint's forward pass has no gradients, and so passes for evaluation."""
+        """Note a rate during recomputation.
+
+        A reentrant checkpoint's forward pass looks like evaluation, and is missed.
+        """
         if self._journal.is_recording and is_recomputing():
             self._journal.step.dropout.setdefault(self._module, f"{rate:g}")
 
@@ -159,7 +162,7 @@ class _MaskWatcher:
 
 
 def _states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bytes]:
-    """Those of the generators that a call may draw from."""
+    """The states of the generators that a call may draw from."""
     if (generator := kwargs.get("generator")) is not None:
         return [randomness.state_bytes(generator.get_state())]
     gpus = (one.device for one in args if isinstance(one, torch.Tensor) and one.is_cuda)
@@ -167,7 +170,7 @@ def _states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bytes]:
 
 
 def _offset(tensor: torch.Tensor | None) -> str:
-    """On a GPU, each shard of a DTensor draws from its own stretch of the generator."""
+    """Which shard a DTensor is, if on a GPU. Each shard draws from its own stretch of the generator there."""
     if not (isinstance(tensor, DTensor) and tensor.is_cuda):
         return ""
     coordinate = tensor.device_mesh.get_coordinate() or ()

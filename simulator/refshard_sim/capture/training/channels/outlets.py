@@ -49,7 +49,7 @@ class Outlets:
         apply({"builtins.open": Wrap(self._open), "io.open": Wrap(self._open)})
 
     def look_for_libraries(self) -> None:
-        """They may be imported at any time, and some bind their functions anew when a run begins."""
+        """Wrap the trackers and bars that are imported by now. Some rebind their functions when a run begins."""
         for module in _TRACKERS.keys() & sys.modules.keys():
             for path in _TRACKERS[module]:
                 _wrap_once(sys.modules[module], path, self._track)
@@ -85,7 +85,7 @@ class Outlets:
             self._is_in_tracker = False
 
     def _set_bar(self, field: str, original: Callable[..., Any], bar: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A bar is drawn by the clock, so it is the text that it is given that counts."""
+        """Note the text that a bar is given. When the bar is drawn depends on the clock."""
         result = original(bar, *args, **kwargs)
         if not bar.disable:
             self._listener.write(f"{getattr(bar, field)}\n")

@@ -30,13 +30,13 @@ from refshard_sim.capture.training.randomness import generator_states
 from refshard_sim.ranks.sites import Site, fingerprint, short_path, stack_from
 
 MOST_BYTES, MOST_BYTES_OF_A_REAL_JOB = 2**31, 2**28
-"""Of all that one rank saves."""
+"""The most that one rank records of what it saves."""
 MOST_BYTES_OF_A_LINE = 2**26
 """Once a line has saved this much, what it saves in later steps is left out."""
 _MOST_ENTRIES, _MOST_KEYS = 4096, 2**16
 _PATIENCE_SECONDS, _AFTERMATH_SECONDS = 60, 2
 _SEED_BYTES = 32
-"""Of a generator's state: its seed, and how far it has come."""
+"""The start of a generator's state, which has its seed and how far it has come."""
 
 
 def record_saved(journal: Journal) -> None:
@@ -45,7 +45,7 @@ def record_saved(journal: Journal) -> None:
 
 
 class Saves:
-    """Only the script's own thread writes to the record. What another has read waits for it."""
+    """Records saves. Only the script's thread writes the record, so what other threads read is queued for it."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal, self._thread, self._host = journal, threading.current_thread(), socket.gethostname()
@@ -107,7 +107,7 @@ class Saves:
             self._writing.pop()
 
     def wait(self) -> None:
-        """For saves in other threads, and then briefly for what those do next, such as a rename."""
+        """Wait for saves in other threads, and then briefly for what those do next, such as a rename."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._writing or not all(future.done() for future in self._futures):
             if time.monotonic() > deadline:
@@ -128,7 +128,7 @@ class Saves:
             self._take(save, lambda: contents_of_object(obj))
 
     def _safetensors_save(self, original: Callable[..., None], tensors: Any, filename: Any, **kwargs: Any) -> None:
-        """Another rank may be writing to the same path, so we read a file of our own."""
+        """Record a save from a second copy of the file, since another rank may be writing to the same path."""
         save = self._new_save(filename)
         with self._writing_a_file():
             original(tensors, filename, **kwargs)
@@ -217,20 +217,20 @@ class Saves:
             writer.append(SAVES, replace(save, tensors=tuple(tensors)))
 
     def _finish(self) -> None:
-        """Every rank waits, since none may be ended while the others still need it for a save."""
+        """Wait for asynchronous saves. Every rank does, since none may be ended while the others need it for one."""
         concurrent.futures.wait(self._futures, _PATIENCE_SECONDS)
         self._write()
 
 
 def _is_called_by_torch() -> bool:
-    """Torch itself saves to pickle a storage, and for each record of a distributed checkpoint."""
+    """Whether torch itself is saving, as it does to pickle a storage and for each record of a checkpoint."""
     top = sys._getframe()
     packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(top))
     return next((package for package in packages if package != "refshard_sim"), None) == "torch"
 
 
 def _path_of(file: Any) -> str | None:
-    """None for a buffer in memory, a pipe or the like."""
+    """The path of a file or a file object. None for a buffer in memory, a pipe or the like."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     if isinstance(name, int):
         with contextlib.suppress(OSError):

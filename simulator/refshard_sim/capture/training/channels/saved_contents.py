@@ -32,7 +32,7 @@ class Content(NamedTuple):
 
 
 def contents_of_object(value: Any, key: str = "", above: tuple[int, ...] = ()) -> Iterator[Content]:
-    """What `torch.save` was given. Its file may be a stream, hold classes, or be another rank's by now."""
+    """The tensors that `torch.save` was given. Its file is not read: it may be a stream, or another rank's by now."""
     if isinstance(value, torch.Tensor):
         for tensor, offsets, shape in () if nn.parameter.is_lazy(value) else shards_of(value):
             if tensor.is_floating_point():

@@ -49,7 +49,7 @@ def record_split(journal: Journal) -> None:
 
 
 class _Loaders:
-    """A batch is trained on if an optimizer steps before the script has gone on to other batches, or evaluated."""
+    """Follows all loaders. A batch is trained on if an optimizer steps before the next batch or an evaluation."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
@@ -59,7 +59,7 @@ class _Loaders:
         self._told_their_epoch: set[int] = set()
         self._depth = 0
         self._collectives: dict[int, int | None] = {}
-        """How many there had been by each step."""
+        """How many collectives there had been by each step."""
 
     def install(self) -> None:
         follow_loaders(self._begin)
@@ -93,7 +93,7 @@ class _Loaders:
             self._depth -= 1
 
     def _is_trained(self, module: nn.Module) -> bool:
-        """Unlike a teacher, which is also run without gradients."""
+        """Whether an optimizer trains the module. A teacher also runs without gradients, and is no evaluation."""
         name = self.journal.weights.models.name_of(module)
         slots = self.journal.weights.slots.values()
         return name is not None and any(slot.is_trained and slot.name.startswith(name) for slot in slots)
@@ -168,7 +168,7 @@ class _LoaderPass:
                     self._note_samples(batch)
 
     def _note_samples(self, batch: Any) -> None:
-        """With these, a run that follows this one can collate the samples of several ranks itself."""
+        """Note the batch's indices, so that the reference can collate the samples of several ranks itself."""
         batches, indices = self._loaders.journal.step.batches, self._indices[self.fetched - 1 : self.fetched]
         listed = indices[0] if indices and isinstance(indices[0], list) else []
         if batches and all(isinstance(index, numbers.Integral) and int(index) >= 0 for index in listed):
@@ -199,7 +199,7 @@ class _LoaderPass:
         )
 
     def _read_indices(self) -> tuple[np.ndarray[Any, Any], int, int, bool] | None:
-        """Those of the whole pass, the largest batch, the dataset's length, and whether they are shuffled."""
+        """The whole pass's indices, its largest batch, the dataset's length, and whether it is shuffled."""
         length, flat, largest = len(self._dataset), list[Any](), 1
         for batch in itertools.chain(self._indices[:], self._ahead()):
             own = [batch] if isinstance(batch, numbers.Integral) else np.asarray(batch).reshape(-1).tolist()
@@ -224,7 +224,7 @@ def _samplers_within(sampler: object) -> Iterator[object]:
 
 
 def _shuffles(sampler: object) -> bool:
-    """A fixed order may look shuffled too, as when samples are sorted by length."""
+    """Whether a sampler says that it shuffles. The order cannot tell: one sorted by length looks shuffled too."""
     is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler)
     return is_random or bool(getattr(sampler, "shuffle", hasattr(sampler, "set_epoch")))
 
@@ -236,7 +236,7 @@ def _count_items(dataset: Any) -> int:
 
 
 def _attempt(work: Callable[..., T], *args: object) -> T | None:
-    """The script's code may fail or block when it is called out of turn. What it would have told is then unknown."""
+    """Call the script's code out of turn, in a thread. None if it fails or blocks, as it then may."""
     results: list[T] = []
 
     def run() -> None:

@@ -13,7 +13,7 @@ from refshard_sim.standin.patching import Wrap, apply
 
 
 def widen() -> None:
-    """For the rest of the process's life."""
+    """Widen narrow floats for the rest of the process's life."""
     nominal_dtypes.DEMAND.start()
     widen_defaults()
     sum_norms_in_stages()

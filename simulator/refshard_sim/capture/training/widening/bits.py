@@ -32,7 +32,7 @@ class _Bits:
         self.sources: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
         """The widened tensor, by the storage of its copy."""
         self.have_spread = False
-        """Whether any have been copied on, so that other bytes may hold rounded values."""
+        """Whether such bits have been copied further, so that other bytes may hold rounded values."""
 
     def source_of(self, bits: torch.Tensor) -> torch.Tensor | None:
         storage = storage_of(bits)
@@ -58,7 +58,7 @@ def _refuse() -> NoReturn:
 
 
 def view(call: ScannedCall) -> Any:
-    """FSDP and the savers use a view as another dtype only to carry whole tensors as bytes."""
+    """`Tensor.view`. FSDP and the savers view as another dtype only to carry whole tensors as bytes."""
     tensor, nominal = call.args[0], call.nominal()
     if call.dtype is None or (nominal not in NARROW and call.dtype not in NARROW):
         return call.as_given()
@@ -90,7 +90,7 @@ def has_bits(call: ScannedCall) -> bool:
 
 
 def with_bits(call: ScannedCall) -> Any:
-    """They can be read, and a collective that only moves them moves the widened tensors instead."""
+    """A call on such bits. They may be read, and a collective that only moves them moves the widened tensors."""
     is_moved = getattr(call.function, "__module__", None) == _COLLECTIVES and "reduce" not in call.name
     with out_of_sight():
         if is_moved:
@@ -122,7 +122,7 @@ def set_storage(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, 
 
 
 def with_narrow_inputs(call: ScannedCall) -> Any:
-    """Some inputs must stay narrow. They are viewed and written as they are, and widened to be mixed with others."""
+    """A call on tensors that must stay narrow. They are viewed and written as they are, and widened to be mixed."""
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype not in NARROW:

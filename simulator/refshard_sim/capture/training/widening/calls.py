@@ -17,7 +17,7 @@ class ScannedCall:
         self.name = _NAMES.get(function) or _name_of(function)
         self.inputs: list[torch.Tensor] = []
         self.dtype: torch.dtype | None = None
-        """The one that it names."""
+        """The dtype among its arguments, if there is one."""
         self._scan((*args, *kwargs.values()) if kwargs else args)
 
     def _scan(self, values: Any) -> None:
