@@ -159,4 +159,4 @@ class FsdpCase(Terse):
     tensor: TensorCase
     """A distributed one is a tensor-parallel weight, along the mesh's last dim."""
     extension: str = "none"
-    """Or `tensor-parallel`, or a user's: `flipping`, or `forgetful`, whose value for undoing is None."""
+    """`none`, `tensor-parallel`, or a user's: `flipping`, or `forgetful`, whose value for undoing is None."""

@@ -20,14 +20,14 @@ class Block(Terse):
     hidden: int = 2
     """The width between `up` and `down`, or attention's heads."""
     activation: str = "tanh"
-    """Or `gelu` or `attention`."""
+    """`tanh`, `gelu` or `attention`."""
     norm: str = ""
-    """Or `layer` or `rms`."""
+    """`layer`, `rms`, or empty for none."""
     has_bias: bool = False
     scale: str = ""
-    """Or a parameter that is a `scalar` or a `vector` of one element, or a `buffer` that changes at each step."""
+    """A parameter that is a `scalar` or a `vector` of one element, a `buffer` that changes at each step, or empty."""
     frozen: str = ""
-    """Or `up` or `all`."""
+    """What does not train: `up`, `all`, or empty for nothing."""
     has_unused: bool = False
     """Whether it has a layer that it never calls."""
     ends_in_rrelu: bool = False
@@ -72,17 +72,17 @@ class Plan(Terse):
     """How `stages * replicas * shards * tensor` ranks share the work. The default is one rank with plain torch."""
 
     data: str = ""
-    """Or `ddp`, `fsdp1` or `fsdp2`."""
+    """`ddp`, `fsdp1`, `fsdp2`, or empty for no data parallelism."""
     replicas: int = 1
     shards: int = 1
     context: int = 1
     """How many neighbours among the `replicas * shards` cut one batch's sequence between them."""
     rotation: str = "allgather"
-    """Or `alltoall`: how those pass keys and values on."""
+    """How those pass keys and values on: `allgather` or `alltoall`."""
 
     tensor: int = 1
     tensor_style: str = ""
-    """Or what passes between modules under tensor parallelism: `local` tensors or a `dtensor`."""
+    """What passes between modules under tensor parallelism: `local` tensors or a `dtensor`. Empty without it."""
     splits_sequence: bool = False
     splits_loss: bool = False
     embedding_dim: int = 0
@@ -102,7 +102,7 @@ class Plan(Terse):
     reshard: bool | int = True
     """`reshard_after_forward`."""
     prefetch: str = ""
-    """Or `forward`, `backward` or `both`."""
+    """`forward`, `backward`, `both`, or empty for no explicit prefetching."""
     shard_dim: int = 0
     """Of the matrices that FSDP2's ranks divide there."""
     offloads: bool = False
@@ -118,13 +118,13 @@ class Plan(Terse):
     skips: str = ""
     """What all passes of a step but the last leave out: `sync`, `sync+reshard` or `all-reduce`."""
     recompute: str = ""
-    """Or `plain`, `reentrant` or `selective`."""
+    """`plain`, `reentrant`, `selective`, or empty for no recomputation."""
     recomputes_outside: bool = False
     """Whether the model calls `checkpoint` around each block, and so around FSDP's hooks. Else a wrapper is inside."""
     compiles: str = ""
-    """Or `blocks` or `whole`, with the backend `aot_eager`."""
+    """What is compiled, with the backend `aot_eager`: `blocks`, the `whole` model, or empty for nothing."""
     evaluates: str = ""
-    """Or where a forward pass without gradients comes: `after` the optimizer's step, or `before` it."""
+    """Where a forward pass without gradients comes: `after` the optimizer's step, `before` it, or empty for nowhere."""
 
     @property
     def world_size(self) -> int:
@@ -162,18 +162,18 @@ class TrainingCase(Terse):
     """The samples of one step, over all ranks."""
     length: int = 2
     optimizer: str = "SGD"
-    """Or `AdamW`, `Adagrad` or `RMSprop`. Each has weight decay, and keeps some state."""
+    """`SGD`, `AdamW`, `Adagrad` or `RMSprop`. Each has weight decay, and keeps some state."""
     kernel: str = ""
-    """Or `foreach` or `fused`."""
+    """`foreach`, `fused`, or empty for the optimizer's plain loop."""
     clips: str = ""
-    """Or the norm by which gradients are clipped: `2` or `inf`."""
+    """The norm by which gradients are clipped: `2`, `inf`, or empty for no clipping."""
     keeps_gradients: bool = False
     """Whether `zero_grad` zeroes them, and does not drop them."""
     precision: str = ""
-    """Or FSDP's mixed precision, `float32` over float64 or `bfloat16` over float32; or `autocast` to bfloat16."""
+    """FSDP's mixed precision, `float32` over float64 or `bfloat16` over float32; `autocast` to bfloat16; or empty."""
     device: str = "cpu"
     save: str = ""
-    """Or `sharded`, `flattened`, `async`, `full` on every rank, or `broadcast` from rank 0.
+    """`sharded`, `flattened`, `async`, `full` on every rank, `broadcast` from rank 0, or empty for no save.
 
     That loads the model and the optimizer in a call each, and `broadcast-together` in one.
     """

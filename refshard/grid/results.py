@@ -95,13 +95,13 @@ class Results:
     grid: Grid
     shard: GridPart
     planned: Sequence[Combination]
-    """This shard's."""
+    """The combinations that this shard runs."""
     trials: Sequence[Trial]
-    """In the order in which they ran, with those for shrinking."""
+    """The comparisons in the order in which they ran, with those for shrinking."""
     shrunk: Sequence[Trial]
     """Each set of choices that does not pass, and that has none to spare."""
     stale: Sequence[Acceptance]
-    """Those whose findings no longer occur."""
+    """The acceptances whose findings no longer occur."""
     unchecked_pairs: int
     """Pairs of choices that no passing combination has."""
 

@@ -13,7 +13,7 @@ from refshard.text import printable, quoted
 from refshard.training.comparison import Comparison
 
 _FEW = 4
-"""Of so few choices every subset is tried. Of more, those that lack one."""
+"""Up to this many choices, every subset is tried. Of more, only the subsets that lack one choice."""
 _WHOLE = GridPart()
 
 
@@ -101,7 +101,7 @@ class _Search:
         return patterns
 
     def is_stale(self, acceptance: Acceptance, planned: list[Combination]) -> bool:
-        """Only the shard that has its own combination can tell, and another finding there could hide it."""
+        """Whether an acceptance's finding is gone. Only the shard that runs its combination can tell."""
         own = simplest(self._grid, acceptance.choices)
         if own is None:
             return True
@@ -131,7 +131,10 @@ class _Search:
         return trial
 
     def _smaller(self, trial: Trial) -> list[Combination]:
-        """The likeliest to fail come first. What lies within a combination that passed probably passes too."""
+        """The combinations within one, likeliest to fail first.
+
+        One that lies within a passing one probably passes too.
+        """
         grid, choices = self._grid, chosen(trial.combination)
         resumes = grid.resumes(trial.combination)
         sizes = range(len(choices)) if len(choices) <= _FEW else (0, len(choices) - 1)

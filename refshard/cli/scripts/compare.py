@@ -154,7 +154,7 @@ def command(
 
 
 def _are_records(first: str, others: list[str]) -> bool:
-    """Many projects keep their configs in a folder that has a launcher's name."""
+    """Whether the arguments name records. A project's folder of configs may well have a launcher's name."""
     if not os.path.isdir(first):
         return False
     if others and os.path.isdir(others[0]):

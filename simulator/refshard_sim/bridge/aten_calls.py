@@ -170,7 +170,7 @@ def is_plain_move(source: Any, target: Any) -> bool:
 
 
 def decompositions_traced(call: AtenCall) -> int:
-    """For an op with no rule, torch traces its decomposition once for each way to place the operands. How often?"""
+    """How often torch would trace the op's decomposition: with no rule, once for each way to place the operands."""
     op, propagator = find_op(call.op), DTensor._op_dispatcher.sharding_propagator
     rules = (
         propagator.op_strategy_funcs,
@@ -221,7 +221,7 @@ def offered_placements(call: AtenCall) -> list[tuple[Placement, ...]]:
 
 
 def _row(strategy: Any, operands: int) -> tuple[Placement, ...]:
-    """Some rules leave out `out=`, which is then placed as the result is."""
+    """The operands' placements in one strategy. Some rules leave out `out=`, which is then placed as the result is."""
     results = [spec for spec in leaves(strategy.output_specs) if spec is not None]
     specs = [spec for spec in strategy.input_specs or () if spec is not None] + results * operands
     placements = [spec.placements[0] for spec in specs[:operands]]

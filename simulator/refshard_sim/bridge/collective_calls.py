@@ -129,7 +129,7 @@ def _reduce_op(op: Any) -> str | None:
 
 
 def _callers_reduce_op() -> str | None:
-    """Torch 2.7 cannot open a dispatched ReduceOp, but `all_reduce` and its kin have it among their options."""
+    """The reduce op, from the options in the caller's frame. Torch 2.7 cannot open a dispatched ReduceOp."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     caller = next((frame for frame in frames if frame.f_globals is vars(dist.distributed_c10d)), None)
     op = caller and getattr(caller.f_locals.get("opts"), "reduceOp", None)

@@ -39,12 +39,12 @@ def take_gpu(local_rank: int, backend: str) -> str:
 
 
 def is_on_real_gpu(tensor: torch.Tensor) -> bool:
-    """Whatever the stand-in says."""
+    """Whether a tensor is really on a GPU, whatever the stand-in says."""
     return bool(torch._C._dispatch_keys(getattr(tensor, "_local_tensor", tensor)).has(torch._C.DispatchKey.CUDA))
 
 
 def allows_tf32(for_convolutions: bool = False) -> bool:
-    """Once a script has set `fp32_precision`, the older getters raise."""
+    """Whether TF32 is allowed. Once a script has set `fp32_precision`, the older getters raise."""
     backends = torch.backends
     if not hasattr(backends, "fp32_precision"):
         return bool((backends.cudnn if for_convolutions else backends.cuda.matmul).allow_tf32)
@@ -61,7 +61,7 @@ def kernels_of(tensor: torch.Tensor, family: str) -> str:
 
 
 def keep_backward_on_this_thread() -> None:
-    """Autograd gives each GPU a thread, whose stack has none of the script's lines."""
+    """Keep backward passes on the calling thread. Autograd's own has none of the script's lines on its stack."""
     torch.autograd.set_multithreading_enabled(False)
 
 

@@ -33,7 +33,7 @@ def counting(*shape: int) -> Any:
 
 
 def keep_busy() -> None:
-    """The current stream, for about 50 ms."""
+    """Keep the current stream busy for about 50 ms."""
     torch.cuda._sleep(10**8)
 
 

@@ -39,7 +39,7 @@ def _custom_op(namespace: str, name: str, schema: str, kernel: Any) -> Any:
 
 
 def _find_op(name: str, definition: object) -> Any:
-    """`definition` is an argument so that it is unpickled first."""
+    """The op of this name. `definition` is passed only so that it is unpickled first."""
     return operator.attrgetter(name)(torch.ops)
 
 

@@ -25,7 +25,7 @@ def intercept_op(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def intercept_dropout(name: str, wrapper: Callable[..., Any]) -> None:
-    """`torch.nn.functional` has its own way to these ops."""
+    """Intercept a dropout op under `torch`, and under `torch._VF`, which `torch.nn.functional` uses."""
     intercept_op(torch, name, wrapper)
     intercept_op(torch._VF, name, wrapper)
 
@@ -36,7 +36,7 @@ def intercept_attention(wrapper: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Our own ops, which no mode, subclass or graph is to see."""
+    """Hide the ops in this block from every mode, subclass and graph."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
         yield
 
@@ -49,5 +49,5 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def run_scripts_as_written() -> None:
-    """From its second call on, TorchScript would put its own derivative, with its own draw, in dropout's place."""
+    """Turn TorchScript's optimizer off. It would put its own derivative, with its own draw, in dropout's place."""
     torch._C._set_graph_executor_optimize(False)

@@ -87,7 +87,7 @@ def distribute(case: LayoutCase, array: Array, device: str) -> Array:
 
 @contextlib.contextmanager
 def planning(case: RedistributeCase, mesh: Any) -> Iterator[None]:
-    """Torch's plan caches see neither the topology nor the forced search, and keep state from case to case."""
+    """Plan as the case asks. Torch's plan caches are cleared, since they see neither the topology nor the search."""
     topology = Topology(case.device_type, case.devices_per_host)
     private("tensor._redistribute:_gen_transform_infos").cache_clear()
     if RELEASE.has_shard_order:
@@ -129,7 +129,7 @@ def price(case: RedistributeCase, device: str) -> dict[str, Any] | None:
 
 
 def _moves(src: Any, dst: Any) -> list[tuple[Any, ...]] | None:
-    """None where the planner refuses strided placements. Some releases list a move that changes nothing."""
+    """Torch's moves, without any that change nothing. None where its planner refuses strided placements."""
     try:
         infos = private("tensor._redistribute:_gen_transform_infos")(src, dst)
     except ValueError as error:

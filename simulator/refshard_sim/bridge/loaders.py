@@ -17,7 +17,7 @@ class Follower(Protocol):
     """What is told of one pass over a loader."""
 
     def note_indices(self, indices: Any) -> None:
-        """A batch of them, or one. Workers are given theirs some batches ahead."""
+        """Note one index, or a batch of them. Workers are given theirs some batches ahead."""
 
     def note_batch(self, batch: Any) -> None: ...
 
@@ -73,7 +73,7 @@ def follow_loaders(begin: Callable[[DataLoader[Any], Callable[[], Iterator[Any]]
 
 
 def count_collectives() -> int | None:
-    """Over all of this rank's groups. None if a backend keeps no count."""
+    """How many collectives this rank has issued, over all its groups. None if a backend keeps no count."""
     groups = private("distributed_c10d:_world").pg_group_ranks if dist.is_initialized() else ()
     try:
         return sum(group._get_sequence_number_for_group() for group in groups)

@@ -27,7 +27,7 @@ def _gloo_device() -> Any:
 
 
 def _on_one_gloo_device() -> contextlib.AbstractContextManager[Any]:
-    """Each Gloo device has a thread that wakes 100 times a second, and torch would give every group its own."""
+    """Make new groups share one Gloo device, since each device has a thread that wakes 100 times a second."""
     gloo = dist.ProcessGroupGloo
 
     class OnOneDevice(type):
@@ -43,7 +43,7 @@ def _on_one_gloo_device() -> contextlib.AbstractContextManager[Any]:
 
 
 def _shared_group(ranks: list[int], **options: Any) -> Any:
-    """Each new group keeps threads and sockets for good, so meshes share them. Torch still chooses the ranks."""
+    """A group of these ranks, made once. Each group keeps threads and sockets for good, so meshes share them."""
     key = tuple(ranks if options.get("sort_ranks") is False else sorted(ranks)), options.get("backend")
     if key not in _groups:
         with _on_one_gloo_device():

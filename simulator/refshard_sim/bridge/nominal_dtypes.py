@@ -52,7 +52,7 @@ DEMAND = Demand()
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for a tensor that has none, such as a sparse one. Call this and what follows inside `without_modes`."""
+    """A tensor's storage, or None if it has none. Call this and what follows inside `without_modes`."""
     while type(tensor) not in _PLAIN:
         inner = next((found for name in _INNER if (found := getattr(tensor, name, None)) is not None), None)
         if not isinstance(inner, torch.Tensor):
@@ -83,7 +83,7 @@ def label(tensor: Any, nominal: torch.dtype) -> None:
 
 
 def copy_location(source: Any, target: Any) -> None:
-    """The stand-in keeps on each storage the device that it is said to be on."""
+    """Give a storage the device that the stand-in says another is on."""
     if hasattr(source, "_refshard_location"):
         target._refshard_location = source._refshard_location
 
@@ -106,7 +106,7 @@ def widen_in_place(tensor: torch.Tensor) -> bool:
 
 
 def keep_narrow_while_viewed(bits: torch.Tensor) -> None:
-    """Narrow views of `bits` cannot be widened while the script may still read or write through it."""
+    """Keep narrow views of `bits` from being widened, while the script may still read or write through it."""
     if (storage := storage_of(bits)) is not None:
         storage._refshard_bits = weakref.ref(bits if bits._base is None else bits._base)
 
@@ -134,7 +134,7 @@ def keep_mode_everywhere(mode: TorchFunctionMode) -> None:
 
 
 def widen_declared_dtypes() -> None:
-    """Wrapper subclasses, sharded tensors' metadata and DDP's reducer are given their dtypes where no mode sees it."""
+    """Widen the dtypes that no mode sees: of wrapper subclasses, sharded tensors' metadata and DDP's reducer."""
 
     def make_wrapper(*args: Any, **kwargs: Any) -> Any:
         if (nominal := kwargs.get("dtype")) not in NARROW:
@@ -156,7 +156,7 @@ def widen_declared_dtypes() -> None:
 
 
 def label_across_processes() -> None:
-    """A `DataLoader`'s workers send their batches through this pickler."""
+    """Keep tensors' labels in the pickler through which a `DataLoader`'s workers send their batches."""
 
     def reduce(tensor: torch.Tensor) -> Any:
         with without_modes():
@@ -174,7 +174,7 @@ def _rebuild(nominal: torch.dtype, rebuild: Callable[..., Any], args: Any) -> An
 
 
 def label_gradients_of_functions() -> None:
-    """What an `autograd.Function` gets in its backward pass has the dtypes of its outputs."""
+    """Label the gradients that an `autograd.Function`'s backward pass gets with the dtypes of its outputs."""
     function: Any = torch.autograd.Function
     node: Any = torch.autograd.function.BackwardCFunction
     apply, apply_backward = vars(function)["apply"], node.apply

@@ -18,7 +18,7 @@ def _locals(state: Mapping[str, Any]) -> list[torch.Tensor]:
 
 
 def _seen(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Call this only once the device has finished."""
+    """The values and devices of a state dict's tensors. Call this only once the device has finished."""
     tensors = _locals(state)
     return {"values": list(map(to_numpy, tensors)), "devices": [tensor.device.type for tensor in tensors]}
 

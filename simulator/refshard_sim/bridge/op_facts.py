@@ -57,7 +57,7 @@ def leaves(value: object) -> Iterator[Any]:
 
 
 def cache_by_identity(function: Callable[[Any], _Result]) -> Callable[[Any], _Result]:
-    """For a function of an op, whose own hash is a call of Python's."""
+    """Cache a function of an op by the op's id, since its own hash is a slow call of Python's."""
     known: dict[int, tuple[_Result, Any]] = {}
 
     @wraps(function)

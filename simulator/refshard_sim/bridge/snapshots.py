@@ -107,7 +107,7 @@ def take_snapshot(tensor: torch.Tensor, gap: str | None = None, borrow_from: flo
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
-    """Of a plain tensor or a DTensor's shard, with no copy where it can. None if it cannot be read."""
+    """A checksum of a plain tensor or a DTensor's shard, with no copy where it can. None if it cannot be read."""
     with torch._C.DisableTorchFunction():
         local = _local_of(tensor)
         if _why_unreadable(local):
@@ -151,7 +151,7 @@ def _memory_of(local: torch.Tensor) -> memoryview:
 
 
 def _borrowed(local: torch.Tensor) -> memoryview:
-    """Its memory, which keeps it alive."""
+    """A read-only view of a tensor's memory, which keeps the tensor alive."""
     block: Any = (ctypes.c_ubyte * local.nbytes).from_address(local.data_ptr())
     block.owner = local
     return memoryview(block).toreadonly()

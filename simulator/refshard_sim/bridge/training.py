@@ -25,7 +25,7 @@ from refshard_sim.bridge.snapshots import take_snapshot, view_as_torch
 
 
 def on_module_call(wrapper: Callable[..., Any]) -> None:
-    """Around every call of a module, outside the module's own hooks."""
+    """Wrap every call of a module, outside the module's own hooks."""
     intercept(nn.Module, "_call_impl", wrapper)
 
 
@@ -113,7 +113,7 @@ def keep_mode(mode: TorchDispatchMode, is_on: bool, on_top: bool = False) -> Non
 
 @contextlib.contextmanager
 def out_of_sight(ops: bool = True) -> Iterator[None]:
-    """Of function modes and, with `ops`, of dispatch modes too."""
+    """Hide the block from function modes and, with `ops`, from dispatch modes too."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch() if ops else contextlib.nullcontext():
         yield
 
@@ -134,7 +134,7 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module | None]]:
-    """A child that a module has twice is listed under both names."""
+    """A module's children by name. One that it has twice is listed under both names."""
     return list(module._modules.items())
 
 

@@ -40,7 +40,7 @@ def build_on_meta_device(source: str) -> Any:
 
 
 def _config_of(fields: dict[str, Any]) -> Any:
-    """Through a file, since only `from_pretrained` makes all the corrections that an old config needs."""
+    """A config from its fields. It goes through a file, as only `from_pretrained` corrects an old config fully."""
     if "model_type" not in fields and "pretrained_cfg" not in fields:  # timm's configs have the second instead.
         raise LookupError("it has no model_type.")
     with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +54,7 @@ def _without_code(fields: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _hub_closed() -> Iterator[None]:
-    """Some models look up a backbone by its name, or load a kernel of their own, while they are built."""
+    """Keep the Hub closed. Some models look up a backbone by its name, or load a kernel, while they are built."""
     with (
         mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
         mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"),

@@ -146,7 +146,10 @@ class Check:
         return None
 
     def _run(self, name: str, arguments: tuple[object, ...]) -> Outcome:
-        """Where the ledger foresees a hang the wait is short. A call that may only be slow is then given its time."""
+        """Call the ranks.
+
+        A hang that the ledger foresees gets a short wait, and any other is retried with the full one.
+        """
         hanging = [defect for defect in self.defects if Failure.HANG in defect.failures and defect.symptom]
         if self._seen.replay.buffers_differ or any(defect.symptom and defect.symptom.test for defect in hanging):
             outcome = self.worlds.run(self.world_size, name, arguments, EXPECTED_HANG_SECONDS)

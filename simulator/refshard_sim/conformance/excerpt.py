@@ -88,7 +88,7 @@ def _names_in(node: ast.AST) -> Iterator[str]:
 
 
 def _reachable(definitions: list[_Definition], entry: str) -> list[_Definition]:
-    """Less the functions, classes and methods that nothing else names any more."""
+    """The definitions, less the functions, classes and methods that nothing else names any more."""
     while True:
         used = {entry, *(name for node in definitions for name in _names_in(node) if name != node.name)}
         unused: list[tuple[list[Any], ast.stmt]] = [

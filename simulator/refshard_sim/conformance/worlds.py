@@ -80,7 +80,7 @@ class _Prepickled:
 
 
 def _light(value: object) -> object:
-    """Functions are left to dill, which can send those that a rank cannot import."""
+    """An argument, pickled by the quick pickler if it can be. Functions are left to dill, which sends any."""
     if not (isinstance(value, str) or callable(value)):
         with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
             return _Prepickled(value)

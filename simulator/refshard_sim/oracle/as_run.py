@@ -24,7 +24,7 @@ _MOST_READINGS = 16
 
 
 def _forms(record: Operation, snapshots: Sequence[Snapshot]) -> list[Form]:
-    """A plain tensor counts as replicated on the mesh of the others."""
+    """The forms of an op's tensors. A plain one counts as replicated on the mesh of the others."""
     meshed = next(operand.form for operand in record.inputs if operand.form.ranks)
     replicated = meshed._replace(placements=",".join("R" * len(meshed.mesh_shape)), norm=None)
     return [

@@ -111,7 +111,7 @@ class OpenCollectives:
             self._skews.setdefault((pending.channel, rank, own.site.frames), other)
 
     def _follow_keys(self, pending: _Pending) -> None:
-        """Calls that match in all else still pair the wrong tensors if ranks take the same keys in other orders."""
+        """Look for ranks that take the same keys in other orders, so that matching calls pair the wrong tensors."""
         keys = {rank: arrival.subscripts for rank, arrival in pending.arrivals.items()}
         place = pending.channel, pending.arrivals[pending.members[0]].site.frames
         if place not in self._keys_taken and len(set(keys.values())) == 1:
@@ -161,7 +161,7 @@ class OpenCollectives:
         return Finding(kind, message, blamed.site, tuple(ranks), blamed.serial, blamed.call.kind, detail=detail)
 
     def _first_skipped(self, pending: _Pending) -> Collective:
-        """A rank that skips a collective pairs its next one with it, and runs short only later. Walk back to there."""
+        """The collective that a rank first skipped. It paired its next one with that, and ran short only later."""
         blamed = pending.earliest()
         seen: set[Site] = set()
         for rank in pending.members:

@@ -53,7 +53,7 @@ class _TorchFunction(Function):
         return self._on_ranks(inputs, grad_outputs)
 
     def _pool(self, world_size: int, rules: list[Registration]) -> Pool:
-        """A user's rules would stay on shared ranks, and in their caches."""
+        """The ranks to use: a pool of our own if there are user's rules, which would stay on shared ranks."""
         if rules and world_size not in self._own_pools:
             self._own_pools[world_size] = self._cleanup.enter_context(Pool(world_size))
         return self._own_pools.get(world_size) or shared_pool(world_size)
@@ -104,7 +104,7 @@ class _TorchFunction(Function):
 
 
 def _repeat(function: Callable[..., Any], rules: list[Registration], *arguments: Any) -> list[Any]:
-    """`rules` is an argument so that the ops and modules which it needs come too."""
+    """Run the function on whole tensors. `rules` is passed only so that the ops and modules which it needs come too."""
     return functions.run_whole(function, *arguments)
 
 

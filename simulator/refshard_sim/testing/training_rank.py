@@ -12,7 +12,7 @@ from refshard_sim.ranks.shipping import unpack_call
 
 
 def _unless_ready(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A function that was written for torchrun makes the default group itself."""
+    """`init_process_group`, skipped if there is a group. A function written for torchrun calls it itself."""
     if not dist.is_initialized():
         original(*args, **kwargs)
 

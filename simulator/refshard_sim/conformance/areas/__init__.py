@@ -41,7 +41,7 @@ def default_areas(device: str) -> list[str]:
 
 
 def case_counts(areas: Sequence[str] | None, cases: int, device: str) -> dict[str, int]:
-    """A case of `training` costs as much as twenty others, so it gets that many fewer unless it is asked for."""
+    """How many cases each area gets. `training` costs twenty times as much, and gets fewer unless it is named."""
     if areas is not None:
         return {get_area(name).name: cases for name in areas}
     return {name: -(-cases // 20) if name == TRAINING else cases for name in default_areas(device)}

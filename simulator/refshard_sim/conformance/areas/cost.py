@@ -33,7 +33,7 @@ _LARGE = 2**20
 
 @st.composite
 def _shapes(draw: st.DrawFn) -> tuple[int, ...]:
-    """Latency decides the search on small tensors, and bandwidth on large ones."""
+    """Shapes both small and large, since latency decides the search on the one and bandwidth on the other."""
     scale = strategies.pick(draw, (1, 1, 64, 1000))
     return tuple(side * scale for side in draw(strategies.shapes()))
 
@@ -88,7 +88,7 @@ class CostArea(Area[RedistributeCase]):
         return layout_classes(case.src, case.dst) | {name for name, held in extras.items() if held}
 
     def defects(self, case: RedistributeCase, release: Release) -> tuple[Defect, ...]:
-        """A price is behaviour, however poor, so nothing excuses a difference."""
+        """None, since a price is behaviour, however poor, and so nothing excuses a difference."""
         return ()
 
     def check(self, case: RedistributeCase, check: Check) -> None:

@@ -36,7 +36,7 @@ def _with_partials(draw: st.DrawFn, layout: Layout, ops: Sequence[str], odds: in
 
 
 def _as_torch_writes_it(layout: Layout) -> Layout:
-    """Placements cannot spell an order among mesh dims of one rank."""
+    """The layout as torch's placements can spell it, which is with no order among mesh dims of one rank."""
     encoded = encode_order(layout)
     return layout if layout.has_default_order else decode_order(encoded) or encoded
 
@@ -106,5 +106,5 @@ def _op_gradient(draw: st.DrawFn, world_size: int) -> OpGradientCase:
 
 @st.composite
 def gradient_cases(draw: st.DrawFn, world_size: int) -> BackwardCase | OpGradientCase:
-    """Half are of a conversion, and half of an op."""
+    """Cases of a backward pass: half of a conversion, and half of an op."""
     return _op_gradient(draw, world_size) if one_in(draw, 2) else _conversion(draw, world_size)

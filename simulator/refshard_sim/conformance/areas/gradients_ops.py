@@ -57,7 +57,7 @@ def _run_model(case: OpGradientCase, release: Release, device: str = "cpu") -> _
 
 
 def _may_refuse(case: OpGradientCase, release: Release) -> bool:
-    """Broadcasting is undone with a view, which torch declines if that drops a sharded dim of length 1."""
+    """Whether torch may refuse the backward. It undoes broadcasting by a view, which cannot drop a sharded dim."""
     shape, splits = case.grad.shape, case.grad.splits
     was_broadcast = any(operand.ndim < len(shape) for operand in case.forward.inputs)
     drops_a_shard = was_broadcast and shape[-1] == 1 and bool(splits[-1])
@@ -97,7 +97,7 @@ def check_op_gradient(case: OpGradientCase, check: Check) -> None:
 
 
 def _hold_references(check: Check, dense: list[Any], ours: _ModelledBackward) -> None:
-    """Both sides are held to the model's gradient on one rank, so that must be dense torch's."""
+    """Hold the model's gradients on one rank to dense torch's, since both sides are then held to those."""
     for at, (gradient, reference) in enumerate(zip(dense, ours.references)):
         hold_to_dense(check, Side.MODEL, [gradient], None, reference, f"dense torch's gradient {at}, against ours")
 

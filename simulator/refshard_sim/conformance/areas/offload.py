@@ -62,7 +62,7 @@ def _modelled_companion(case: OffloadCase, release: Release) -> list[list[Array]
 
 
 def _memory(arrays: list[Array]) -> list[tuple[bool, bool]]:
-    """An empty tensor has no memory to pin."""
+    """Whether each array is pinned, and whether it is shared. Empty ones have no memory, and are left out."""
     return [(array_traits(array).pin_memory, array_traits(array).share_memory) for array in arrays if array.size]
 
 

@@ -54,7 +54,7 @@ def may_refuse(case: OpCase, release: Release) -> bool:
 
 
 def draw_operands(case: OpCase, release: Release, device: str = "cpu") -> list[DistArray]:
-    """Divisors are positive, since a zero would make the terms of a sum infinities of both signs."""
+    """Values for the case's operands. Divisors are positive, or a sum's terms could be infinities of both signs."""
     generator, arrays = np.random.default_rng(0), []
     for at, layout in enumerate(case.inputs):
         if case.op == Op.EMBEDDING and at:
@@ -136,7 +136,7 @@ def _read_like_inputs(case: OpCase, result: Layout) -> Layout:
 
 
 def _replay(case: OpCase, arrays: list[DistArray], sent: Trace, layout: Layout | None, check: Check) -> Replay:
-    """Operands go where the model's choice takes them, unless the ledger says that torch's rule is another."""
+    """Replay the op with its operands where the model's choice takes them, or where a known wrong rule would."""
     if not check.defects:
         return Replay()
     has_wrong_rule = any(isinstance(defect.pinned, OpCase) and defect.symptom for defect in check.defects)

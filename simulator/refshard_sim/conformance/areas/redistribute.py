@@ -63,7 +63,7 @@ def _plan(case: RedistributeCase, planner: str, release: Release) -> Redistribut
 
 
 def _hold_result(check: Check, side: Side, plan: RedistributePlan, shards: Sequence[Array], value: Array) -> bool:
-    """The dtype must stay, unless the result has terms of a sum, which a plan is free to make by division."""
+    """Hold a plan's result to the meaning. Its dtype must stay, unless it has terms of a sum made by division."""
     if shards[plan.dst.mesh.members[0]].dtype != value.dtype:
         value = value.astype(term_dtype(plan.dst, value.dtype, check))
     return hold_to_meaning(check, side, shards, plan.dst, value, reduced=bool(plan.src.partials))

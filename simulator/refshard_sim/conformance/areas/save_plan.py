@@ -98,7 +98,7 @@ def _loaded(saved: Any, wanted: Any, rank: int) -> Any:
 
 
 def _per_rank(tree: dict[Any, Any], world_size: int, release: Release) -> list[Any]:
-    """Ranks share each distributed value, and have their own containers, plain tensors and objects."""
+    """Each rank's state dict. They share the distributed values, and have their own of all else."""
     shared = {
         id(tensor): modelled(tensor, release) for tensor in tensors_in(tree) if tensor.layout or tensor.is_sharded
     }

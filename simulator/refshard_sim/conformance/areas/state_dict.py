@@ -199,7 +199,7 @@ class StateDictArea(StateArea[StateDictCase]):
         return bool(_hard_layouts(case))
 
     def refusing_ranks(self, case: StateDictCase) -> set[int] | None:
-        """A rank off a tensor's mesh takes no part in moving it, and so has nothing to refuse."""
+        """The ranks that must refuse: those on the tensors' meshes, since the others take no part in moving them."""
         meshes = [set(layout.mesh.members) for layout in _hard_layouts(case)]
         return set.intersection(*meshes) if meshes else None
 

@@ -95,7 +95,7 @@ class TrainingArea(Area[TrainingCase]):
         return tuple(dict.fromkeys(defect for part in (case, *moves) for defect in matching(part, release)))
 
     def signature(self, check: Check) -> Hashable:
-        """A simpler case may raise for another reason, so an error keeps its first words too."""
+        """The side, the failure and an error's first words, since a simpler case may raise for another reason."""
         first = check.unexcused[0]
         words = re.findall("[A-Za-z]{2,}", first.message.partition(" raised ")[2].partition("\n")[0])
         return first.side, first.failure, *words[:5]
@@ -114,7 +114,7 @@ def _hold_model_to_meaning(holding: Holding, check: Check) -> None:
 
 
 def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: TrainingCase, check: Check) -> None:
-    """Each finding must be some entry's symptom by itself."""
+    """Enter a comparison's findings in the check. Each must be some ledger entry's symptom by itself."""
     when = "after the load, " if leg else ""
     findings = comparison.findings
     if obstacle == "start":  # A script may have reasons to start from other weights. This program has none.
@@ -134,7 +134,7 @@ def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: Trainin
 
 
 def _hold_shards(predicted: list[Holding], ranks: Record, reference: Record, check: Check) -> None:
-    """Each rank starts with the predicted elements, and its optimizer's state is cut as their parameter is."""
+    """Check that each rank starts with the predicted elements, and that its optimizer's state is cut alike."""
     last = ranks.step(ranks.steps)
     for tensor, elements, _ in predicted:
         whole = reference.load(0, reference.start[0].values[tensor.name]).ravel()
@@ -150,7 +150,7 @@ def _hold_shards(predicted: list[Holding], ranks: Record, reference: Record, che
 
 
 def _same(expected: Any, actual: Any) -> bool:
-    """A shard with no elements may have any shape."""
+    """Equality of shards, where one with no elements may have any shape."""
     return equal(expected, actual) or (
         expected is not None and actual is not None and expected.size == actual.size == 0
     )

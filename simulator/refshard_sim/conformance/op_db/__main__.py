@@ -50,7 +50,7 @@ def main(
 
 
 def _added_over_the_job(verdicts: Counter[str]) -> Counter[str]:
-    """This also waits for the others, whom torchrun would end as soon as one process exits with a finding."""
+    """The verdicts of all processes. Waiting for them also keeps torchrun from ending them when one exits with 1."""
     import torch.distributed as dist
 
     dist.init_process_group("gloo", timeout=_LONGEST_WAIT)

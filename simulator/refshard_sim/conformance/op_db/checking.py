@@ -18,7 +18,7 @@ _CONFIRMATIONS = 2
 
 
 def _ask_helper(worlds: Worlds, name: str, *arguments: object) -> Outcome:
-    """The one rank of a world of 1 reads the database and judges."""
+    """Call a function on the helper: the one rank of a world of 1, which reads the database and judges."""
     return worlds.run(1, name if ":" in name else f"{_TORCH_SIDE}:{name}", arguments, _HELPER_SECONDS)
 
 

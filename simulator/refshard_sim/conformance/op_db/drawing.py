@@ -53,7 +53,7 @@ class Drawer:
         self._rows_taken: Counter[tuple[Placement, ...]] = Counter()
 
     def _kinds_in_turn(self) -> Iterator[str]:
-        """Taking turns leaves no kind of placement to luck. `S` is a shard of any dim."""
+        """Kinds of placement in shuffled rounds, so that none is left to luck. `S` is a shard of any dim."""
         while True:
             kinds = ["first", "last", "S", "S", "S", "sum", "sum", "avg", "max", "min"]
             self._chooser.shuffle(kinds)
@@ -159,15 +159,11 @@ def _stored_as(operand: TensorArgument, order: list[int]) -> TensorArgument:
 
 
 def _weight(call: AtenCall) -> int:
-    """Samples with no dims or no elements are common in the database, and can hardly be sharded."""
+    """How likely a sample is to be drawn. The database has many with no dims or elements, which hardly shard."""
     sizes = [operand.layout.numel for operand in call.operands]
-    return (
-        1
-        if max(sizes) < 2 or not min(sizes)
-        else 10
-        if any(operand.layout.ndim > 1 for operand in call.operands)
-        else 5
-    )
+    if max(sizes) < 2 or not min(sizes):
+        return 1
+    return 10 if any(operand.layout.ndim > 1 for operand in call.operands) else 5
 
 
 def _is_worth_trying(call: AtenCall, row: tuple[Placement, ...]) -> bool:

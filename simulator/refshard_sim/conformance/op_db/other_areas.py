@@ -19,7 +19,7 @@ from refshard_sim.oracle.known import op_case_of
 def shown_entries(
     entries: Sequence[Defect], record: Operation, kind: str, observations: Sequence[CallObservation]
 ) -> list[Defect]:
-    """Those whose symptom the call's first result is."""
+    """The entries whose symptom the call's first result shows."""
     seen = [one for observation in observations for one in _as_other_areas_see(observation, record, kind)]
     return [entry for entry in entries if any(map(entry.explains, seen))]
 

@@ -50,7 +50,7 @@ class _RoundPlanner:
         self._own = [op for op in by_op if not is_borrowed(name, facts_of(find_op(op)).family)] or list(by_op)[:1]
 
     def one_round(self) -> Iterator[Case]:
-        """An aten op that is another op's own gets a single case here."""
+        """One round of cases. An aten op that has its own entry in the database gets just one here."""
         turns = [op for op in self._drawers for _ in range(_turns(op) if op in self._own else 1)]
         self._chooser.shuffle(turns)
         for op in turns:
@@ -67,19 +67,15 @@ class _RoundPlanner:
 
 
 def _turns(op: str) -> int:
-    """Pointwise ops share a few rules between them, and forms that write share their op's."""
+    """An op's cases in each round. Fewer if it is pointwise or writes, since such ops share their rules."""
     facts = facts_of(find_op(op))
-    return (
-        1
-        if facts.is_uninitialised or facts.is_seeded or (facts.is_pointwise and facts.written)
-        else 2
-        if facts.is_pointwise or facts.written
-        else 4
-    )
+    if facts.is_uninitialised or facts.is_seeded or (facts.is_pointwise and facts.written):
+        return 1
+    return 2 if facts.is_pointwise or facts.written else 4
 
 
 def _with_strides_that_it_takes(call: AtenCall) -> AtenCall:
-    """Some kernels refuse or misread operands that are not contiguous, sharded or not."""
+    """The call, made contiguous if its kernel refuses or misreads other strides even on whole tensors."""
     if not any(operand.memory_order for operand in call.operands) or takes_its_strides(call):
         return call
     return call.map_operands(lambda operand: dataclasses.replace(operand, memory_order=None))

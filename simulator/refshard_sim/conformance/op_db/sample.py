@@ -29,7 +29,7 @@ def select_ops(worlds: Worlds, globs: Sequence[str]) -> list[str]:
 def sampled_cases(
     worlds: Worlds, globs: Sequence[str], asked_sizes: Sequence[int] | None, seed: int, count: int, gaps: Counter[str]
 ) -> Iterator[Case]:
-    """Ops take their turns in an order that the seed decides. One that was asked for and has no case goes in `gaps`."""
+    """Cases of each op in turn, in an order that the seed decides. An op that was named and has none goes in `gaps`."""
     sizes = worlds.sizes(asked_sizes or (None if isinstance(worlds, JobWorlds) else WORLD_SIZES))
     names = select_ops(worlds, globs)
     random.Random(seed).shuffle(names)

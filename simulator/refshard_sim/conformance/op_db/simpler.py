@@ -11,7 +11,7 @@ from refshard_sim.conformance.op_db.drawing import placed
 
 
 def simpler_calls(call: AtenCall) -> Iterator[AtenCall]:
-    """Some are not valid on whole tensors. The oracle does not judge those, so they are passed over."""
+    """Simpler calls to try in shrinking. Some are not valid on whole tensors, and the oracle passes those over."""
     mesh, rows = call.mesh, [operand.layout.placements for operand in call.operands]
     yield call.map_operands(lambda operand: dataclasses.replace(operand, memory_order=None))
     for mesh_dim, size in enumerate(mesh.shape):

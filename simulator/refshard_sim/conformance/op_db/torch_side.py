@@ -49,7 +49,7 @@ class _KeptRecords:
 
 @contextlib.contextmanager
 def _limited_cpu_time(call: AtenCall) -> Iterator[None]:
-    """Unlike a limit on the clock, this can be short, since a busy machine does not meet it."""
+    """Stop an op that spins. A limit on CPU time can be short, since a busy machine does not bring it nearer."""
     is_expected = any(Failure.HANG in entry.failures and entry.applies_to(call) for entry in ledger(RELEASE))
     seconds = _EXPECTED_SPIN_SECONDS if is_expected else _SPIN_SECONDS
 

@@ -83,7 +83,7 @@ class WholeSweep:
         return OpVerdict.from_json(document["op"]) if document.get("version") == FORMAT_VERSION else None
 
     def save(self, verdict: OpVerdict) -> None:
-        """The file appears whole or not at all, so a sweep may be stopped at any time."""
+        """Write an op's verdict. The file appears whole or not at all, so a sweep may be stopped at any time."""
         self.folder.mkdir(parents=True, exist_ok=True)
         document = {"version": FORMAT_VERSION, "torch": version("torch"), "op": verdict.to_json()}
         write_text_atomically(self.folder / f"{verdict.name}.json", json.dumps(document))

@@ -59,7 +59,7 @@ def fits(predicted: Any, actual: Any) -> bool:
 
 
 def _scattered(tensor: TensorCase, shard: ShardMetadata) -> str:
-    """A piece that is shorter than the first travels in the tensor's memory order."""
+    """The piece that torch's scatter delivers. One shorter than the first travels in the tensor's memory order."""
     piece = region(whole_of(tensor), shard)
     if tensor.memory_order and shard.shard_sizes != tensor.shards[0].shard_sizes:
         piece = piece.transpose(tensor.memory_order).reshape(piece.shape)
@@ -90,7 +90,7 @@ def gathering(tensor: TensorCase, layout: Layout) -> RedistributeCase:
 
 
 def _gathered(tensor: TensorCase, world_size: int, release: Release) -> Replay:
-    """A ShardedTensor is taken for each rank's first shard, flattened and padded to one chunk of rows."""
+    """What torch's gather gives. Of a ShardedTensor it takes each rank's first shard, padded to one chunk of rows."""
     whole = whole_of(tensor)
     if tensor.layout:
         shards = {rank: local_of(tensor, whole, rank) for rank in tensor.layout.mesh.members}
@@ -118,7 +118,7 @@ def _gather(case: StateDictCase, release: Release) -> Replay:
 
 
 def _broadcast(full: TensorCase, target: TensorCase | Any, rank: int, release: Release) -> Any:
-    """Ranks but the first read the tensor's memory as row-major. A DTensor then gets its box, Partial or not."""
+    """What torch's broadcast gives a rank. All but the first read it as row-major, and a DTensor gets its box."""
     whole = whole_of(full)
     if rank and full.memory_order:
         whole = whole.transpose(full.memory_order).reshape(whole.shape)
@@ -148,7 +148,7 @@ def _filled(case: StateDictCase, rank: int, release: Release) -> dict[str, Any]:
 
 
 def _overwritten(case: StateDictCase, rank: int) -> dict[str, Any]:
-    """The check stops at the first difference, so each tensor either stays or has become its counterpart."""
+    """What the check may leave in its second argument: each tensor as it was, or as its counterpart."""
     other = map_cases(case.other, lambda tensor: TensorCase(**vars(tensor)))  # One object for each place.
     sources = {id(new): old for old, new in paired(case.state, other) if isinstance(old, TensorCase)}
 

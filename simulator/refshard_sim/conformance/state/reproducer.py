@@ -42,7 +42,7 @@ def _assigned(name: str, value: object) -> list[str]:
 
 
 def _kinds_in(value: object) -> Iterator[str]:
-    """Those of the tensors that a call's recipes describe."""
+    """The kinds of the tensors that a call's recipes describe."""
     if isinstance(value, SimpleNamespace):
         yield from [value.kind] if hasattr(value, "kind") else _kinds_in(vars(value))
     elif isinstance(value, dict | list | tuple):

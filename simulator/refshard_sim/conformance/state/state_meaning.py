@@ -42,7 +42,7 @@ def _cast(source: TensorCase, target: TensorCase) -> Array:
 
 
 def _copied(value: Any, other: Any, rank: int, is_result: bool) -> Any:
-    """The result has the source's containers and plain values; the companion keeps its own."""
+    """The result of a copy, or else its companion afterwards. Only the result takes the source's plain values."""
     if isinstance(value, TensorCase):
         return expected(other, rank, _cast(value, other))
     if isinstance(value, dict):

@@ -60,7 +60,7 @@ class _Record:
         self._writer.write_step(START, start)
 
     def take_step(self, number: int, computing: Any, updating: Any) -> None:
-        """The two contexts are around the passes, and around clipping and the optimizer."""
+        """Take and record one step. `computing` is a context for the passes, and `updating` for the update."""
         trainer, step = self._trainer, RecordedStep()
         with computing:
             trainer.compute_gradients(number)
@@ -132,7 +132,7 @@ def train_on_ranks(case: TrainingCase, folders: Sequence[Path], logs_collectives
 def train_densely(
     case: TrainingCase, folders: Sequence[Path], followed: Sequence[Following] = (), jitter: Jitter | None = None
 ) -> None:
-    """One model takes all the steps, with no save. Without runs to follow, one step for each record shows its form."""
+    """Train one plain model through all steps, with no save. With nothing to follow, it takes one for each record."""
     trainer, mode = Trainer(case, Plan(), lambda *_: None), JitterMode(jitter) if jitter else None
     for leg, ((_, steps), folder) in enumerate(zip(case.legs, folders)):
         record = _Record(trainer, folder, len(steps), followed[leg] if followed else None)

@@ -23,7 +23,7 @@ _OF_A_BLOCK = ("activation", "norm", "has_bias", "scale", "frozen", "has_unused"
 
 
 def simpler(case: TrainingCase) -> Iterator[TrainingCase]:
-    """Each differs in one respect, and is still a right program. The largest steps come first."""
+    """Cases that are simpler in one respect, and still right programs. The largest steps come first."""
     return (changed for changed in _changes(case) if changed != case and _is_right(changed))
 
 

@@ -52,7 +52,7 @@ class Residual(nn.Module):
 
 
 def rrelu(x: Any) -> Any:
-    """With one slope, so that it draws nothing. DTensor has no rule for it."""
+    """RReLU with one slope, so that it draws nothing. It runs on local shards, as DTensor has no rule for it."""
     if not isinstance(x, DTensor):
         return F.rrelu(x, 0.25, 0.25, training=True)
     x = x.redistribute(placements=[Replicate() if placement.is_partial() else placement for placement in x.placements])

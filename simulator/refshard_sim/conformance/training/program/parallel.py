@@ -72,7 +72,7 @@ def split_tensors(model: LanguageModel, net: Net, plan: Plan, mesh: Any) -> None
 
 
 def replicate(module: nn.Module, plan: Plan, mesh: Any) -> None:
-    """Every parameter becomes a DTensor, since optimizers and clipping take only those of one mesh together."""
+    """Make a module's parameters DTensors too, since optimizers and clipping take only those of one mesh together."""
     if plan.splits_sequence:
         parallelize_module(module, mesh, SequenceParallel(use_local_output=plan.tensor_style == "local"))
     elif plan.tensor_style == "local":
@@ -142,7 +142,7 @@ def wrap_in_fsdp1(model: LanguageModel, case: TrainingCase, plan: Plan, mesh: An
 
 
 def shard_of(parameter: Any, plan: Plan) -> Any:
-    """FSDP2 cuts columns only if they divide."""
+    """The placement that FSDP2 is to give a parameter: by columns where those divide evenly, else by rows."""
     is_cut = isinstance(parameter, DTensor) and parameter.placements[0].is_shard(1)
     return Shard(int(parameter.ndim == 2 and parameter.shape[1] % (plan.shards * (plan.tensor if is_cut else 1)) == 0))
 

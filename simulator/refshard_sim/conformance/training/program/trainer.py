@@ -62,7 +62,7 @@ class Trainer:
         self.schedule = kind(stages, plan.microbatches, loss_fn=self.loss, scale_grads=not plan.scales_loss)
 
     def examples(self, model: LanguageModel) -> tuple[torch.Tensor, torch.Tensor]:
-        """Of a stage's input and output."""
+        """Examples of a stage's input and output."""
         case, plan = self.case, self.plan
         shape = case.rows // (plan.batches * plan.accumulation * plan.microbatches), case.length // plan.context
         tokens = torch.zeros(shape, dtype=torch.int64, device=self.device)
