@@ -87,7 +87,8 @@ fuzz: $(READY)
 
 setup: $(READY)
 
-$(READY): pyproject.toml
+# An editable install holds a copy of the examples.
+$(READY): pyproject.toml $(filter-out %/__pycache__,$(wildcard examples/*))
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[torch,dev]'
 	rm -f $(VENV)/.ready-*

@@ -20,7 +20,7 @@ from refshard.text import printable, shown_url, without_secrets
 
 # Each is a module of that folder with a `command`: a function, or a Typer app of further subcommands.
 _COMMANDS = {
-    **dict.fromkeys(("compare", "check", "run", "record"), "scripts"),
+    **dict.fromkeys(("compare", "check", "run", "record", "examples"), "scripts"),
     **dict.fromkeys(("layout", "redistribute", "reads", "shapes", "op"), "sharding"),
     **dict.fromkeys(("conform", "defects", "calibrate"), "conformance"),
     "ckpt": "checkpoints",

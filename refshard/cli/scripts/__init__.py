@@ -1,1 +1,1 @@
-"""The commands that run a user's training script."""
+"""The commands that run a user's training script, and the one that writes example scripts to try them on."""
