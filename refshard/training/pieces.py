@@ -13,6 +13,7 @@ from refshard.errors import InputError
 from refshard.layout import Layout, Mesh
 from refshard.layout.reductions import reduce_terms
 from refshard.numerics.noise import working
+from refshard.numerics.rounding import unit_roundoff
 from refshard.text import format_shape
 from refshard.training.records.reader import MAX_ELEMENTS, Record
 from refshard.training.records.schema import Sharding, Stored
@@ -38,8 +39,16 @@ class Piece:
 
     def load(self) -> Array:
         """The values, in at least single precision."""
-        terms = [working(self.region.trim(self.record.load(*term))) for term in self.terms]
+        terms = self._load_terms()
         return terms[0] if len(terms) == 1 else reduce_terms(terms, *self.reduction)
+
+    def rounding_of_sum(self) -> Array:
+        """For each element, about how far it can move if its terms are added in another order."""
+        sizes = [np.abs(term) for term in self._load_terms()]
+        return np.asarray(unit_roundoff(self.dtype) * reduce_terms(sizes, *self.reduction))
+
+    def _load_terms(self) -> list[Array]:
+        return [working(self.region.trim(self.record.load(*term))) for term in self.terms]
 
     def within(self, outer: Region) -> "Piece":
         return Piece(self.record, outer.narrowed(self.region), self.terms, self.reduction)

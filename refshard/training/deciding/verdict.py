@@ -19,6 +19,8 @@ from refshard.training.wording import format_share
 
 EDGE = 2.0
 """A difference with no pattern must be this many times its allowance to be a finding."""
+_ENOUGH_DRAWS = 3
+"""A small tensor's noise is the largest of several steps', and each step is one draw of the jitter."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,15 @@ def _is_clear(measurements: Measurements, gap: Gap) -> bool:
     # Behind a narrow layer, rounding moves all of a small gradient by one factor.
     pattern = measurements.pattern(gap)
     return pattern is not None and not (pattern.cause == "scaled" and is_small(gap))
+
+
+def could_be_chance(verdict: Verdict) -> bool:
+    """Whether only small gradients differ, in a run so short that the jitter may have left them alone by chance."""
+    measurements = verdict.measurements
+    if verdict.faults or (verdict.obstacle and verdict.obstacle.kind not in ("edge", "unseen-samples")):
+        return False
+    wrong = [gap for gap in measurements.by_step.get(verdict.step, ()) if gap.wrong and gap.kind == "gradient"]
+    return bool(wrong) and all(map(is_small, wrong)) and measurements.alignment.last_step < _ENOUGH_DRAWS
 
 
 def could_be_ties(verdict: Verdict) -> bool:

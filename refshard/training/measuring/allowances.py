@@ -84,14 +84,24 @@ def _widened(gaps: Sequence[Gap]) -> Iterator[Gap]:
 def _with_inherited_noise(runs: Runs, gaps: Iterable[Gap]) -> Iterator[Gap]:
     """Widen the allowance of optimizer state by the rounding of all the gradients that it was made from."""
     inherited: dict[object, float] = defaultdict(float)
+    reordering: dict[object, float] = defaultdict(float)
     largest: dict[object, float] = defaultdict(float)
     for gap in gaps:
         if gap.kind == "gradient":
+            reordering[gap.whole] = max(reordering[gap.whole], min(gap.reordering, 1e3))
             is_taken_over = runs.is_followed and not gap.drift
             own = unit_roundoff(gap.dtype) if is_taken_over else min(relative(gap.whole_allowance, gap.size), 1e3)
             inherited[gap.whole] = max(inherited[gap.whole], own)
         elif gap.kind == STATE:
             size = largest[gap.whole, gap.key] = max(largest[gap.whole, gap.key], gap.size)
             least = max(gap.least_relative_noise, assumed_noise(unit_roundoff(gap.dtype)))
-            gap = replace(gap, least_relative_noise=least, slack=gap.slack + (2 * inherited[gap.whole] + least) * size)
+            slack = (2 * inherited[gap.whole] + least) * size + _moved_by_reordering(gap, size, reordering[gap.whole])
+            gap = replace(gap, least_relative_noise=least, slack=gap.slack + slack)
         yield gap
+
+
+def _moved_by_reordering(state: Gap, size: float, share: float) -> float:
+    """How far a state, which may hold squares, moves if the sums that it was made from move by this share."""
+    # Terms can add up to zero in our order and not in the ranks'. Their state then gives the size.
+    size = size or max((piece.error for piece in state.pieces if math.isfinite(piece.error)), default=0.0)
+    return share * (2 + share) * size

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from refshard.dtypes import Array, dtype_name
 from refshard.numerics.noise import MARGIN, distance, magnitude
 from refshard.numerics.rounding import smallest_step, unit_roundoff
+from refshard.training.comparison import relative
 from refshard.training.following import nearest_reduction
 from refshard.training.matching.wholes import Parts, Whole
 from refshard.training.measuring.exact import ExactMismatch, absent_gradient, lost_update, other_counts, other_settings
@@ -90,6 +91,8 @@ class Gap:
     """How far it moved in the first disturbed run, which tips no ties."""
     overflows_under_jitter: bool = False
     """Whether a further run has a NaN or an infinity in it. The noise is then only that of the other elements."""
+    reordering: float = 0.0
+    """For a Partial gradient, the share by which the ranks' own sum of it can differ from ours."""
     least_relative_noise: float = 0.0
     slack: float = 0.0
     """An allowance that comes from the dtype or from the gradients' own rounding, and takes no margin."""
@@ -163,13 +166,28 @@ class Tensor:
             if self.whole.kind == "parameter" and not self._has_overflowed(step):
                 gradient, sides = self._measure("gradient", step)
             if gradient and sides:
+                gradient, own = self._with_doubt(gradient, sides)
                 yield replace(gradient, mismatch=absent_gradient(self.whole, self.reference, step))
-                if sides.pieces and (gradient.drift or not self._runs.is_followed):
-                    own = _relative_doubt(sides)
+                if own is not None:
                     doubt = own if doubt is None else np.maximum(doubt, own)
             if self._is_stored_again(step) or step == last_step:
                 yield from self._values(step, doubt, has_gradient=gradient is not None)
             yield from self._states(step)
+
+    def _with_doubt(self, gradient: Gap, sides: Sides) -> tuple[Gap, Array | None]:
+        """The gap, and how much of each element may differ as the two optimizers use it. None if they use the same."""
+        doubts = []
+        if sides.pieces and (gradient.drift or not self._runs.is_followed):
+            doubts.append(_relative_doubt(sides))
+        if partials := [piece for piece in sides.pieces if len(piece.terms) > 1]:
+            # The reference gets our sum of the terms. The ranks' optimizer makes its own, in the backend's order.
+            total, rounding = assemble(partials), np.zeros(self.whole.shape, np.float32)
+            for piece, *_ in copies(partials):
+                piece.region.put(rounding, piece.rounding_of_sum())
+            with np.errstate(all="ignore"):
+                doubts.append(np.asarray(np.nan_to_num(rounding / (2 * np.abs(total) + rounding))))
+            gradient = replace(gradient, reordering=relative(magnitude(rounding), magnitude(total)))
+        return gradient, reduce(np.maximum, doubts) if doubts else None
 
     def _has_overflowed(self, step: int) -> bool:
         """Whether the reference's own gradient overflows in this step, and so says nothing of the candidate's."""

@@ -5,18 +5,19 @@ always                               the reference for one step, which shows wha
                                      the reference following it, and beside that with its rounding disturbed
 dropout                              the candidate for two steps with dropout on
 more noise than the dtype explains   the reference again, undisturbed
+only small gradients, in few steps   the reference twice more, with other jitter
 a difference with no pattern         the reference twice more, with near ties tipped
 a layout that was guessed            the reference under other guesses
 other samples or random numbers      those of `feeding`
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from refshard.errors import UnavailableError
 from refshard.training.deciding.doubts import doubtful_layout
 from refshard.training.deciding.steps import most_steps_as_fed
-from refshard.training.deciding.verdict import Verdict, could_be_ties
+from refshard.training.deciding.verdict import Verdict, could_be_chance, could_be_ties
 from refshard.training.feeding import Feed
 from refshard.training.following import Following
 from refshard.training.matching.hints import Hint, Hints, pattern_for
@@ -154,11 +155,14 @@ class Planner:
             candidate_failure=self._failure if is_whole else None,
         )
         verdict = self.judge(runs, plan)
+        if could_be_chance(verdict):
+            others = (Jitter(seed, self._least_roundoff) for seed in (2, 3))
+            runs = replace(runs, jittered=runs.jittered + self._disturbed("reference-jittered", plan, others))
+            verdict = self.judge(runs, plan)
         if Fact.MET_CHOICES in jittered.facts and could_be_ties(verdict):
             # One input of a ReLU or a router that rounds the other way moves a gradient far more than rounding does.
-            jitters = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
-            tipping = (self._spec("reference-tipped", plan, self._shared(plan), jitter) for jitter in jitters)
-            tipped = tuple(record for _, record in self._follow_together(*tipping))
+            ways = (Jitter(1, self._least_roundoff, direction) for direction in (1, -1))
+            tipped = self._disturbed("reference-tipped", plan, ways)
             verdict = self.judge(replace(runs, tipped=tipped), plan)
         step = None if self._request.is_repeatable else verdict.measurements.step_to_repeat(verdict.step)
         if step and not wants_feeding(verdict):
@@ -176,6 +180,10 @@ class Planner:
     def _with_and_without_jitter(self, plan: ReferencePlan, steps: int) -> list[tuple[Run, Record]]:
         jittered = self._spec("reference-jittered", plan, self._shared(plan), Jitter(0, self._least_roundoff))
         return self._follow_together(self._spec("reference", plan, steps), jittered)
+
+    def _disturbed(self, name: str, plan: ReferencePlan, jitters: Iterable[Jitter]) -> tuple[Record, ...]:
+        specs = (self._spec(name, plan, self._shared(plan), jitter) for jitter in jitters)
+        return tuple(record for _, record in self._follow_together(*specs))
 
     def _shared(self, plan: ReferencePlan) -> int:
         """How many steps the reference takes to cover the candidate's, and whatever the script does after its last."""

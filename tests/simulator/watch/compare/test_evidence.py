@@ -296,3 +296,26 @@ def test_an_optimizer_that_is_stepped_once_for_each_group_takes_one_step(passes,
     """
     assert passes(body).steps == 2
     assert first_finding(body).name.startswith("2.")
+
+
+def test_one_draw_of_the_jitter_does_not_condemn_a_scalar_gradient_that_cancels(compared, first_finding):
+    body = """
+    torch.manual_seed(4)
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.heads = nn.Linear(8, 16), nn.ModuleList(nn.Linear(16, 4) for _ in range(10))
+            self.scores = nn.ModuleList(nn.Linear(16, 1) for _ in range(40))  # A softmax ignores their biases.
+        def forward(self, x):
+            hidden = self.first(x).tanh()
+            pooled = sum((score(hidden).softmax(1) * hidden).sum(1) for score in self.scores)
+            return sum(head(pooled).square().mean() for head in self.heads)
+    net = Pooling()
+    net.heads[5].bias.register_hook(lambda gradient: gradient * (1.001 if is_wrong else 1))
+    model, optimizer = DDP(net), torch.optim.Adam(net.parameters(), 1e-2)
+    model(own(torch.randn(8, 5, 8, generator=data))).backward()
+    optimizer.step()
+    """
+    comparison = compared(body, nproc=4, steps=1)
+    assert (comparison.exit_status, comparison.findings) == (0, [])
+    assert first_finding(body, nproc=4, steps=1).name == "heads.5.bias"

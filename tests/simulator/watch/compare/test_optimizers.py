@@ -1,5 +1,7 @@
 """Optimizers that are not one plain step of torch's on each parameter."""
 
+import pytest
+
 SHARED = """
 net = mlp()
 model = DDP(net)
@@ -29,6 +31,38 @@ if is_wrong:
     net[2].weight.register_hook(lambda gradient: 2 * gradient)
 fit(DDP(net), Hybrid(matrices[::-1] if world > 1 else matrices, [net[0].bias, net[2].bias]))
 """
+PARTIAL = """
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+mesh = dist.init_device_mesh("cpu", (world,))
+net = distribute_module(nn.ModuleList([nn.Linear(8, 16), *(nn.Linear(16, 4) for _ in range(10))]), mesh)
+# The terms of a scalar may well add up to zero in one order, and not in another.
+net[0].shifts = nn.ParameterList(distribute_tensor(torch.zeros(()), mesh) for _ in range(16))
+optimizer = torch.optim.{optimizer}
+for _ in range(3):
+    hidden = net[0](distribute_tensor(torch.randn(24, 8, generator=data), mesh, [Shard(0)]))
+    hidden = hidden + torch.stack(list(net[0].shifts))
+    # Taking off the mean makes the terms of the gradients of the first bias and of the shifts cancel.
+    hidden = hidden - hidden.sum(0).redistribute(placements=[Replicate()]) / 24
+    sum(head(hidden.tanh()).square().sum().full_tensor() for head in net[1:]).backward()
+    assert world == 1 or all(one.grad.placements[0].is_partial() for one in net.parameters())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+LONGER_STEP = """Adam(net.parameters(), 1e-2)
+start = net[1].weight.detach().clone()
+def overshoot(*_):
+    net[1].weight.data.lerp_(start, -0.001 if is_wrong else 0.0)
+optimizer.register_step_post_hook(overshoot)"""
+
+
+@pytest.mark.parametrize("optimizer", ["Adam(net.parameters(), 1e-2)", "SGD(net.parameters(), 1e-2, momentum=0.9)"])
+def test_the_order_in_which_it_sums_a_partial_gradient_is_no_finding(passes, optimizer):
+    passes(PARTIAL.format(optimizer=optimizer), nproc=4, steps=3)
+
+
+def test_a_slightly_wrong_step_on_a_partial_gradient_is_still_found(first_finding):
+    finding = first_finding(PARTIAL.format(optimizer=LONGER_STEP), nproc=4, steps=1)
+    assert (finding.kind, finding.name) == ("parameter", "1.weight")
 
 
 def test_two_optimizers_step_one_parameter_in_turn(passes, first_finding):
