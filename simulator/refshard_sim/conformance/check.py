@@ -141,8 +141,8 @@ class Check:
         ):
             self.refused = True
         else:
-            kind = next(kind for kind in _FAILURE_OF_KIND if any(failure.kind == kind for failure in outcome.failures))
-            self.fail(side, _FAILURE_OF_KIND[kind], describe_failures(outcome.failures))
+            foreseen = saying if refusal or may_refuse else ""
+            self.fail(side, _gravest(outcome.failures, foreseen), describe_failures(outcome.failures))
         return None
 
     def _run(self, name: str, arguments: tuple[object, ...]) -> Outcome:
@@ -171,6 +171,15 @@ class Check:
     def verdict(self) -> str:
         """`agree`, `known` or `diverged`."""
         return "diverged" if self.unexcused else "known" if self.mismatches else "agree"
+
+
+def _gravest(failures: Sequence[RankFailure], foreseen: str) -> Failure:
+    """What went wrong. If some ranks hang, a refusal that was foreseen on the others is not the fault."""
+    kinds = {failure.kind for failure in failures}
+    errors = (failure.message for failure in failures if failure.kind == "error")
+    if "hang" in kinds and foreseen and all(re.search(foreseen, message) for message in errors):
+        kinds.discard("error")
+    return next(failure for kind, failure in _FAILURE_OF_KIND.items() if kind in kinds)
 
 
 def _all_refuse(failures: Sequence[RankFailure], ranks: Iterable[int], saying: str) -> bool:

@@ -11,6 +11,7 @@ from refshard.defects.training.entry import RELEASES
 from refshard_sim.conformance import sweep
 from refshard_sim.conformance.areas import get_area
 from refshard_sim.conformance.runner import installed_release
+from refshard_sim.ranks.outcome import Outcome, RankFailure
 from refshard_sim.watch.compare import compare_script
 from refshard_sim.watch.run import run_script
 from tests.reproducers import script_of
@@ -88,3 +89,25 @@ def test_run_names_the_silent_defect_that_a_script_meets(defect):
 def test_compare_names_the_silent_defect_beside_its_finding():
     finding = compare_script(PREFETCH.with_name("stale_after_evaluation.py"), nproc=2).findings[0]
     assert (finding.step, finding.known) == (2, ("fsdp2-stale-after-evaluation",))
+
+
+@pytest.mark.parametrize(
+    ("waits_in", "error", "verdict"),
+    [
+        ("_get_post_forward_mesh_info", "Resharding to smaller mesh is not supported for DTensor parameters", "known"),
+        ("_get_post_forward_mesh_info", "something unforeseen", "diverged"),
+        ("all_reduce", "Resharding to smaller mesh is not supported for DTensor parameters", "diverged"),
+    ],
+)
+def test_a_known_hang_that_some_ranks_get_past_is_still_known(monkeypatch, waits_in, error, verdict):
+    """Which ranks get past it is a matter of timing, so the outcome is made up."""
+    failures = [
+        RankFailure(rank, "error", "NotImplementedError", error, "")
+        if rank % 2
+        else RankFailure(rank, "hang", "", "still running", f"in {waits_in}")
+        for rank in range(8)
+    ]
+    monkeypatch.setattr(FaultyWorlds, "run", lambda *_: Outcome([None] * 8, failures, [""] * 8))
+    plan = Plan("fsdp2", shards=4, tensor=2, tensor_style="local", units="blocks", reshard=2)
+    case = TrainingCase(Net((Block(hidden=8),), vocabulary=8, width=8), plan)
+    assert check_with(None, "training", case).verdict == verdict
