@@ -128,24 +128,27 @@ def _is_clear(measurements: Measurements, gap: Gap) -> bool:
 
 def could_be_chance(verdict: Verdict) -> bool:
     """Whether only small gradients differ, in a run so short that the jitter may have left them alone by chance."""
-    measurements = verdict.measurements
-    if verdict.faults or (verdict.obstacle and verdict.obstacle.kind not in ("edge", "unseen-samples")):
-        return False
-    wrong = [gap for gap in measurements.by_step.get(verdict.step, ()) if gap.wrong and gap.kind == "gradient"]
-    return bool(wrong) and all(map(is_small, wrong)) and measurements.alignment.last_step < _ENOUGH_DRAWS
+    wrong = _wrong_gaps(verdict, "gradient")
+    is_short = verdict.measurements.alignment.last_step < _ENOUGH_DRAWS
+    return _turns_on_noise(verdict) and is_short and bool(wrong) and all(map(is_small, wrong))
 
 
 def could_be_ties(verdict: Verdict) -> bool:
     """Whether what differs first could come from a near tie that fell the other way."""
-    measurements = verdict.measurements
-    if verdict.faults or (verdict.obstacle and verdict.obstacle.kind not in ("edge", "unseen-samples")):
+    if not _turns_on_noise(verdict):
         return False
-    wrong = [
-        gap for gap in measurements.by_step.get(verdict.step, ()) if gap.wrong and gap.kind in ("gradient", "buffer")
-    ]
-    patterns = (measurements.pattern(gap) for gap in wrong if gap.pieces)
+    patterns = (verdict.measurements.pattern(gap) for gap in _wrong_gaps(verdict, "gradient", "buffer") if gap.pieces)
     is_unexplained = any(found is None or found.cause in ("replicas-differ", "unexpected") for found in patterns)
     return is_unexplained or bool(verdict.outputs)
+
+
+def _turns_on_noise(verdict: Verdict) -> bool:
+    """Whether a better measure of the noise could change the verdict."""
+    return not verdict.faults and (verdict.obstacle is None or verdict.obstacle.kind in ("edge", "unseen-samples"))
+
+
+def _wrong_gaps(verdict: Verdict, *kinds: str) -> list[Gap]:
+    return [gap for gap in verdict.measurements.by_step.get(verdict.step, ()) if gap.wrong and gap.kind in kinds]
 
 
 def _at_the_edge(measurements: Measurements, gap: Gap) -> Obstacle:
