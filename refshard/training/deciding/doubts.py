@@ -19,6 +19,7 @@ from refshard.training.matching.hints import pattern_for
 from refshard.training.matching.names import is_inside, lineage, parent
 from refshard.training.matching.wholes import Basis, Parts, Whole
 from refshard.training.measuring.activations import PointKey
+from refshard.training.measuring.allowances import largest_in_module, root_count
 from refshard.training.measuring.gaps import Gap
 from refshard.training.measuring.measurements import Measurements
 from refshard.training.measuring.trace import StepActivations
@@ -147,10 +148,15 @@ def _unseen_samples(measurements: Measurements, step: int, gaps: Sequence[Gap]) 
 def _unstable(measurements: Measurements, step: int, gaps: Sequence[Gap]) -> Obstacle | None:
     """A doubt if the model has blown up, and magnifies rounding more than a jittered run can measure."""
     runs, gradients = measurements.runs, [gap for gap in gaps if gap.kind == "gradient"]
-    most = MOST_ROUNDINGS * runs.roundoff
-    if not gradients or not all(
-        gap.overflows_under_jitter or MARGIN * gap.jitter > most * gap.size for gap in gradients
-    ):
+    most, largest = MOST_ROUNDINGS * runs.roundoff, largest_in_module(measurements.by_step.get(step, ()))
+
+    def is_magnified(gap: Gap) -> bool:
+        # A bias's gradient may rightly be all rounding. An error there still shows beside its module's largest.
+        beside = largest[gap.whole.module] * root_count(gap)
+        size = beside if gap.error > SHARP * beside > MARGIN**2 * gap.noise else gap.size
+        return gap.overflows_under_jitter or MARGIN * gap.jitter > most * size
+
+    if not gradients or not all(map(is_magnified, gradients)):
         return None
     if any(gap.mismatch or gap.drift or _is_telling(measurements, gap) for gap in gradients):
         return None

@@ -319,3 +319,17 @@ def test_one_draw_of_the_jitter_does_not_condemn_a_scalar_gradient_that_cancels(
     comparison = compared(body, nproc=4, steps=1)
     assert (comparison.exit_status, comparison.findings) == (0, [])
     assert first_finding(body, nproc=4, steps=1).name == "heads.5.bias"
+
+
+def test_a_fault_in_a_gradient_that_should_be_all_rounding_is_found(first_finding):
+    body = """
+    net = mlp()
+    if is_wrong:
+        net[0].bias.register_hook(lambda gradient: gradient + 0.01 * torch.arange(12).sin())
+    net[0].register_forward_hook(lambda _, __, hidden: hidden - hidden.mean(1, keepdim=True))
+    model, optimizer = DDP(net), torch.optim.Adam(net.parameters(), 1e-2)
+    model(own(torch.randn(8, 5, 6, generator=data))).square().mean().backward()
+    optimizer.step()
+    """
+    finding = first_finding(body, steps=1)
+    assert (finding.kind, finding.name) == ("gradient", "0.bias")
