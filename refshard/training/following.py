@@ -38,6 +38,20 @@ def _divisors(number: int) -> list[int]:
     return [count for count in range(1, number + 1) if number % count == 0]
 
 
+def _as_if_reordered(gradient: Array, pieces: Sequence[Piece]) -> Array:
+    """The gradient, moved about as far as adding a Partial's terms in another order can move it.
+
+    The reference gets our sum, but the ranks' optimizer makes its own. A disturbed run that steps on this one shows
+    what that does to the update and the state, whatever the optimizer.
+    """
+    for piece, *_ in copies([piece for piece in pieces if piece.is_partial]):
+        total, rounding = piece.region.take(gradient), piece.rounding_of_sum()
+        # Every element grows, so that its square surely moves. Where the terms cancel, the sign may change too.
+        grown = total + np.where(total == 0, 1, np.sign(total)) * rounding
+        piece.region.put(gradient, np.where(np.abs(total) < 2 * rounding, -grown, grown))
+    return gradient
+
+
 @dataclass(frozen=True)
 class Following:
     """What a run of the reference takes over from the candidate."""
@@ -51,8 +65,8 @@ class Following:
 class Leader:
     """What one rank of the reference is to take over. Each answer has the shape of the rank's own tensor."""
 
-    def __init__(self, following: Following, rank: int) -> None:
-        self._candidate, self._rank = following.matching.candidate, rank
+    def __init__(self, following: Following, rank: int, is_disturbed: bool) -> None:
+        self._candidate, self._rank, self._is_disturbed = following.matching.candidate, rank, is_disturbed
         self._late: dict[int, list[set[str]]] = {}
         self._parts: dict[str, tuple[Whole, Part]] = {
             part.held.name: (whole, part)
@@ -98,7 +112,8 @@ class Leader:
         if not pieces:
             return None
         region = part.region.narrowed(declared_region(self._rank, stored))
-        values = _cut(nearest_reduction(pieces, _spread(own, region)), own, region)
+        gradient = nearest_reduction(pieces, _spread(own, region))
+        values = _cut(_as_if_reordered(gradient, pieces) if self._is_disturbed else gradient, own, region)
         if stored.sharding and stored.sharding.placements:
             layout = layout_of(stored.sharding)
             coordinate = layout.mesh.coordinate(self._rank) or ()

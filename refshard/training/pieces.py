@@ -37,10 +37,14 @@ class Piece:
     def dtype(self) -> str:
         return self.terms[0][1].dtype
 
+    @property
+    def is_partial(self) -> bool:
+        return len(self.terms) > 1
+
     def load(self) -> Array:
         """The values, in at least single precision."""
         terms = self._load_terms()
-        return terms[0] if len(terms) == 1 else reduce_terms(terms, *self.reduction)
+        return reduce_terms(terms, *self.reduction) if self.is_partial else terms[0]
 
     def rounding_of_sum(self) -> Array:
         """For each element, about how far it can move if its terms are added in another order."""

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from refshard.training.records.schema import FORMAT, VERSION, Declared, Header, ModuleCall, RecordedStep, Update
+from refshard.training.records.schema import (
+    FORMAT,
+    VERSION,
+    Declared,
+    Header,
+    ModuleCall,
+    OptimizerState,
+    RecordedStep,
+    Update,
+)
 from refshard.training.records.writer import RankWriter
 
 RATE = 0.1
@@ -13,10 +22,11 @@ def drawn(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-def write_record(folder, ranks, steps=2, groups=None, update=None, declared=None, origin=None):
+def write_record(folder, ranks, steps=2, groups=None, update=None, declared=None, origin=None, state=None):
     """`ranks` has, for each rank, each parameter's starting value and its gradient, by name.
 
-    `declared` is one dict for all ranks, or a list with one for each.
+    A gradient may be a list, with one for each step. `declared` is one dict for all ranks, or a list with one for each.
+    `state` makes the optimizer's state from a gradient.
     """
     for rank, tensors in enumerate(ranks):
         writer = RankWriter(folder, rank)
@@ -32,8 +42,11 @@ def write_record(folder, ranks, steps=2, groups=None, update=None, declared=None
                 groups={name: own for name, every in (groups or {}).items() for own in every if rank in own}
             )
             step.calls.append(ModuleCall("", {"x": writer.store(SAMPLES)}))
-            for name, (_, gradient) in tensors.items():
+            for name, (_, given) in tensors.items():
+                gradient = given[number - 1] if isinstance(given, list) else given
                 step.updates[name] = Update(None, {"lr": str(RATE)}, (writer.store(gradient),))
+                if state:
+                    step.states[name] = OptimizerState({"momentum": (writer.store(state(gradient)),)}, {})
                 change = update(rank, gradient) if update else RATE * gradient
                 values[name] = (values[name] - change).astype(values[name].dtype)
                 step.values[name] = writer.store(values[name])

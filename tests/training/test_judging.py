@@ -66,6 +66,16 @@ def test_adams_step_on_an_element_that_is_all_rounding_is_no_finding(tmp_path):
     assert compare_records(tmp_path / "one", record("three", 1e-9, flipped=True)).findings[0].kind == "parameter"
 
 
+def test_a_gradient_that_is_all_rounding_in_one_step_hides_no_later_fault_in_the_state(tmp_path):
+    def record(name, rounding, factor=1):
+        tensors = {"weight": (START, GRADIENT), "bias": (START[0], [OTHER[0] * np.float32(rounding), GRADIENT[0]])}
+        return write_record(tmp_path / name, [tensors], state=lambda g: g * np.float32(factor if g.ndim == 1 else 1))
+
+    assert compare_records(record("one", 1e-8), record("two", -1e-8)).exit_status == 0
+    [finding] = compare_records(tmp_path / "one", record("three", -1e-8, factor=1.01)).findings
+    assert (finding.kind, finding.name, finding.step) == ("optimizer-state", "bias", 2)
+
+
 def test_an_update_that_differs_under_equal_gradients(judged):
     [finding] = judged(lambda rank: GRADIENT, update=lambda rank, gradient: RATE * gradient * (rank != 2)).findings
     assert (finding.kind, finding.cause, finding.ranks) == ("parameter", "not-updated", (2,))

@@ -4,16 +4,28 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from refshard.numerics.noise import assumed_noise
 from refshard.numerics.rounding import unit_roundoff
 from refshard.training.comparison import relative
+from refshard.training.matching.wholes import Whole
 from refshard.training.measuring.gaps import STATE, Gap
 from refshard.training.runs import Runs
 
 _FEW_ELEMENTS = 32
 _DRIFT_GAIN = 10
+
+
+@dataclass
+class _Largest:
+    """A tensor's largest size and noise in the steps so far."""
+
+    size: float = 0.0
+    noise: float = 0.0
+
+    def add(self, size: float, noise: float) -> None:
+        self.size, self.noise = max(self.size, size), max(self.noise, noise)
 
 
 def settle_noise(runs: Runs, gaps: Iterable[Gap]) -> list[Gap]:
@@ -83,25 +95,21 @@ def _widened(gaps: Sequence[Gap]) -> Iterator[Gap]:
 
 def _with_inherited_noise(runs: Runs, gaps: Iterable[Gap]) -> Iterator[Gap]:
     """Widen the allowance of optimizer state by the rounding of all the gradients that it was made from."""
-    inherited: dict[object, float] = defaultdict(float)
-    reordering: dict[object, float] = defaultdict(float)
-    largest: dict[object, float] = defaultdict(float)
+    gradients: dict[Whole, _Largest] = defaultdict(_Largest)
+    states: dict[tuple[Whole, str], _Largest] = defaultdict(_Largest)
     for gap in gaps:
         if gap.kind == "gradient":
-            reordering[gap.whole] = max(reordering[gap.whole], min(gap.reordering, 1e3))
             is_taken_over = runs.is_followed and not gap.drift
-            own = unit_roundoff(gap.dtype) if is_taken_over else min(relative(gap.whole_allowance, gap.size), 1e3)
-            inherited[gap.whole] = max(inherited[gap.whole], own)
+            rounding = unit_roundoff(gap.dtype) * gap.size if is_taken_over else gap.whole_allowance
+            gradients[gap.whole].add(gap.size, rounding)
         elif gap.kind == STATE:
-            size = largest[gap.whole, gap.key] = max(largest[gap.whole, gap.key], gap.size)
+            largest, made_from = states[gap.whole, gap.key], gradients[gap.whole]
+            largest.add(gap.size, gap.noise)
+            # A share of the largest gradient, so that one which is all rounding does not blunt the later steps.
+            inherited = min(relative(made_from.noise, made_from.size), 1e3)
             least = max(gap.least_relative_noise, assumed_noise(unit_roundoff(gap.dtype)))
-            slack = (2 * inherited[gap.whole] + least) * size + _moved_by_reordering(gap, size, reordering[gap.whole])
-            gap = replace(gap, least_relative_noise=least, slack=gap.slack + slack)
+            slack = gap.slack + (2 * inherited + least) * largest.size
+            # A state adds up its steps' noise, which in a few elements can come back to nothing by chance.
+            noise = largest.noise if is_small(gap) else gap.noise
+            gap = replace(gap, noise=noise, least_relative_noise=least, slack=slack)
         yield gap
-
-
-def _moved_by_reordering(state: Gap, size: float, share: float) -> float:
-    """How far a state, which may hold squares, moves if the sums that it was made from move by this share."""
-    # Terms can add up to zero in our order and not in the ranks'. Their state then gives the size.
-    size = size or max((piece.error for piece in state.pieces if math.isfinite(piece.error)), default=0.0)
-    return share * (2 + share) * size

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from refshard.dtypes import Array, dtype_name
 from refshard.numerics.noise import MARGIN, distance, magnitude
 from refshard.numerics.rounding import smallest_step, unit_roundoff
-from refshard.training.comparison import relative
 from refshard.training.following import nearest_reduction
 from refshard.training.matching.wholes import Parts, Whole
 from refshard.training.measuring.exact import ExactMismatch, absent_gradient, lost_update, other_counts, other_settings
@@ -91,8 +90,6 @@ class Gap:
     """How far it moved in the first disturbed run, which tips no ties."""
     overflows_under_jitter: bool = False
     """Whether a further run has a NaN or an infinity in it. The noise is then only that of the other elements."""
-    reordering: float = 0.0
-    """For a Partial gradient, the share by which the ranks' own sum of it can differ from ours."""
     least_relative_noise: float = 0.0
     slack: float = 0.0
     """An allowance that comes from the dtype or from the gradients' own rounding, and takes no margin."""
@@ -162,32 +159,20 @@ class Tensor:
         """The tensor's gaps in all steps. Going tensor by tensor keeps only one in memory."""
         doubt: Array | None = None
         for step in range(1, last_step + 1):
-            gradient = None
+            gradient, may_cancel = None, False
             if self.whole.kind == "parameter" and not self._has_overflowed(step):
                 gradient, sides = self._measure("gradient", step)
             if gradient and sides:
-                gradient, own = self._with_doubt(gradient, sides)
                 yield replace(gradient, mismatch=absent_gradient(self.whole, self.reference, step))
-                if own is not None:
+                if sides.pieces and (gradient.drift or not self._runs.is_followed):
+                    own = _relative_doubt(sides)
                     doubt = own if doubt is None else np.maximum(doubt, own)
+                # What is left of a Partial whose terms cancel depends on their order, and may be nothing.
+                is_partial = any(piece.is_partial for piece in sides.pieces)
+                may_cancel = is_partial and gradient.noise >= _MOSTLY_AGREED * gradient.size
             if self._is_stored_again(step) or step == last_step:
-                yield from self._values(step, doubt, has_gradient=gradient is not None)
+                yield from self._values(step, doubt, may_cancel, has_gradient=gradient is not None)
             yield from self._states(step)
-
-    def _with_doubt(self, gradient: Gap, sides: Sides) -> tuple[Gap, Array | None]:
-        """The gap, and how much of each element may differ as the two optimizers use it. None if they use the same."""
-        doubts = []
-        if sides.pieces and (gradient.drift or not self._runs.is_followed):
-            doubts.append(_relative_doubt(sides))
-        if partials := [piece for piece in sides.pieces if len(piece.terms) > 1]:
-            # The reference gets our sum of the terms. The ranks' optimizer makes its own, in the backend's order.
-            total, rounding = assemble(partials), np.zeros(self.whole.shape, np.float32)
-            for piece, *_ in copies(partials):
-                piece.region.put(rounding, piece.rounding_of_sum())
-            with np.errstate(all="ignore"):
-                doubts.append(np.asarray(np.nan_to_num(rounding / (2 * np.abs(total) + rounding))))
-            gradient = replace(gradient, reordering=relative(magnitude(rounding), magnitude(total)))
-        return gradient, reduce(np.maximum, doubts) if doubts else None
 
     def _has_overflowed(self, step: int) -> bool:
         """Whether the reference's own gradient overflows in this step, and so says nothing of the candidate's."""
@@ -199,7 +184,7 @@ class Tensor:
         pieces = (*self.reference.values(step), *self.whole.candidate.values(step))
         return step == START + 1 or any(stored.step >= step for p in pieces for _, stored in p.terms)
 
-    def _values(self, step: int, doubt: Array | None, has_gradient: bool) -> Iterator[Gap]:
+    def _values(self, step: int, doubt: Array | None, may_cancel: bool, has_gradient: bool) -> Iterator[Gap]:
         gap, sides = self._measure(self.whole.kind, step)
         if gap is None or sides is None:
             return
@@ -209,7 +194,7 @@ class Tensor:
         if doubt is not None and sides.before is not None:
             slack += _moved_by(doubt, sides)
         mismatch = other_settings(self.whole.candidate, self.reference, step) if has_gradient else None
-        if not mismatch and self._is_update_steady(gap, sides, doubt):
+        if not mismatch and not may_cancel and self._is_update_steady(gap, sides, doubt):
             mismatch = lost_update((p.ranks, sides.actual(p), p.region.take(sides.expected)) for p in sides.pieces)
         yield replace(
             gap, value_size=value_size, slack=slack, mismatch=mismatch, is_finite=gap.is_finite or not has_gradient

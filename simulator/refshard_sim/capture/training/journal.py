@@ -60,7 +60,7 @@ class Journal:
         self.recording, self.host, self._pid = recording, host, os.getpid()
         self.writer = RankWriter(recording.folder, self.rank)
         self.writer.step = START + 1
-        leader = Leader(recording.following, self.rank) if recording.following else None
+        leader = Leader(recording.following, self.rank, bool(recording.jitter)) if recording.following else None
         self.weights = Weights(self.writer, leader, recording.only, is_read_twice=recording.may_be_killed)
         self.optimizers = Optimizers(self.writer, self.weights, leader, with_masters=recording.leg is not None)
         self.data = DataRecorder(recording.following.feed if recording.following else None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from refshard.cases.training import TrainingCase
 from refshard.numerics.rounding import unit_roundoff
 from refshard.training import Comparison
-from refshard.training.deciding.verdict import could_be_ties
+from refshard.training.deciding.verdict import could_be_chance, could_be_ties
 from refshard.training.following import Following
 from refshard.training.matching.hints import read_hints
 from refshard.training.matching.matcher import match
@@ -32,12 +32,17 @@ def judge_case(case: TrainingCase, folders: Sequence[Path]) -> list[tuple[Compar
     roundoff = roundoff_of(candidates[0])
     jitter = Jitter(0, roundoff if roundoff > unit_roundoff(case.dtype) else 0.0)
     references, jittered = dense("reference", followed), dense("jittered", followed, jitter)
+    redrawn: list[list[Record]] = []
     tipped: list[list[Record]] = []
     reports = []
     for leg, (reference, candidate) in enumerate(zip(references, candidates)):
         runs = Runs(reference, candidate, candidate.steps, followed[leg], (jittered[leg],), is_one_program=True)
         start = check_start(match(reference, candidate, hints))
         verdict = judge(runs, start)
+        if could_be_chance(verdict):
+            redrawn = redrawn or [dense(f"jittered{seed}", followed, replace(jitter, seed=seed)) for seed in (2, 3)]
+            runs = replace(runs, jittered=runs.jittered + tuple(records[leg] for records in redrawn))
+            verdict = judge(runs, start)
         if any(block.ends_in_rrelu for block in case.net.blocks) and could_be_ties(verdict):
             ways = (replace(jitter, seed=1, tie_direction=direction) for direction in (1, -1))
             tipped = tipped or [dense(f"tipped{way.tie_direction}", followed, way) for way in ways]

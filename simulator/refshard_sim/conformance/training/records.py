@@ -44,12 +44,11 @@ _NARROW_TYPES = {"float32": "float32", "bfloat16": "bfloat16", "autocast": "bflo
 class _Record:
     """One rank's record of one plan's steps."""
 
-    def __init__(self, trainer: Trainer, folder: Path, steps: int, following: Following | None = None) -> None:
+    def __init__(self, trainer: Trainer, folder: Path, steps: int, leader: Leader | None = None) -> None:
         self._trainer, self._rank, self._steps = trainer, dist.get_rank(), steps
         shutil.rmtree(rank_folder(folder, self._rank), ignore_errors=True)  # A call that seemed to hang is made again.
         self._writer = RankWriter(folder, self._rank)
         self._writer.step = START + 1
-        leader = Leader(following, self._rank) if following else None
         self._weights = Weights(self._writer, leader, None, is_read_twice=False)
         self._optimizers = Optimizers(self._writer, self._weights, leader, with_masters=False)
         self._weights.models.modules = [pair for model in trainer.models for pair in walk(model, "")]
@@ -135,7 +134,8 @@ def train_densely(
     """Train one plain model through all steps, with no save. With nothing to follow, it takes one for each record."""
     trainer, mode = Trainer(case, Plan(), lambda *_: None), JitterMode(jitter) if jitter else None
     for leg, ((_, steps), folder) in enumerate(zip(case.legs, folders)):
-        record = _Record(trainer, folder, len(steps), followed[leg] if followed else None)
+        leader = Leader(followed[leg], dist.get_rank(), is_disturbed=bool(jitter)) if followed else None
+        record = _Record(trainer, folder, len(steps), leader)
         for step in steps if followed else steps[:1]:
             record.take_step(step, _Disturbing(mode, is_in_optimizer=False), _Disturbing(mode, is_in_optimizer=True))
 

@@ -53,11 +53,47 @@ start = net[1].weight.detach().clone()
 def overshoot(*_):
     net[1].weight.data.lerp_(start, -0.001 if is_wrong else 0.0)
 optimizer.register_step_post_hook(overshoot)"""
+CANCELS_AT_FIRST = """
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+mesh = dist.init_device_mesh("cpu", (world,))
+net = distribute_module(nn.ModuleList([nn.Linear(8, 64), *(nn.Linear(64, 4) for _ in range(3))]), mesh)
+bias = net[0].bias
+class Tampering(torch.optim.Adam):
+    def step(self):
+        start = bias.detach().clone()
+        super().step()
+        if is_wrong and number == 2:
+            {fault}
+optimizer = Tampering(net.parameters(), 1e-2)
+for number in range(3):
+    hidden = net[0](distribute_tensor(torch.randn(24, 8, generator=data), mesh, [Shard(0)]))
+    if number == 0:
+        hidden = hidden - hidden.sum(0).redistribute(placements=[Replicate()]) / 24
+    sum(head(hidden.tanh()).square().sum().full_tensor() for head in net[1:]).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 
 
-@pytest.mark.parametrize("optimizer", ["Adam(net.parameters(), 1e-2)", "SGD(net.parameters(), 1e-2, momentum=0.9)"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "Adam(net.parameters(), 1e-2)",
+        "SGD(net.parameters(), 1e-2, momentum=0.9)",
+        "RMSprop(net.parameters(), 1e-3, momentum=0.9)",
+    ],
+)
 def test_the_order_in_which_it_sums_a_partial_gradient_is_no_finding(passes, optimizer):
     passes(PARTIAL.format(optimizer=optimizer), nproc=4, steps=3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [('self.state[bias]["exp_avg"].mul_(1.001)', "optimizer-state"), ("bias.data.lerp_(start, -0.01)", "parameter")],
+)
+def test_a_partial_gradient_that_cancels_in_one_step_hides_no_later_fault(first_finding, fault, kind):
+    finding = first_finding(CANCELS_AT_FIRST.format(fault=fault), nproc=4, steps=3)
+    assert (finding.kind, finding.name, finding.step) == (kind, "0.bias", 3)
 
 
 def test_a_slightly_wrong_step_on_a_partial_gradient_is_still_found(first_finding):
