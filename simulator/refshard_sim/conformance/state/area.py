@@ -87,7 +87,10 @@ class StateArea(Area[Case]):
             ours = self.model(case, check.release)
         except RefshardError as refusal:
             if meaning is None or (isinstance(refusal, UnsupportedError) and self.may_be_unsupported(case)):
-                self._on_torch(case, check, refusal)
+                # A known defect can strike before torch gets as far as its refusal.
+                replay = self.replay(case, check.release) if meaning and check.defects else Replay()
+                with check.observing(Observation(case, replay=replay)):
+                    self._on_torch(case, check, refusal)
                 return
             check.fail(Side.MODEL, Failure.ERROR, f"the model refuses valid input: {refusal}")
         if meaning is None:
@@ -137,5 +140,6 @@ class StateArea(Area[Case]):
     def script(self, case: Case, release: Release) -> str:
         answers = self.meaning(case)
         if answers is not None and not self.incomparable(case, release):
-            answers = [chosen | right for chosen, right in zip(self.model(case, release), answers)]
+            ours = attempt(lambda: self.model(case, release))
+            answers = None if ours == "refused" else [chosen | right for chosen, right in zip(ours, answers)]
         return reproducer(self.world_size(case), *self.call(case), self.needs_folder, answers)
