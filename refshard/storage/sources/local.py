@@ -71,10 +71,10 @@ class LocalFolder(Source):
 
     def _examine(self, name: str) -> int | CheckpointFinding:
         plain = os.path.join(self.path, name)
-        with suppress(OSError, ValueError):  # Resolving links is most of the cost of opening thousands of files.
+        try:
+            # Resolving links is most of the cost of opening thousands of files.
             if os.path.basename(name) == name and stat.S_ISREG((status := os.lstat(plain)).st_mode):
                 return self._remember(name, plain, status)
-        try:
             path = Path(os.path.realpath(self.path / name, strict=True))
             status = path.stat()
         except (FileNotFoundError, NotADirectoryError):

@@ -1,5 +1,6 @@
 """What every place that holds a checkpoint offers: names, sizes, and stretches of files."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -140,23 +141,25 @@ class Source(ABC):
 
     @staticmethod
     def leads_out(name: str) -> bool:
-        return PurePath(name).is_absolute() or ".." in PurePath(name).parts
+        # Parsing a path is slow, and a checkpoint may have 100,000 files.
+        return os.path.isabs(name) or (".." in name and ".." in PurePath(name).parts)
 
-    def size(self, name: str) -> int:
+    def _size_or_why_not(self, name: str) -> int | CheckpointFinding:
         if name not in self._sizes:
             cause = "the path leads outside the checkpoint's folder, so it was not opened"
             self._sizes[name] = CheckpointFinding("unsafe-path", cause) if self.leads_out(name) else self._examine(name)
-        size = self._sizes[name]
+        return self._sizes[name]
+
+    def size(self, name: str) -> int:
+        size = self._size_or_why_not(name)
         if isinstance(size, CheckpointFinding):
             raise CheckpointError(size.at(file=name))
         return size
 
     def size_if_present(self, name: str) -> int:
         """A file's size, or -1 if it cannot be opened."""
-        try:
-            return self.size(name)
-        except CheckpointError:
-            return -1
+        size = self._size_or_why_not(name)
+        return -1 if isinstance(size, CheckpointFinding) else size
 
     def read(self, name: str, limit: int) -> bytes:
         """A whole file of at most `limit` bytes."""
