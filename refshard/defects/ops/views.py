@@ -13,7 +13,7 @@ from refshard.defects.symptom import Failure
 from refshard.layout.layout import Layout
 from refshard.layout.mesh import Mesh
 from refshard.layout.splits import piece_count
-from refshard.releases import ALL_RELEASES, until
+from refshard.releases import ALL_RELEASES, since, until
 
 
 def _is_uneven(layout: Layout) -> bool:
@@ -51,6 +51,23 @@ def _folds_a_nested_dim_unevenly(case: OpCase) -> bool:
     )
 
 
+def _scatters_rows_across_batches(case: OpCase) -> bool:
+    """Whether the rows of all batches can be scattered over two mesh dims, of which only the outer divides the batch.
+
+    A product keeps a sum pending, so it is only another reduction that it scatters.
+    """
+    layout = case.inputs[0]
+    if case.op not in (Op.MATMUL, Op.EINSUM) or layout.ndim < 3:
+        return False
+    batches, rows, sizes = layout.shape[0], math.prod(layout.shape[:-1]), layout.mesh.shape
+    return any(
+        batches % outer == 0 and batches % (outer * sizes[inner]) and rows % (outer * sizes[inner]) == 0
+        for inner, op in layout.partials.items()
+        if op in ("max", "min", "product")
+        for outer in sizes[:inner]
+    )
+
+
 ENTRIES = (
     Defect(
         id="reshape-of-nested-shards",
@@ -75,6 +92,16 @@ ENTRIES = (
             argument="bij,jk->bki",
         ),
         predicate=_folds_a_nested_dim_unevenly,
+    ),
+    Defect(
+        id="product-nests-its-rows",
+        area="ops",
+        cause="A batched product scatters its rows over two mesh dims, and the view back to batches does not fit them.",
+        releases=since("2.11"),
+        failures=(Failure.ERROR,),
+        error_pattern="is invalid for input of size",
+        pinned=OpCase(Op.MATMUL, (Layout((2, 2, 1), Mesh((2, 2)), "R,P(max)"), Layout((1, 1), Mesh((2, 2)), "R,S(0)"))),
+        predicate=_scatters_rows_across_batches,
     ),
     Defect(
         id="view-of-padded-shard",
