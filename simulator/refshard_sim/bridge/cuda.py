@@ -25,6 +25,11 @@ def visible_gpus() -> list[str]:
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
 
 
+def is_spoilt_by_fork() -> bool:
+    """Whether this process was forked from one that had started CUDA, and so cannot use it."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
 def take_gpu(local_rank: int, backend: str) -> str:
     """Make GPU `local_rank`, modulo their number, this rank's. Returns the backend to name to `init_process_group`."""
     index = local_rank % len(visible_gpus())
@@ -46,7 +51,7 @@ def is_on_real_gpu(tensor: torch.Tensor) -> bool:
 def allows_tf32(for_convolutions: bool = False) -> bool:
     """Whether TF32 is allowed. Once a script has set `fp32_precision`, the older getters raise."""
     backends = torch.backends
-    if not hasattr(backends, "fp32_precision"):
+    if not hasattr(backends.cudnn, "conv"):  # Before torch 2.9, where setting `fp32_precision` does nothing.
         return bool((backends.cudnn if for_convolutions else backends.cuda.matmul).allow_tf32)
     return bool((backends.cudnn.conv if for_convolutions else backends.cuda.matmul).fp32_precision == "tf32")
 

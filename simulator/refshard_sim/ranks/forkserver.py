@@ -63,8 +63,14 @@ class _Server:
         gc.enable()
 
     def count_gpus(self) -> int:
-        """How many GPUs torch finds. Counting them does not start CUDA."""
-        return int(importlib.import_module("torch").cuda.device_count())
+        """How many GPUs torch finds. A child counts, as without NVML that starts CUDA, which no fork could then use."""
+        torch, (answer, child_end) = importlib.import_module("torch"), multiprocess.Pipe(duplex=False)
+        child = multiprocess.get_context("fork").Process(target=lambda: child_end.send(torch.cuda.device_count()))
+        with answer:
+            with child_end:
+                child.start()
+            child.join()
+            return int(answer.recv())
 
     def fork(self, target: str, arguments: tuple[object, ...], environment: dict[str, str], files: str) -> int:
         """Start `module:function` with two connections, whose descriptors follow the request."""

@@ -1,5 +1,6 @@
 """What must differ on real GPUs, with the ways in which they differ imitated. No GPU is used."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,11 +10,13 @@ import pytest
 
 import refshard_sim.watch.compare
 from refshard.training.comparison import Comparison
-from refshard_sim.ranks import Outcome, Pool, sharing
+from refshard_sim.ranks import Outcome, Pool, forkserver, sharing
 from refshard_sim.ranks.processes import fork_server
 from refshard_sim.ranks.script import Job
+from refshard_sim.ranks.script.ending import ending_by_exception
 from refshard_sim.ranks.script.gpus import placed_on_gpus
 from refshard_sim.watch import compare_script
+from tests.simulator.watch.releases import needs_average, not_on_torch_2_7
 
 AS_ON_A_GPU = """
 import refshard_sim.bridge.cuda
@@ -22,6 +25,8 @@ aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
 """
 TF32 = """
 torch.backends.fp32_precision = "{precision}"
+if torch.__version__ < "2.9":  # It ignores the line above.
+    torch.backends.cuda.matmul.allow_tf32 = "{precision}" == "tf32"
 def cut(tensor):
     return (tensor.contiguous().view(torch.int32) & -2**13).view(torch.float32)
 library.impl("mm", lambda left, right: (cut(left)[:, :, None] * cut(right)).sum(1) * {factor}, "CPU")
@@ -49,17 +54,19 @@ def test_a_norms_statistics_are_float32_on_a_gpu(is_real, mark, watch):
     watch(AS_ON_A_GPU.format(is_real=is_real) + NORM.format(mark=mark), nproc=2)
 
 
+@needs_average
 def test_fsdps_gradients_are_read_once_its_streams_are_done_and_backward_keeps_the_scripts_thread(watch):
     body = """
 from torch.distributed.fsdp import fully_shard
 model, pending = fully_shard(torch.nn.Linear(4, 4), mesh=mesh), []
-reduce_scatter = dist.ProcessGroup.reduce_scatter_single
+name = "reduce_scatter_single" if hasattr(dist.ProcessGroup, "reduce_scatter_single") else "_reduce_scatter_base"
+reduce_scatter = getattr(dist.ProcessGroup, name)
 def reduce_late(group, output, *args):
     (work := reduce_scatter(group, output, *args)).wait()
     pending.append((output, output.clone()))
     output.zero_()
     return work
-dist.ProcessGroup.reduce_scatter_single = reduce_late
+setattr(dist.ProcessGroup, name, reduce_late)
 torch.cuda.synchronize = lambda: [output.copy_(result / 2) for output, result in pending]
 model.set_force_sum_reduction_for_comms(True)
 model(torch.ones(4) * rank).sum().backward()
@@ -88,6 +95,7 @@ def tf32_in_a_record(folder):
     return Record(folder).headers[0].tf32
 
 
+@not_on_torch_2_7("it has only the older way")
 def test_a_record_notes_tf32_however_it_was_allowed(tmp_path):
     with Pool(1) as pool:
         assert pool.run(tf32_in_a_record, tmp_path).unwrap() == [True]
@@ -128,6 +136,19 @@ def test_compare_puts_both_runs_on_gpus_or_neither(can_share, device, note, host
     assert devices == [device, device] and note in told
 
 
+def test_gpus_are_counted_outside_the_process_that_forks_the_ranks(monkeypatch):
+    server = os.getpid()
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0 if os.getpid() == server else 3)
+    assert forkserver._Server.count_gpus(None) == 3
+
+
+@pytest.mark.parametrize(("is_rank_spoilt", "kind"), [(True, "unavailable"), (False, "error")])
+def test_cuda_that_our_own_fork_has_spoilt_is_no_finding(is_rank_spoilt, kind, monkeypatch):
+    """The script's own forks, such as a DataLoader's workers, raise the same error."""
+    monkeypatch.setattr("torch.cuda._is_in_bad_fork", lambda: is_rank_spoilt)
+    assert ending_by_exception(RuntimeError("Cannot re-initialize CUDA in forked subprocess.")).kind == kind
+
+
 def test_the_probe_passes_only_where_nccl_gives_the_right_numbers(monkeypatch):
     probe = sharing.can_share_gpus.__wrapped__
     assert not probe(1)
@@ -138,6 +159,7 @@ def test_the_probe_passes_only_where_nccl_gives_the_right_numbers(monkeypatch):
 
 
 @pytest.mark.long
+@not_on_torch_2_7("the stand-in cannot turn off the host's own autocast there, so one claim fails")
 def test_make_gpu_says_that_it_ran_on_the_stand_in(tmp_path):
     command = [sys.executable, "-m", "tests.gpu", tmp_path, "claims"]
     subprocess.run(command, cwd=Path(__file__).parents[3], env={"CUDA_VISIBLE_DEVICES": ""}, check=True)

@@ -102,6 +102,12 @@ def _unmet_need(error: BaseException) -> Ending | None:
         return Ending("unavailable", f"{error}. The script needs it, and {sys.executable} cannot import it.", site)
     if isinstance(error, RuntimeError | AssertionError | ValueError) and _NEEDS_A_GPU.search(str(error)):
         return Ending("unavailable", f"this needs a GPU, which the ranks do not have: {error}", site)
+    if "Cannot re-initialize CUDA" in str(error):
+        from refshard_sim.bridge.cuda import is_spoilt_by_fork
+
+        # Ranks start with modules that spoil CUDA only where there is no GPU.
+        if is_spoilt_by_fork():
+            return Ending("unavailable", "this needs a GPU, which the ranks do not have.", site)
     return None
 
 
