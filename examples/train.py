@@ -191,8 +191,8 @@ def main():
         norm = clip(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        loss = loss.detach()
-        dist.all_reduce(loss, dist.ReduceOp.AVG)
+        loss = loss.detach() / dist.get_world_size()
+        dist.all_reduce(loss)
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss:.4f}, gradient norm {norm:.4f}, {time.perf_counter() - start:.4f} s")
     dist.destroy_process_group()

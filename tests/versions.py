@@ -1,4 +1,4 @@
-"""`make versions`: the tests of `run` and the pytest plugin, on each torch release and at pyproject.toml's extremes.
+"""`make versions`: the tests of `run`, `compare` and the plugin, on each release and at pyproject.toml's extremes.
 
 Each environment is built on first use, in ~/.cache/refshard/versions. Options that are not listed here go to pytest.
 """
@@ -29,7 +29,7 @@ def environments():
 def build(folder, python, pins):
     if not folder.exists():
         subprocess.run([python, "-m", "venv", folder], check=True)
-    install = ["-m", "pip", "install", "--quiet", *pins, "--editable", f"{ROOT}[pytest]"]
+    install = ["-m", "pip", "install", "--quiet", *pins, "tqdm", "--editable", f"{ROOT}[pytest]"]
     subprocess.run([folder / "bin/python", *install], check=True)
     return folder / "bin/python"
 

@@ -3,13 +3,10 @@
 import importlib.util
 
 import pytest
-import torch
 
+from tests.simulator.watch.releases import needs_average
 from tests.simulator.watch.training_matrix import faults, train
 
-needs_average = pytest.mark.skipif(
-    torch.__version__.startswith("2.7."), reason="its Gloo cannot average, as FSDP2 asks"
-)
 needs_transformers = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 
 

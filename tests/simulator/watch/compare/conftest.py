@@ -26,7 +26,7 @@ def loss_of(model, scale=1):
     return F.mse_loss(out := model(x), scale * y.to(out.device))
 def average(tensors):
     for tensor in tensors:
-        dist.all_reduce(tensor.grad, dist.ReduceOp.AVG)
+        dist.all_reduce(tensor.grad.div_(world))
 def fit(model, optimizer=None, steps=30):
     optimizer = optimizer or torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-2)
     for _ in range(steps):

@@ -7,6 +7,7 @@ import pytest
 
 from refshard.training.wording import describe
 from refshard_sim.watch import compare_script
+from tests.simulator.watch.releases import averaging
 
 SCRIPTS = sorted((Path(__file__).parents[3] / "data/defaults").glob("*.py"))
 CAUSES = {
@@ -21,7 +22,9 @@ CAUSES = {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "script", averaging(SCRIPTS, lambda path: path.stem == "token_scale_ignores_averaging"), ids=lambda path: path.stem
+)
 def test_each_gets_what_it_expects(script):
     expected, *warnings = re.search(r"# expect: (.*)", script.read_text())[1].split()
     comparison = compare_script(script, nproc=2)

@@ -4,6 +4,7 @@ import pytest
 
 from refshard.errors import UnavailableError
 from refshard_sim.watch.compare import one_precision
+from tests.simulator.watch.releases import needs_average
 
 
 @pytest.mark.long
@@ -157,6 +158,7 @@ def test_a_fault_in_a_pipelines_backward_pass_is_placed_there(first_finding, fau
     assert (finding.name, finding.parting.phase) == ("0.weight", "backward")
 
 
+@needs_average
 def test_what_every_rank_does_to_its_shard_for_the_last_save_is_compared(first_finding):
     script = """
     from torch.distributed.fsdp import fully_shard
@@ -268,6 +270,7 @@ def test_noise_of_the_scripts_own_that_begins_in_a_later_step(compared):
     assert "at step 3 moves" in compared(script, steps=4).inconclusive
 
 
+@needs_average
 def test_a_frozen_shard_awaits_no_gradient_and_a_layer_that_no_optimizer_holds_does(passes):
     script = """
     from torch.distributed.fsdp import fully_shard

@@ -9,6 +9,7 @@ import pytest
 
 from refshard.training.wording import describe
 from refshard_sim.watch import compare_script
+from tests.simulator.watch.releases import averaging
 from tests.training.planted import FAULTS, RIGHT
 
 REPORTED = Path(__file__).parents[3] / "data/silent-bugs"
@@ -22,6 +23,7 @@ CAUSES = {
     "sequence_parallel_norm_not_reduced": "Summed over ranks 0, 1 it equals the reference",
     "tied_embedding_not_synced": "Summed over ranks 0, 1 it equals the reference",
 }
+AVERAGED = ("loss_mean_over_unequal_tokens", "replicas_from_different_seeds")
 # One of each kind of finding and cause, on as few ranks as there are.
 SAMPLED_FAULTS = {(one.kind, one.cause): one for one in sorted(FAULTS, key=lambda one: one.nproc)[::-1]}
 SAMPLED_RIGHT = {
@@ -32,7 +34,7 @@ SAMPLED_RIGHT = {
 }
 
 
-@pytest.mark.parametrize("name", CAUSES)
+@pytest.mark.parametrize("name", averaging(CAUSES, lambda name: name in AVERAGED))
 def test_reported_faults_are_found_and_their_fixes_pass(name):
     script = REPORTED / f"{name}.py"
     nproc = int(re.search(r"# ranks: (\d+)", script.read_text())[1])
@@ -45,7 +47,7 @@ def test_reported_faults_are_found_and_their_fixes_pass(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("program", SAMPLED_FAULTS.values(), ids=str)
+@pytest.mark.parametrize("program", averaging(SAMPLED_FAULTS.values(), lambda one: "hybrid" in str(one)), ids=str)
 def test_planted_faults(program):
     comparison = program.compare(steps=max(1, program.step))
     assert program.mistakes_in(comparison) == [], describe(comparison)

@@ -2,6 +2,10 @@
 
 import pytest
 
+from tests.simulator.watch.releases import not_on_torch_2_7
+
+needs_select = not_on_torch_2_7("it has no rule for the select in the backward pass of stack")
+
 SHARED = """
 net = mlp()
 model = DDP(net)
@@ -83,6 +87,7 @@ for number in range(3):
         "RMSprop(net.parameters(), 1e-3, momentum=0.9)",
     ],
 )
+@needs_select
 def test_the_order_in_which_it_sums_a_partial_gradient_is_no_finding(passes, optimizer):
     passes(PARTIAL.format(optimizer=optimizer), nproc=4, steps=3)
 
@@ -96,6 +101,7 @@ def test_a_partial_gradient_that_cancels_in_one_step_hides_no_later_fault(first_
     assert (finding.kind, finding.name, finding.step) == (kind, "0.bias", 3)
 
 
+@needs_select
 def test_a_slightly_wrong_step_on_a_partial_gradient_is_still_found(first_finding):
     finding = first_finding(PARTIAL.format(optimizer=LONGER_STEP), nproc=4, steps=1)
     assert (finding.kind, finding.name) == ("parameter", "1.weight")

@@ -11,6 +11,7 @@ from refshard.training.records.schema import Declared, Place
 from refshard.training.records.writer import RankWriter
 from refshard.training.wording import describe
 from refshard_sim.capture.training.channels import saved
+from tests.simulator.watch.releases import needs_average
 from tests.training.records import drawn, write_record
 
 TENSOR_PARALLEL = """
@@ -42,6 +43,7 @@ def in_the_scripts_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@needs_average
 def test_right_saves_of_every_format_are_checked_and_pass(passes, tmp_path):
     comparison = passes(
         """

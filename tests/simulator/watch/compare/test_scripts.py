@@ -17,6 +17,7 @@ from refshard_sim.ranks.script import Job, run_job
 from refshard_sim.testing import assert_trains_alike
 from refshard_sim.watch import compare_script
 from refshard_sim.watch.compare import launching
+from tests.simulator.watch.releases import not_on_torch_2_7
 
 EXAMPLE = Path(__file__).parents[4] / "examples/missing_all_reduce.py"
 
@@ -68,7 +69,7 @@ def test_a_closure_two_optimizers_and_a_bare_tensor(compared):
         first.zero_grad(), second.zero_grad()
         (model(own(torch.randn(8, 6))) + shift).square().mean().backward()
         for each in [*model.parameters()] + [shift] * ("wrong" not in sys.argv):
-            dist.all_reduce(each.grad, dist.ReduceOp.AVG)
+            dist.all_reduce(each.grad.div_(world))
     for _ in range(3):
         first.step(closure)
         second.step()
@@ -178,6 +179,7 @@ def test_the_rounding_of_a_long_norm_is_no_finding(compared):
     assert comparison.exit_status == 0 and comparison.measurements[0].error > 2e-5, describe(comparison)
 
 
+@not_on_torch_2_7("it does not have this defect")
 def test_a_defect_of_torchs_is_named(compared):
     script = """
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.simulator.watch.releases import needs_average
+
 SHARDED = """
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 torch.manual_seed(5)
@@ -18,7 +20,7 @@ fit(model)
 """
 
 
-@pytest.mark.parametrize("style", ["dtensor", "flat"])
+@pytest.mark.parametrize("style", [pytest.param("dtensor", marks=needs_average), "flat"])
 def test_ranks_may_draw_their_own_shards_but_all_must_load(passes, first_finding, style):
     assert "was given theirs" in passes(SHARDED, style).notes[0]
     finding = first_finding(SHARDED, style)
