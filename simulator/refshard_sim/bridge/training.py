@@ -96,11 +96,16 @@ class EagerMode(TorchDispatchMode):
         return False
 
 
+_KEPT_MODES: set[TorchDispatchMode] = set()
+"""Torch 2.7 frees a mode that only its stack refers to as it pops it, which printing a tensor does."""
+
+
 def keep_mode(mode: TorchDispatchMode, is_on: bool, on_top: bool = False) -> None:
     """Put a dispatch mode under the script's, so that it outlives their `with` blocks; or take it out.
 
     It goes under our other modes too, unless it is to be `on_top` of them.
     """
+    _KEPT_MODES.add(mode)
     stack = _get_current_dispatch_mode_stack()
     users = [active for active in stack if getattr(active, "_mode_key", None) is None]
     if (mode in users) != is_on:
