@@ -1,4 +1,4 @@
-"""Marks for tests whose scripts cannot run, or rightly get another verdict, on the oldest torch."""
+"""Marks for tests whose scripts cannot run, or rightly get another verdict, on another release of torch."""
 
 import pytest
 import torch
@@ -9,8 +9,9 @@ def not_on_torch_2_7(reason):
 
 
 needs_average = not_on_torch_2_7("its Gloo cannot average, as FSDP2 and DTensor ask")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 
 
-def averaging(cases, is_averaged):
-    """The cases of a parametrized test, with `needs_average` on some."""
-    return [pytest.param(case, marks=[needs_average] if is_averaged(case) else []) for case in cases]
+def marked(cases, mark, applies):
+    """The cases of a parametrized test, with a mark on some."""
+    return [pytest.param(case, marks=[mark] if applies(case) else []) for case in cases]

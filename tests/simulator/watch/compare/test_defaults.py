@@ -7,7 +7,7 @@ import pytest
 
 from refshard.training.wording import describe
 from refshard_sim.watch import compare_script
-from tests.simulator.watch.releases import averaging
+from tests.simulator.watch.releases import marked, needs_average
 
 SCRIPTS = sorted((Path(__file__).parents[3] / "data/defaults").glob("*.py"))
 CAUSES = {
@@ -23,7 +23,9 @@ CAUSES = {
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "script", averaging(SCRIPTS, lambda path: path.stem == "token_scale_ignores_averaging"), ids=lambda path: path.stem
+    "script",
+    marked(SCRIPTS, needs_average, lambda path: path.stem == "token_scale_ignores_averaging"),
+    ids=lambda path: path.stem,
 )
 def test_each_gets_what_it_expects(script):
     expected, *warnings = re.search(r"# expect: (.*)", script.read_text())[1].split()

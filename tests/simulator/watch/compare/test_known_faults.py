@@ -9,7 +9,7 @@ import pytest
 
 from refshard.training.wording import describe
 from refshard_sim.watch import compare_script
-from tests.simulator.watch.releases import averaging
+from tests.simulator.watch.releases import marked, needs_average
 from tests.training.planted import FAULTS, RIGHT
 
 REPORTED = Path(__file__).parents[3] / "data/silent-bugs"
@@ -34,7 +34,7 @@ SAMPLED_RIGHT = {
 }
 
 
-@pytest.mark.parametrize("name", averaging(CAUSES, lambda name: name in AVERAGED))
+@pytest.mark.parametrize("name", marked(CAUSES, needs_average, lambda name: name in AVERAGED))
 def test_reported_faults_are_found_and_their_fixes_pass(name):
     script = REPORTED / f"{name}.py"
     nproc = int(re.search(r"# ranks: (\d+)", script.read_text())[1])
@@ -47,7 +47,9 @@ def test_reported_faults_are_found_and_their_fixes_pass(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("program", averaging(SAMPLED_FAULTS.values(), lambda one: "hybrid" in str(one)), ids=str)
+@pytest.mark.parametrize(
+    "program", marked(SAMPLED_FAULTS.values(), needs_average, lambda one: "hybrid" in str(one)), ids=str
+)
 def test_planted_faults(program):
     comparison = program.compare(steps=max(1, program.step))
     assert program.mistakes_in(comparison) == [], describe(comparison)

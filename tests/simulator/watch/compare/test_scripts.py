@@ -176,7 +176,9 @@ def test_the_rounding_of_a_long_norm_is_no_finding(compared):
     optimizer.step()
     """
     comparison = compared(script, precision="native")
-    assert comparison.exit_status == 0 and comparison.measurements[0].error > 2e-5, describe(comparison)
+    assert comparison.exit_status == 0, describe(comparison)
+    # Torch 2.16 sums a long norm more exactly, which leaves nothing to excuse.
+    assert comparison.measurements[0].error > 2e-5 or comparison.torch.startswith("2.16.")
 
 
 @not_on_torch_2_7("it does not have this defect")

@@ -33,7 +33,7 @@ def train(batches, between=lambda: None):
         ("shared(Augmented(X), num_replicas=1, rank=0)", "same-samples"),
         ("[(X[at + rank :][:16], Y[at + rank :][:16]) for at in range(0, 160, 16)]", "same-samples"),
         ("shared(samples, seed=rank)", "repeated-samples"),
-        ("DataLoader(ByRank(), 4, num_workers=2)", "repeated-samples"),
+        ("DataLoader(ByRank(), 4, num_workers=2, multiprocessing_context='fork')", "repeated-samples"),
         ("shared(Subset(samples, range(rank, 200, world)))", "dropped-samples"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulator.watch.releases import needs_average
+from tests.simulator.watch.releases import needs_average, needs_jit
 
 SHARDED = """
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -185,7 +185,7 @@ def test_a_model_that_is_built_again_from_other_draws_is_no_finding(compared):
     "model",
     [
         "nn.Sequential(nn.LazyLinear(12), nn.Tanh(), nn.LazyLinear(4))",
-        "torch.jit.trace(mlp(), torch.zeros(2, 6))",
+        pytest.param("torch.jit.trace(mlp(), torch.zeros(2, 6))", marks=needs_jit),
     ],
 )
 def test_lazy_and_traced_models_that_the_ranks_draw_otherwise(passes, model):

@@ -7,8 +7,9 @@ import pytest
 
 from refshard.training.wording import describe
 from refshard_sim.watch import compare_script
+from tests.simulator.watch.releases import marked, needs_jit
 
-SCRIPTS = Path(__file__).parents[3] / "data/verdicts"
+SCRIPTS = sorted((Path(__file__).parents[3] / "data/verdicts").glob("*.py"))
 STATUSES = {"pass": (0,), "fail": (1,), "no-verdict": (2,), "not-pass": (1, 2)}
 REASONS = {
     "average_never_moves": ("ema.0.weight", "not-updated"),
@@ -25,7 +26,9 @@ REASONS = {
 }
 
 
-@pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "script", marked(SCRIPTS, needs_jit, lambda path: path.stem == "scripted_model"), ids=lambda path: path.stem
+)
 def test_the_verdict_and_its_reason(script):
     comparison = compare_script(script, nproc=2)
     assert comparison.exit_status in STATUSES[re.search(r"# expect: (.*)", script.read_text())[1]], describe(comparison)

@@ -64,7 +64,13 @@ def float32_only():
 
 def loader():
     """Only the worker asks for a narrow float."""
-    [samples] = DataLoader(torch.ones(2, 2), 2, num_workers=1, collate_fn=lambda rows: torch.stack(rows).half())
+    [samples] = DataLoader(
+        torch.ones(2, 2),
+        2,
+        num_workers=1,
+        collate_fn=lambda rows: torch.stack(rows).half(),
+        multiprocessing_context="fork",
+    )
     return [samples, widening.has_widened() == is_wide]
 
 
