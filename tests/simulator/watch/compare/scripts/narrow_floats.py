@@ -152,7 +152,7 @@ def autocast():
 
 def loaded():
     seen = []
-    states = [torch.load(io.BytesIO(file.getvalue())) for file in (zipped, legacy)]
+    states = [torch.load(io.BytesIO(file.getvalue()), weights_only=file is zipped) for file in (zipped, legacy)]
     for state in [*states, safetensors.torch.load_file(report.with_suffix(".safetensors"))]:
         layer = nn.Linear(4, 8, bias=False)
         layer.load_state_dict(state, strict=False, assign=True)
