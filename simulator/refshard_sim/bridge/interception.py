@@ -93,7 +93,11 @@ class _Mode(TorchDispatchMode):
         facts = facts_of(op)
         if op.namespace in NAMESPACES and (call := describe_call(facts, facts.bind(args, kwargs))):
             self.observer.collective(call, args, self.state.nested)
-        result = self._run_op(op, args, kwargs)
+        if types or op.namespace != "aten":  # Python may implement it, and that code needs the function modes.
+            result = self._run_op(op, args, kwargs)
+        else:
+            with torch._C.DisableTorchFunction():  # Unwatched, no function mode would see this call.
+                result = self._run_op(op, args, kwargs)
         # Zeros are as good a value as any for uninitialised memory, and keep replicas equal.
         if facts.is_uninitialised and _has_memory(result) and result.numel() <= self._max_elements:
             with torch._C._DisableTorchDispatch():

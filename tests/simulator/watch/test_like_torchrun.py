@@ -86,3 +86,21 @@ def test_findings_outlive_an_interruption_and_a_handler_may_use_collectives(cli,
 def test_exit_handlers_run_after_an_error(cli, tmp_path):
     (tmp_path / "fails.py").write_text("import atexit; atexit.register(print, 'cleaned up'); 1 / 0")
     assert cli("run", "--nproc", 1, tmp_path / "fails.py").stdout.startswith("cleaned up\n")
+
+
+def test_a_function_mode_of_the_scripts_sees_no_op_that_cpp_calls(watch):
+    body = """
+        seen = []
+        class Listing(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                seen.append(function)
+                return function(*args, **kwargs or {})
+
+        weight = torch.ones(3, requires_grad=True)
+        edges = [torch.autograd.graph.get_gradient_edge((weight * 2).sum())]  # With no tensor, the mode stays on.
+        gradients = [torch.ones(())]
+        with Listing():
+            torch.autograd.grad(edges, [torch.autograd.graph.get_gradient_edge(weight)], gradients)
+        assert seen and not [function for function in seen if isinstance(function, torch._ops.OpOverload)], seen
+    """
+    watch(body, nproc=1)
