@@ -8,6 +8,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 import refshard as rs
 from refshard_sim.testing.rules import check_rule
+from tests.simulator.watch.releases import not_on_torch_2_7
 
 pytest_plugins = ["pytester"]
 
@@ -46,7 +47,7 @@ def test_accepts_a_right_claim():
     assert check_rule(torch.mm, "S(1),S(0) -> P(sum)", max_cases=60) is None
 
 
-@pytest.mark.skipif(torch.__version__.startswith("2.7."), reason="its rule does take a P(max) operand for a P(sum)")
+@not_on_torch_2_7("its rule does take a P(max) operand for a P(sum)")
 def test_accepts_torchs_rule_for_mm():
     assert check_rule(torch.ops.aten.mm.default, shapes=["mk", "kn"], meshes=LINE, max_cases=20) is None
 

@@ -52,6 +52,10 @@ class Jitter:
     """1 or -1 to tip near ties as well, such as an input of ReLU near zero, one way or the other."""
 
 
+FURTHER_JITTER_SEEDS = (2, 3)
+"""For the further draws, when one may have left a small gradient alone by chance."""
+
+
 @dataclass(frozen=True)
 class Recording:
     folder: Path

@@ -15,7 +15,7 @@ from refshard.training.pipeline import judge, report
 from refshard.training.records.reader import Record
 from refshard.training.runs import Runs, roundoff_of
 from refshard.training.start.check import check_start
-from refshard_sim.capture.training.settings import Jitter
+from refshard_sim.capture.training.settings import FURTHER_JITTER_SEEDS, Jitter
 from refshard_sim.conformance.training.records import train_densely
 
 
@@ -40,7 +40,8 @@ def judge_case(case: TrainingCase, folders: Sequence[Path]) -> list[tuple[Compar
         start = check_start(match(reference, candidate, hints))
         verdict = judge(runs, start)
         if could_be_chance(verdict):
-            redrawn = redrawn or [dense(f"jittered{seed}", followed, replace(jitter, seed=seed)) for seed in (2, 3)]
+            draws = (replace(jitter, seed=seed) for seed in FURTHER_JITTER_SEEDS)
+            redrawn = redrawn or [dense(f"jittered{draw.seed}", followed, draw) for draw in draws]
             runs = replace(runs, jittered=runs.jittered + tuple(records[leg] for records in redrawn))
             verdict = judge(runs, start)
         if any(block.ends_in_rrelu for block in case.net.blocks) and could_be_ties(verdict):

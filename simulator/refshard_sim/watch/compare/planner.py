@@ -30,7 +30,7 @@ from refshard.training.records.reader import Record, RecordEnding
 from refshard.training.records.schema import START, Given
 from refshard.training.runs import MAX_STEPS, Runs, roundoff_of
 from refshard.training.start.check import Start, check_start
-from refshard_sim.capture.training.settings import Fact, Jitter
+from refshard_sim.capture.training.settings import FURTHER_JITTER_SEEDS, Fact, Jitter
 from refshard_sim.views import View
 from refshard_sim.watch.compare.launching import Run, RunSpec, RunStarter
 from refshard_sim.watch.compare.request import Request
@@ -156,7 +156,7 @@ class Planner:
         )
         verdict = self.judge(runs, plan)
         if could_be_chance(verdict):
-            others = (Jitter(seed, self._least_roundoff) for seed in (2, 3))
+            others = (Jitter(seed, self._least_roundoff) for seed in FURTHER_JITTER_SEEDS)
             runs = replace(runs, jittered=runs.jittered + self._disturbed("reference-jittered", plan, others))
             verdict = self.judge(runs, plan)
         if Fact.MET_CHOICES in jittered.facts and could_be_ties(verdict):
