@@ -14,7 +14,7 @@ from refshard.text import counted
 from refshard.training.alignment import align
 from refshard.training.comparison import Comparison, Measurement, relative
 from refshard.training.deciding.evidence import typical_allowances
-from refshard.training.deciding.verdict import Verdict, decide
+from refshard.training.deciding.verdict import Verdict, decide, describe_marginal
 from refshard.training.diagnosing.diagnosis import diagnose
 from refshard.training.matching.hints import HintsLike, read_hints
 from refshard.training.matching.matcher import match
@@ -139,6 +139,8 @@ def _notes(verdict: Verdict) -> Iterator[str]:
     alignment, runs = measurements.alignment, measurements.runs
     if not verdict.step:
         return
+    if verdict.marginal:
+        yield f"The fault may act earlier: {describe_marginal(verdict.marginal)}"
     if alignment.start.drawn:
         names = format_names([whole.name for whole in alignment.start.drawn])
         yield f"The ranks draw other values of {names}, so the reference was given theirs."

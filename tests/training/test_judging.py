@@ -108,6 +108,17 @@ def test_a_difference_at_the_edge_of_the_noise_with_no_pattern_has_no_verdict(ju
     assert comparison.exit_status == status and (status != 2 or "too close to call" in comparison.inconclusive)
 
 
+@pytest.mark.parametrize(("error", "agreeing"), [(0.8, "all of steps 1 to 2"), (1.5, "all of step 1")])
+def test_a_step_that_was_too_close_to_call_is_not_said_to_agree(tmp_path, error, agreeing):
+    allowance = MARGIN * assumed_noise(2.0**-24) * np.linalg.norm(GRADIENT) / np.linalg.norm(OTHER)
+    gradients = [GRADIENT, GRADIENT + OTHER * np.float32(error * allowance), GRADIENT + OTHER]
+    one = write_record(tmp_path / "one", [{"weight": (START, GRADIENT)}], steps=3, update=lambda *_: RATE * GRADIENT)
+    two = write_record(tmp_path / "two", [{"weight": (START, gradients)}], steps=3, update=lambda *_: RATE * GRADIENT)
+    comparison = compare_records(one, two)
+    assert comparison.findings[0].step == 3 and comparison.agrees[:2] == ["the starting parameters", agreeing]
+    assert ("may act earlier: at step 2 the gradient of weight" in "".join(comparison.notes)) == (error > 1)
+
+
 def test_a_difference_at_the_edge_of_the_noise_with_a_pattern_is_a_finding(judged):
     factor = np.float32(1 + 1.5 * MARGIN * assumed_noise(2.0**-24))
     assert judged(lambda rank: GRADIENT * factor).findings[0].cause == "scaled"

@@ -37,6 +37,8 @@ class Verdict:
     outputs: tuple[Output, ...] = ()
     obstacle: Obstacle | None = None
     checked: tuple[CheckOutcome, ...] = ()
+    marginal: Gap | None = None
+    """Of a FAIL: the first difference in an earlier step, which was too close to call."""
 
     @property
     def is_fail(self) -> bool:
@@ -95,17 +97,17 @@ def _by_steps(measurements: Measurements, evidence: Evidence) -> Verdict:
                 break
         outputs = tuple(output for output in measurements.outputs if output.agreement and not output.agreement.holds)
         if fault := skipped_step(measurements, step, differing):
-            return Verdict(measurements, evidence, step, (fault,))
+            return Verdict(measurements, evidence, step, (fault,), marginal=marginal)
         if (differing or outputs) and (doubt := doubt_about(measurements, step, differing)):
             return Verdict(measurements, evidence, step, obstacle=doubt)
         if outputs or any(_is_clear(measurements, gap) for gap in differing):
-            return Verdict(measurements, evidence, step, gaps=differing, outputs=outputs)
+            return Verdict(measurements, evidence, step, gaps=differing, outputs=outputs, marginal=marginal)
         marginal = marginal or next(iter(differing), None)
     last = alignment.last_step
     if evidence.obstacle is None or evidence.obstacle.kind == "evidence":
         fault = skipped_step(measurements, last + 1, ()) or ending_fault(measurements)
         if fault:
-            return Verdict(measurements, evidence, last, (fault,))
+            return Verdict(measurements, evidence, last, (fault,), marginal=marginal)
     obstacle = (marginal and _at_the_edge(measurements, marginal)) or _first(
         evidence.obstacle, ending_obstacle(measurements)
     )
@@ -152,10 +154,12 @@ def _wrong_gaps(verdict: Verdict, *kinds: str) -> list[Gap]:
 
 
 def _at_the_edge(measurements: Measurements, gap: Gap) -> Obstacle:
-    return Obstacle(
-        "edge",
+    return Obstacle("edge", f"{describe_marginal(gap)} {sharper(measurements.runs)}")
+
+
+def describe_marginal(gap: Gap) -> str:
+    return (
         f"at step {gap.step} the {gap.kind} of {gap.whole.name} is off by "
         f"{format_share(gap.error / (gap.size or gap.error))}, with no pattern, where rounding explains "
-        f"{format_share(gap.whole_allowance / (gap.size or gap.error))}. That is too close to call. "
-        f"{sharper(measurements.runs)}",
+        f"{format_share(gap.whole_allowance / (gap.size or gap.error))}. That is too close to call."
     )

@@ -28,7 +28,7 @@ def diagnose(verdict: Verdict) -> Diagnosis:
     """The findings of a verdict. There are some if, and only if, it is FAIL."""
     if not (verdict.gaps or verdict.outputs):
         reached = [fault.step - 1 for fault in verdict.faults if fault.kind in ("steps", "dropout", "gradient")]
-        return Diagnosis(verdict.faults, tuple(_earlier_steps(reached[0])) if reached else ())
+        return Diagnosis(verdict.faults, tuple(_earlier_steps(verdict, reached[0])) if reached else ())
     measurements = verdict.measurements
     if absent := _on_no_rank(measurements):
         return Diagnosis((*absent, *tensor_findings(measurements, verdict.gaps)))
@@ -38,7 +38,7 @@ def diagnose(verdict: Verdict) -> Diagnosis:
     # Replicas differ after any partial sum, so the sum is the better cause.
     is_vague = first.cause == "unknown" or (first.cause, parting.cause) == ("replicas-differ", "summed")
     first = replace(first, parting=parting, cause=parting.cause if is_vague else first.cause)
-    return Diagnosis((first, *others), tuple(_agreeing(measurements, first.step, parting)))
+    return Diagnosis((first, *others), tuple(_agreeing(verdict, first.step, parting)))
 
 
 def _on_no_rank(measurements: Measurements) -> list[TrainingFinding]:
@@ -160,14 +160,17 @@ def _step_place(gap: Gap) -> Place | None:
     return next((update.place for _, update in gap.whole.candidate.updates(gap.step)), None)
 
 
-def _earlier_steps(last: int) -> list[str]:
+def _earlier_steps(verdict: Verdict, last: int) -> list[str]:
+    if verdict.marginal:
+        last = min(last, verdict.marginal.step - 1)
     if last < 0:
         return []
     return ["the starting parameters", *([f"all of {'step 1' if last == 1 else f'steps 1 to {last}'}"] if last else [])]
 
 
-def _agreeing(measurements: Measurements, step: int, parting: Parting) -> list[str]:
-    agrees, trace = _earlier_steps(step - 1), measurements.trace(step)
+def _agreeing(verdict: Verdict, step: int, parting: Parting) -> list[str]:
+    measurements = verdict.measurements
+    agrees, trace = _earlier_steps(verdict, step - 1), measurements.trace(step)
     if measurements.data(step).is_seen and parting.phase != "data":
         agrees.append("the samples")
     if trace.forward_points and _forward(measurements, step) is None:

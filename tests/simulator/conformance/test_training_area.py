@@ -51,6 +51,13 @@ def test_a_fault_shows_on_the_side_that_has_it(fault, side, words):
     assert first.side == side and words in first.message
 
 
+def test_a_known_defect_that_rounding_blurs_in_the_first_step_is_known():
+    net = Net((Block(4, "attention", has_bias=True), Block(4, norm="layer", calls=2)), vocabulary=12, width=5)
+    plan = Plan(stages=2, schedule="LoopedBFS", microbatches=2, accumulation=2)
+    check = check_with(None, "training", TrainingCase(net, plan, rows=8, length=3, precision="autocast"))
+    assert check.verdict == "known" and check.mismatches[0].message.startswith("step 2: the gradient")
+
+
 def test_a_refusal_on_every_rank_is_counted():
     check = check_with(None, "training", TrainingCase(Net((Block(scale="scalar"),)), Plan("fsdp2", shards=2), rows=2))
     assert (check.verdict, check.refused) == ("agree", True)

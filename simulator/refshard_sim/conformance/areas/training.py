@@ -122,7 +122,8 @@ def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: Trainin
             TrainingFinding("parameter", "", START, (), str(comparison.inconclusive).partition(". ")[0], "unknown")
         ]
     for finding in findings:
-        with check.observing(Observation(case, expected=[case.plans[leg]], actual=[finding.to_json()])):
+        seen = finding.to_json() | {"step": _first_step_off(finding, comparison)}
+        with check.observing(Observation(case, expected=[case.plans[leg]], actual=[seen])):
             check.fail(Side.TORCH, Failure.WRONG_DATA, when + finding.message)
     if comparison.uncompared or comparison.uncompared_buffers:
         left_out = comparison.uncompared | comparison.uncompared_buffers
@@ -131,6 +132,12 @@ def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: Trainin
         check.unchecked.add("the values, for which rounding leaves no verdict")
     elif comparison.inconclusive and not findings:
         check.fail(Side.TORCH, Failure.WRONG_METADATA, when + comparison.inconclusive)
+
+
+def _first_step_off(finding: TrainingFinding, comparison: Comparison) -> int:
+    """When a fault began to act, which symptoms go by. In a narrow type it may be clear only a step later."""
+    earlier = (gap.step for gap in comparison.measurements if gap.kind == finding.kind and gap.differs)
+    return min([finding.step, *earlier])
 
 
 def _hold_shards(predicted: list[Holding], ranks: Record, reference: Record, check: Check) -> None:
