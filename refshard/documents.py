@@ -1,5 +1,6 @@
 """What the readers of our own small files share: a limit on size, a version, and objects whose fields are checked."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -15,7 +16,8 @@ _LARGEST_NUMBER = 10**12
 def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
     """A file's bytes. `limit` is a whole number of MiB, in bytes."""
     with open(path, "rb") as file:
-        content = file.read(limit + 1)
+        # One read of `limit` bytes would set that much memory aside, even for a small file.
+        content = b"".join(itertools.islice(iter(lambda: file.read(2**20), b""), limit // 2**20 + 1))
     if len(content) > limit:
         raise InputError(f"it is above the limit of {limit // 2**20} MiB.")
     return content
