@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
+from torch._C import DisableTorchFunction
+from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
 from refshard_sim.bridge.collective_calls import NAMESPACES, CollectiveCall, describe_call
 from refshard_sim.bridge.cuda import keep_backward_on_this_thread
 from refshard_sim.bridge.op_facts import OpFacts, facts_of
-from refshard_sim.bridge.patching import call_torch, guarded, replace, wrap
+from refshard_sim.bridge.patching import call_torch, guarded, is_our_fault, replace, wrap
 from refshard_sim.bridge.private import private
 from refshard_sim.bridge.snapshots import ASYNC_TENSOR, DTYPE_NAMES, Route, forget_forms, route_between, wrap_local
 
@@ -61,7 +63,6 @@ class _Mode(TorchDispatchMode):
         self._max_elements, self._run_op = max_elements, run_op
         self._handlers = private("tensor:DTensor._op_dispatcher._custom_op_handlers")
         self._stock_handlers = dict(self._handlers)
-        self._guarded_dispatch = guarded(self._dispatch, observer.fault)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -80,31 +81,34 @@ class _Mode(TorchDispatchMode):
             self.state.nested = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._guarded_dispatch(op, types, args, kwargs or {})
-
-    def _dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not self.enabled or self.state.muted or not isinstance(op, torch._ops.OpOverload):
-            return call_torch(op, *args, **kwargs)
-        if types:
-            if any(issubclass(kind, DTensor) for kind in types):
-                return self._dtensor_op(op, args, kwargs) if self.is_watching else NotImplemented
-            if any(kind is not ASYNC_TENSOR and is_traceable_wrapper_subclass_type(kind) for kind in types):
-                return NotImplemented
-        facts = facts_of(op)
-        if op.namespace in NAMESPACES and (call := describe_call(facts, facts.bind(args, kwargs))):
-            self.observer.collective(call, args, self.state.nested)
-        if types or op.namespace != "aten":  # Python may implement it, and that code needs the function modes.
-            result = self._run_op(op, args, kwargs)
-        else:
-            with torch._C.DisableTorchFunction():  # Unwatched, no function mode would see this call.
+        state, kwargs = self.state, kwargs or {}
+        try:
+            if not self.enabled or state.muted or not isinstance(op, OpOverload):
+                return call_torch(op, *args, **kwargs)
+            if types:
+                if any(issubclass(kind, DTensor) for kind in types):
+                    return self._dtensor_op(op, args, kwargs) if self.is_watching else NotImplemented
+                if any(kind is not ASYNC_TENSOR and is_traceable_wrapper_subclass_type(kind) for kind in types):
+                    return NotImplemented
+            facts = facts_of(op)
+            if facts.namespace in NAMESPACES and (call := describe_call(facts, facts.bind(args, kwargs))):
+                self.observer.collective(call, args, state.nested)
+            if types or facts.namespace != "aten":  # Python may implement it, and that code needs the function modes.
                 result = self._run_op(op, args, kwargs)
-        # Zeros are as good a value as any for uninitialised memory, and keep replicas equal.
-        if facts.is_uninitialised and _has_memory(result) and result.numel() <= self._max_elements:
-            with torch._C._DisableTorchDispatch():
-                result.zero_()
-        if not self.state.nested:
-            self.observer.plain_op(facts, args, kwargs, result)
-        return result
+            else:
+                with DisableTorchFunction():  # Unwatched, no function mode would see this call.
+                    result = self._run_op(op, args, kwargs)
+            # Zeros are as good a value as any for uninitialised memory, and keep replicas equal.
+            if facts.is_uninitialised and _has_memory(result) and result.numel() <= self._max_elements:
+                with torch._C._DisableTorchDispatch():
+                    result.zero_()
+            if not state.nested:
+                self.observer.plain_op(facts, args, kwargs, result)
+            return result
+        except Exception as error:
+            if is_our_fault(error):
+                self.observer.fault(error)
+            raise
 
     def _dtensor_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         def run() -> Any:

@@ -19,6 +19,7 @@ class OpFacts:
     """One overload, such as `aten.add_.Tensor`, whose `family` is `add_`."""
 
     name: str
+    namespace: str
     family: str
     parameters: tuple[str, ...]
     defaults: dict[str, Any]
@@ -79,6 +80,7 @@ def facts_of(op: Any) -> OpFacts:
     aliases = [result.alias_info for result in schema.returns]
     return OpFacts(
         name=str(op),
+        namespace=op.namespace,
         family=family,
         parameters=parameters,
         defaults={

@@ -40,14 +40,19 @@ def call_torch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return function(*args, **kwargs)
 
 
+def is_our_fault(error: Exception) -> bool:
+    """Whether an exception did not come through `call_torch`."""
+    return all(frame.f_code is not call_torch.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def guarded(function: Callable[..., Any], on_fault: Callable[[Exception], None]) -> Callable[..., Any]:
-    """`function`, with `on_fault` told of each exception that did not come through `call_torch`."""
+    """`function`, with `on_fault` told of each exception that is our own."""
 
     def guard(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if all(frame.f_code is not call_torch.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            if is_our_fault(error):
                 on_fault(error)
             raise
 

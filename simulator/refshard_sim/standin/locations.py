@@ -68,7 +68,7 @@ def storage_of(tensor: Any) -> Any:
             storage = _untyped_storage(tensor)
     except RuntimeError:  # Sparse tensors and those of `vmap` have no storage.
         return None
-    return storage if "_refshard_location" in storage.__dict__ or storage.device == _CPU else None
+    return storage if hasattr(storage, "_refshard_location") or storage.device == _CPU else None
 
 
 def location_of(tensor: torch.Tensor) -> int | None:

@@ -5,6 +5,7 @@ The host's own uses are checked and not kept, since whatever it launches later c
 
 import itertools
 from collections import defaultdict
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,7 +23,8 @@ WHOLE: Region = (0, (), (), 0, False)
 """All of a storage, which is what most tensors are."""
 
 
-class Use(NamedTuple):
+@dataclass(slots=True)
+class Use:
     """One op's or one collective's turn on a lane."""
 
     name: str
@@ -50,15 +52,25 @@ _freed: defaultdict[Lane, dict[Lane, Freed]] = defaultdict(dict)
 
 
 class Memory:
-    """The uses of one storage. It is kept on that storage, and so is released with it."""
+    """The uses of one storage. It is kept on that storage, and so is released with it.
 
-    __slots__ = ("collective", "home", "is_lent", "location", "made", "recorded", "sole_lane", "tenants", "uses")
+    Nearly every tensor is only used whole, on the stream that made it. Until that changes, its last read and its last
+    write are all that is kept.
+    """
+
+    __slots__ = (
+        "collective", "home", "is_lent", "last_read", "last_write", "location", "made", "recorded", "sole_lane",
+        "tenants", "uses",
+    )  # fmt: skip
 
     def __init__(self, location: int) -> None:
         self.location = location
-        self.uses: dict[tuple[Lane, bool], dict[Region, Use]] = {}
         self.sole_lane: Lane | None = None
-        """The lane of all its `uses`, if they have one. That lane's next use needs no check."""
+        """The one lane that has used it so far, always whole. That lane's next such use needs no check."""
+        self.last_read: Use | None = None
+        self.last_write: Use | None = None
+        self.uses: dict[tuple[Lane, bool], dict[Region, Use]] = {}
+        """Once it has no `sole_lane`: each lane's reads and writes, oldest first."""
         self.home: Lane | None = None
         """The stream that it was made on, if that was seen."""
         self.made: Trail = ()
@@ -75,12 +87,15 @@ class Memory:
         if waiting := _freed.get(home):
             self.tenants = tuple(one for one in list(waiting.values()) if not home.follows(one.use.lane, one.use.tick))
             _freed[home] = {one.use.lane: one for one in self.tenants}
+        if not self.tenants:
+            self.sole_lane = home
 
     def __del__(self) -> None:
         """Note memory that is freed too soon. Its stream reuses it at once, after only the recorded streams' work."""
-        home = self.home
-        for (lane, is_write), uses in () if self.sole_lane is home else self.uses.items():
-            if home and lane is not home and lane.kind == "stream":
+        if not (self.uses and (home := self.home)):
+            return
+        for (lane, is_write), uses in self.uses.items():
+            if lane is not home and lane.kind == "stream":
                 use = next(reversed(uses.values()))
                 earlier = _freed[home].get(lane)
                 is_safe = any(safe.follows(lane, use.tick) for safe in (home, *self.recorded))
@@ -94,7 +109,7 @@ class Memory:
 
     def conflict(self, lane: Lane, is_write: bool, region: Region) -> tuple[Use, bool] | None:
         """An earlier use of the same bytes that may still be running, and whether that one writes."""
-        for (other, has_written), uses in self.uses.items():
+        for (other, has_written), uses in self._every_use().items():
             if other is lane or not (is_write or has_written):
                 continue
             for earlier, use in reversed(uses.items()):
@@ -108,16 +123,26 @@ class Memory:
         lane = use.lane
         if lane is HOST_LANE:
             return
-        if lane is not self.sole_lane:
-            self.sole_lane = None if self.uses else lane
-        if region is WHOLE:
-            self.uses[lane, is_write] = {WHOLE: use}
+        if not (self.sole_lane or self.uses or self.tenants) and self.home in (None, lane):
+            self.sole_lane = lane
+        if region is WHOLE and lane is self.sole_lane:
+            self.last_read, self.last_write = (self.last_read, use) if is_write else (use, self.last_write)
+        elif region is WHOLE:
+            self._every_use()[lane, is_write] = {WHOLE: use}
         else:
-            uses = self.uses.setdefault((lane, is_write), {})
+            uses = self._every_use().setdefault((lane, is_write), {})
             uses.pop(region, None)  # So that they stay in order of time.
             uses[region] = use
             if len(uses) > MOST_REGIONS:
                 del uses[next(iter(uses))]
+
+    def _every_use(self) -> dict[tuple[Lane, bool], dict[Region, Use]]:
+        """Move the sole lane's uses to where those of other lanes, and of parts, can be held against them."""
+        if lane := self.sole_lane:
+            latest = (True, self.last_write), (False, self.last_read)
+            self.uses = {(lane, is_write): {WHOLE: use} for is_write, use in latest if use}
+            self.sole_lane = self.last_read = self.last_write = None
+        return self.uses
 
 
 def overlap(first: Region, second: Region) -> bool:

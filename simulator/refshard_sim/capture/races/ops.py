@@ -1,6 +1,7 @@
 """What each op reads and writes, on which lane, and when it makes the host wait."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
@@ -9,12 +10,12 @@ from refshard_sim.bridge.op_facts import cache_by_identity, facts_of, leaves
 from refshard_sim.bridge.patching import call_torch
 from refshard_sim.bridge.training import EagerMode
 from refshard_sim.capture.races.collectives import CollectiveLaunches, places_in_collective
-from refshard_sim.capture.races.memory import WHOLE
-from refshard_sim.capture.races.tracker import Place, Tracker, lane_at, plain_memory, renew_memory
+from refshard_sim.capture.races.tracker import PLAIN, Place, Tracker, lane_at, plain_memory, renew_memory
 from refshard_sim.standin.backward import is_summing_gradients
 from refshard_sim.standin.gpus import GPUS
 from refshard_sim.standin.lanes import HOST_LANE
 from refshard_sim.standin.locations import HOST, RUNNING
+from refshard_sim.standin.streams import current_lane
 from refshard_sim.standin.tensors import is_pinned
 
 # Their schemas don't say so.
@@ -35,7 +36,8 @@ _OWN_FRAMES = 5
 """How many of our frames, at least, lie above an op's caller. Skipping them saves most of a trail's cost."""
 
 
-class _OpAccesses(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _OpAccesses:
     name: str
     family: str
     is_built_in: bool
@@ -111,26 +113,48 @@ class Ops:
                 HOST_LANE.wait(lane_at(RUNNING.location).mark())
         elif plan.family in _COPIES and _crosses(plan, args):
             self._copy_across(plan, args, kwargs, result)
+        elif plan.family == "all_gather_copy_in":  # FSDP2's. It fills its first result, a part of its last argument.
+            arguments = (*plan.arguments[:-1], (len(args), "", True, False))
+            self._compute(dataclasses.replace(plan, arguments=arguments), (*args, result[0]), kwargs, result)
         else:
             self._compute(plan, args, kwargs, result)
 
     def _compute(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
-        """Note an ordinary op's use of each tensor, on the stream of that tensor's device. This is the hot path."""
-        tracker, use, where = self._tracker, None, None
-        given = _given(plan, args, kwargs)
-        if plan.family == "all_gather_copy_in":  # FSDP2's. It fills its first result, a part of its last argument.
-            given[-1] = result[0], True, False
-        for value, is_write, is_indexed in given:
-            for item in value if type(value) is list else (value,):
-                if not (isinstance(item, torch.Tensor) and (place := plain_memory(item))):
+        """Note an ordinary op's use of each tensor, on the stream of that tensor's device.
+
+        This runs for each tensor of each op, so the usual one costs no call of Python's: it is plain, has been seen
+        before, and is used whole by its sole lane.
+        """
+        tracker, use, where, count = self._tracker, None, None, len(args)
+        for at, name, is_write, is_indexed in plan.arguments:
+            value = args[at] if at < count else kwargs.get(name)
+            for tensor in value if type(value) is list else (value,):
+                is_usual = type(tensor) in PLAIN and not (is_indexed or tensor.is_nested)
+                if is_usual:
+                    try:
+                        storage = tensor.untyped_storage()
+                        memory = storage._refshard_memory
+                        location = getattr(storage, "_refshard_location", memory.location)
+                        is_usual = location == memory.location and 0 < tensor.nbytes == storage.nbytes()
+                    except (AttributeError, RuntimeError):  # Its storage is new to us, or it has none.
+                        is_usual = False
+                if not is_usual:
+                    if not (isinstance(tensor, torch.Tensor) and (place := plain_memory(tensor))):
+                        continue
+                    tensor, memory = place
+                    location = memory.location
+                if location == HOST:
+                    if memory.uses or memory.sole_lane:
+                        tracker.touch(tensor, memory, tracker.use_of(plan.name, HOST_LANE), is_write, is_indexed)
                     continue
-                tensor, memory = place
-                if (location := memory.location) != HOST:
-                    if use is None or location != where:
-                        use, where = tracker.use_of(plan.name, lane_at(location), own_frames=_OWN_FRAMES), location
+                if use is None or location != where:
+                    use, where = tracker.use_of(plan.name, current_lane(location), None, _OWN_FRAMES), location
+                if not is_usual or use.lane is not memory.sole_lane:
                     tracker.touch(tensor, memory, use, is_write, is_indexed)
-                elif memory.uses:
-                    tracker.touch(tensor, memory, tracker.use_of(plan.name, HOST_LANE), is_write, is_indexed)
+                elif is_write:
+                    memory.last_write = use
+                else:
+                    memory.last_read = use
         if use and plan.synchronises and _needs_values_on_host(plan, args, kwargs):
             HOST_LANE.wait(use.lane.mark())
         if not plan.makes_results:
@@ -141,12 +165,12 @@ class Ops:
         for tensor, memory in _new_places(result, home):
             if home != HOST:
                 if use is None or home != where:
-                    use, where = tracker.use_of(plan.name, lane_at(home), own_frames=_OWN_FRAMES), home
+                    use, where = tracker.use_of(plan.name, current_lane(home), None, _OWN_FRAMES), home
                 memory.allocate(use.lane, use.trail)
                 if plan.fills_results and memory.tenants:
                     tracker.touch(tensor, memory, use, is_write=True)
                 elif plan.fills_results:
-                    memory.note(use, True, WHOLE)
+                    memory.last_write = use
 
     def _copy_across(self, plan: _OpAccesses, args: Any, kwargs: Any, result: Any) -> None:
         """Note a copy between host and GPU.
@@ -169,7 +193,8 @@ class Ops:
             if plan.makes_results and not is_to_host:
                 written.allocate(on_gpu.lane, on_gpu.trail)
             is_staged = read.location == HOST and not (is_queued or waits)
-            self._tracker.touch(source, read, on_gpu._replace(lane=HOST_LANE) if is_staged else on_gpu, is_write=False)
+            reader = dataclasses.replace(on_gpu, lane=HOST_LANE) if is_staged else on_gpu
+            self._tracker.touch(source, read, reader, is_write=False)
             self._tracker.touch(target, written, on_gpu, is_write=True)
             if written.is_lent:
                 self._tracker.refills.forget(written)
@@ -221,11 +246,10 @@ def _places(value: Any) -> list[Place]:
 
 def _new_places(result: Any, location: int) -> list[Place]:
     """The results that lie in new memory. Memory shared with an argument has been marked as seen by now."""
-    if isinstance(result, list | tuple):
-        return [place for item in result for place in _new_places(item, location)]
-    is_plain = (
-        type(result) is torch.Tensor and result.layout is torch.strided and not (result.is_nested or result.is_meta)
-    )
+    if type(result) is not torch.Tensor:
+        items = result if isinstance(result, list | tuple) else ()
+        return [place for item in items for place in _new_places(item, location)]
+    is_plain = result.layout is torch.strided and not (result.is_nested or result.is_meta)
     if not is_plain or hasattr(storage := result.untyped_storage(), "_refshard_memory"):
         return []
     return [(result, renew_memory(storage, location))]

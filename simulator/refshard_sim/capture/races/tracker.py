@@ -104,11 +104,8 @@ class Tracker:
         if not (size := tensor.nbytes):
             return
         is_whole = size == tensor.untyped_storage().nbytes() and not is_indexed
-        if is_whole and use.lane is memory.sole_lane and not memory.tenants:  # As for nearly every tensor.
-            memory.uses[use.lane, is_write] = {WHOLE: use}
-            return
         region = WHOLE if is_whole else _region_of(tensor, is_indexed)
-        if memory.tenants or (memory.uses and use.lane is not memory.sole_lane):
+        if use.lane is not memory.sole_lane:
             self._check(tensor, memory, use, is_write, region)
         memory.note(use, is_write, region)
 
@@ -192,8 +189,8 @@ def renew_memory(storage: Any, location: int) -> Memory:
 
 def memory_of(storage: Any) -> Memory:
     """A storage's `Memory`, at the location that the stand-in gives it. Unknown memory is taken for the host's."""
-    memory: Memory | None = storage.__dict__.get("_refshard_memory")
-    location = storage.__dict__.get("_refshard_location", HOST if memory is None else memory.location)
+    memory: Memory | None = getattr(storage, "_refshard_memory", None)
+    location = getattr(storage, "_refshard_location", HOST if memory is None else memory.location)
     return memory if memory is not None and memory.location == location else renew_memory(storage, location)
 
 
@@ -201,14 +198,6 @@ def plain_memory(tensor: Any) -> Place | None:
     """The plain tensor inside a tensor, and its memory. None if it has none, as a meta tensor."""
     while type(tensor) not in PLAIN and isinstance(inner := _inner_of(tensor), torch.Tensor):
         tensor = inner
-    # This runs for each tensor of each op, so a storage that has been seen takes the shortest way.
-    try:
-        known = tensor.untyped_storage().__dict__
-        memory = known["_refshard_memory"]
-        if known.get("_refshard_location", memory.location) == memory.location and not tensor.is_nested:
-            return tensor, memory
-    except (KeyError, RuntimeError):
-        pass
     storage = storage_of(tensor)
     return None if storage is None or tensor.is_nested else (tensor, memory_of(storage))
 
