@@ -40,7 +40,7 @@ def test_each_planted_race_is_named_with_both_lines(planted):
 
     expected = {name: [("race", (0, 1), marked)] if marked else [] for name, (marked, _) in planted.items()}
     assert {name: list(map(told, found)) for name, (_, found) in planted.items()} == expected
-    assert sum(map(len, expected.values())) == 30
+    assert sum(map(len, expected.values())) == 31
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,14 @@ def race_overwritten_while_a_side_stream_reads():
     weight.sub_(1)  # later
 
 
+def race_side_stream_overwrites_what_the_default_reads():
+    batch = ones(4)
+    batch.sum()  # earlier
+    fix(SIDE.wait_stream, DEFAULT)
+    with torch.cuda.stream(SIDE):
+        batch.zero_()  # later
+
+
 def race_event_recorded_too_soon():
     value, event = ones(4), torch.cuda.Event()
     with torch.cuda.stream(SIDE):
@@ -404,6 +412,14 @@ def right_autograd_orders_its_own_streams():
     weight.grad.mul_(2)
     with torch.cuda.stream(SIDE):
         ones(4)
+
+
+def right_its_own_stream_and_another_each_fill_a_half():
+    buffer = ones(4)
+    buffer[:2].zero_()
+    with torch.cuda.stream(SIDE):
+        buffer[2:].zero_()
+    DEFAULT.wait_stream(SIDE)
 
 
 def right_ddp_made_on_a_side_stream_before_a_barrier():
