@@ -19,7 +19,7 @@ from refshard_sim.ranks import Pool
 from refshard_sim.watch import run_script
 from tests.benchmarks.harness import format_seconds, report
 
-TRAIN = Path(__file__).parents[2] / "examples/train.py"
+TRAIN = Path(__file__).resolve().parents[2] / "examples/train.py"
 RANKS, WARM_UP = 4, 2
 STEPS = {
     "--parallel fsdp+tp --width 32 --tokens 8": 10,
