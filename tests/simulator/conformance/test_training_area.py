@@ -8,8 +8,10 @@ import pytest
 from refshard.cases.training import Block, Net, Plan, TrainingCase
 from refshard.defects import get_defect
 from refshard.defects.training.entry import RELEASES
+from refshard.training.comparison import Measurement, TrainingFinding
 from refshard_sim.conformance import sweep
 from refshard_sim.conformance.areas import get_area
+from refshard_sim.conformance.areas.training import first_step_off
 from refshard_sim.conformance.runner import installed_release
 from refshard_sim.ranks.outcome import Outcome, RankFailure
 from refshard_sim.watch.compare import compare_script
@@ -56,6 +58,13 @@ def test_a_known_defect_that_rounding_blurs_in_the_first_step_is_known():
     plan = Plan(stages=2, schedule="LoopedBFS", microbatches=2, accumulation=2)
     check = check_with(None, "training", TrainingCase(net, plan, rows=8, length=3, precision="autocast"))
     assert check.verdict == "known" and check.mismatches[0].message.startswith("step 2: the gradient")
+
+
+@pytest.mark.parametrize(("own", "other", "step"), [(0.2, 0.5, 1), (0.01, 0.5, 2), (0.2, 0.2, 2)])
+def test_a_finding_dates_from_a_doubtful_step_only_if_its_own_tensor_was_off_there(own, other, step):
+    errors = {("own", 1): own, ("other", 1): other, ("own", 2): 0.3}
+    gaps = [Measurement("gradient", name, at, error, 0.4 if at == 1 else 0.1) for (name, at), error in errors.items()]
+    assert first_step_off(TrainingFinding("gradient", "own", 2, (0,), "it differs"), gaps) == step
 
 
 def test_a_refusal_on_every_rank_is_counted():

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from refshard.parallel.shards import layout_of
 from refshard.releases import Release
 from refshard.strategies import training_cases
 from refshard.training import Comparison
-from refshard.training.comparison import TrainingFinding
+from refshard.training.comparison import Measurement, TrainingFinding
 from refshard.training.records.reader import Record
 from refshard.training.records.schema import START
 from refshard_sim.conformance.area import Area
@@ -122,7 +122,7 @@ def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: Trainin
             TrainingFinding("parameter", "", START, (), str(comparison.inconclusive).partition(". ")[0], "unknown")
         ]
     for finding in findings:
-        seen = finding.to_json() | {"step": _first_step_off(finding, comparison)}
+        seen = finding.to_json() | {"step": first_step_off(finding, comparison.measurements)}
         with check.observing(Observation(case, expected=[case.plans[leg]], actual=[seen])):
             check.fail(Side.TORCH, Failure.WRONG_DATA, when + finding.message)
     if comparison.uncompared or comparison.uncompared_buffers:
@@ -134,10 +134,15 @@ def _enter(comparison: Comparison, obstacle: str | None, leg: int, case: Trainin
         check.fail(Side.TORCH, Failure.WRONG_METADATA, when + comparison.inconclusive)
 
 
-def _first_step_off(finding: TrainingFinding, comparison: Comparison) -> int:
-    """When a fault began to act, which symptoms go by. In a narrow type it may be clear only a step later."""
-    earlier = (gap.step for gap in comparison.measurements if gap.kind == finding.kind and gap.differs)
-    return min([finding.step, *earlier])
+def first_step_off(finding: TrainingFinding, measurements: Sequence[Measurement]) -> int:
+    """When a fault began to act, which symptoms go by. In a narrow type it may be clear only a step later.
+
+    An earlier step counts if it was too close to call, and this tensor was already off by half as much there.
+    """
+    gaps = [gap for gap in measurements if gap.kind == finding.kind]
+    errors = {gap.step: gap.error for gap in gaps if gap.name == finding.name}
+    least = errors.get(finding.step, math.inf) / 2
+    return min([finding.step, *(gap.step for gap in gaps if gap.differs and errors.get(gap.step, 0) >= least)])
 
 
 def _hold_shards(predicted: list[Holding], ranks: Record, reference: Record, check: Check) -> None:
