@@ -34,7 +34,7 @@ def run_seed(seed, folder):
     path, tally = folder / f"{seed}.pickle", Counter()
     saved = pickle.loads(path.read_bytes()) if path.exists() else {}
     with Worlds() as worlds:
-        for case in default_cases(TRAINING, WORLDS[seed % len(WORLDS)], seed):
+        for case in dict.fromkeys(default_cases(TRAINING, WORLDS[seed % len(WORLDS)], seed)):
             check = restored(case, saved[case], worlds) if case in saved else None
             if check is None or check.unexcused:
                 check = run_case(get_area(TRAINING), case, worlds, installed_release())
