@@ -10,7 +10,7 @@ REPORT ?= build/gpu
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: run test test-long lint bench sweep training-sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs races gpu fuzz setup
+.PHONY: run test test-long lint bench bench-turns sweep training-sweep op-db op-db-page mutants reproducers matrix versions training compare outside real-bugs races gpu fuzz setup
 
 run: $(READY)
 	$(BIN)/refshard conform
@@ -32,6 +32,9 @@ lint: $(READY)
 
 bench: $(READY)
 	set -e; for file in tests/benchmarks/bench_*.py; do $(BIN)/python -m tests.benchmarks.$$(basename $$file .py); done
+
+bench-turns: $(READY)
+	$(BIN)/python -m tests.benchmarks.turns $(or $(OTHER),$(error OTHER must name another checkout))
 
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep
